@@ -1,0 +1,1 @@
+"""Tokens in, scores out. Knows no HTTP; only `scorer.llama` imports libllama."""

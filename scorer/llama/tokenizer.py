@@ -1,0 +1,76 @@
+"""libllama's tokenizer, loaded without the weights."""
+
+import ctypes
+
+import llama_cpp as llama
+
+from scorer.errors import LoadError
+from scorer.fim import FimTokens
+from scorer.llama.model import Model
+from scorer.messages import FileVersion
+from scorer.vocabulary import Vocabulary
+
+_NO_TOKEN = -1
+_CONTROL = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
+_SPECIAL = _CONTROL | llama.LLAMA_TOKEN_ATTR_USER_DEFINED
+
+
+class Tokenizer:
+    def __init__(self, file: FileVersion) -> None:
+        self._model = Model(file, vocab_only=True, n_gpu_layers=0)
+        self._vocab = self._model.vocab
+        if llama.llama_vocab_type(self._vocab) == llama.LLAMA_VOCAB_TYPE_NONE:
+            raise LoadError(f"{file.path} holds no vocabulary")
+
+    def encode(self, text: str, parse_special: bool) -> list[int]:
+        """Ids with no BOS or EOS added. Safe to call from several threads."""
+        data = text.encode()
+        size = len(data) + 2
+        while True:
+            ids = (llama.llama_token * size)()
+            count = llama.llama_tokenize(
+                self._vocab, data, len(data), ids, size, False, parse_special
+            )
+            if count >= 0:
+                return list(ids[:count])
+            size = -count
+
+    def _piece(self, token: int) -> bytes:
+        size = abs(llama.llama_token_to_piece(self._vocab, token, None, 0, 0, True))
+        buffer = ctypes.create_string_buffer(size)
+        llama.llama_token_to_piece(self._vocab, token, buffer, size, 0, True)
+        return buffer.raw
+
+    def vocabulary(self) -> Vocabulary:
+        vocab, model = self._vocab, self._model
+        tokens = range(llama.llama_vocab_n_tokens(vocab))
+        pieces = [self._piece(token) for token in tokens]
+        attributes = [llama.llama_vocab_get_attr(vocab, token) for token in tokens]
+
+        def marked(mask: int) -> frozenset[int]:
+            return frozenset(token for token in tokens if attributes[token] & mask)
+
+        def find(role: str) -> int | None:
+            token: int = getattr(llama, f"llama_vocab_{role}")(vocab)
+            return None if token == _NO_TOKEN or token not in tokens else token
+
+        asks_for_bos = bool(llama.llama_vocab_get_add_bos(vocab)) and find("bos") is not None
+        # libllama invents a BOS and an EOS for BPE vocabularies that declare none.
+        has_bos = asks_for_bos or model.metadata("tokenizer.ggml.bos_token_id")
+        has_eos = model.metadata("tokenizer.ggml.eos_token_id") or find("eos") in marked(_SPECIAL)
+        return Vocabulary(
+            kind=model.metadata("tokenizer.ggml.model") or "",
+            pieces=pieces,
+            control=marked(_CONTROL),
+            special=marked(_SPECIAL),
+            fallback_bytes=marked(llama.LLAMA_TOKEN_ATTR_BYTE),
+            enders=frozenset(token for token in tokens if llama.llama_vocab_is_eog(vocab, token)),
+            bos=find("bos") if has_bos else None,
+            eos=find("eos") if has_eos else None,
+            pad=find("pad"),
+            asks_for_bos=asks_for_bos,
+            adds_space=b"".join(pieces[token] for token in self.encode("a", False)) == b" a",
+            fim=FimTokens(*(find(f"fim_{role}") for role in FimTokens._fields)),
+            chat_template=model.metadata("tokenizer.chat_template"),
+            trained_context=int(model.architecture_metadata("context_length") or 0),
+        )

@@ -1,0 +1,47 @@
+"""The one result that every reply format renders."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ids = NDArray[np.int32]
+Floats = NDArray[np.float32]
+
+# Stands for the logarithm of zero, which JSON cannot hold.
+LOWEST_LOGPROB = -9999.0
+
+
+class Entry(NamedTuple):
+    """A token with its score and the likeliest tokens at its position, best first."""
+
+    token: int
+    logprob: float | None = None
+    rank: int | None = None
+    top: Sequence[tuple[int, float]] = ()
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Entries as columns, which are cheap to send between processes."""
+
+    tokens: Ids
+    logprobs: Floats
+    ranks: Ids
+    top_tokens: Ids
+    top_logprobs: Floats
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def entries(self, start: int = 0, stop: int | None = None) -> list[Entry]:
+        part = slice(start, stop)
+        columns = (self.tokens, self.logprobs, self.ranks, self.top_tokens, self.top_logprobs)
+        return [
+            Entry(token, logprob, rank, list(zip(ids, values, strict=True)))
+            for token, logprob, rank, ids, values in zip(
+                *(column[part].tolist() for column in columns), strict=True
+            )
+        ]

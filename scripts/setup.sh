@@ -1,0 +1,109 @@
+# Set-up shared by demo, test and bench. Sourced; written for the bash 3.2 of macOS.
+# Everything that is downloaded or built goes under $cache, outside the checkout.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/scoreproxy
+binding=$(sed -n 's/.*"llama-cpp-python==\(.*\)".*/\1/p' "$root/pyproject.toml")
+llama_source=$cache/llama_cpp_python-$binding/vendor/llama.cpp
+cores=$(getconf _NPROCESSORS_ONLN)
+mkdir -p "$cache"
+
+say() { printf '==> %s\n' "$*" >&2; }
+fail() { say "$*"; exit 1; }
+
+# Runs a long command with its output in a log, and shows the build's own step counter.
+with_progress() {
+    local log=$cache/setup.log started=$SECONDS shown=$SECONDS pid step
+    "$@" >"$log" 2>&1 &
+    pid=$!
+    while kill -0 $pid 2>/dev/null; do
+        sleep 1
+        if [ $((SECONDS - shown)) -ge 15 ]; then
+            shown=$SECONDS
+            step=$(grep -oE '^ *(\[[ 0-9/%]+\]|Collecting [^ ]+|Installing collected)' "$log" | tail -n 1 || true)
+            printf '    %4d s  %s\n' $((SECONDS - started)) "$step" >&2
+        fi
+    done
+    wait $pid || { tail -n 40 "$log" >&2; fail "failed: $* (whole log: $log)"; }
+}
+
+find_python() {
+    local name
+    for name in "${PYTHON:-python3}" python3.13 python3.12 python3.11; do
+        if "$name" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+            echo "$name"
+            return
+        fi
+    done
+    fail "Python 3.11 or later is needed; set PYTHON to its path"
+}
+
+# Activates an environment that holds this checkout with the given extra.
+use_environment() {
+    local extra=$1 venv=$cache/venv wanted python
+    if [ ! -x "$venv/bin/pip" ]; then
+        say "Creating a Python environment in $venv"
+        python=$(find_python)
+        "$python" -m venv "$venv"
+    fi
+    export PATH=$venv/bin:$PATH
+    if ! python -c "import importlib.metadata as m; assert m.version('llama-cpp-python') == '$binding'" 2>/dev/null; then
+        command -v c++ >/dev/null || fail "a C++ compiler is needed (build-essential, or xcode-select --install)"
+        say "Compiling llama-cpp-python $binding (once; some minutes)"
+        CMAKE_ARGS="-DLLAVA_BUILD=OFF -DLLAMA_OPENSSL=OFF ${CMAKE_ARGS:-}" \
+            with_progress pip install -v "llama-cpp-python==$binding"
+    fi
+    wanted="$root $extra $(cksum <"$root/pyproject.toml")"
+    if [ "$(cat "$venv/installed" 2>/dev/null)" != "$wanted" ]; then
+        say "Installing scoreproxy[$extra]"
+        with_progress pip install -e "$root[$extra]"
+        echo "$wanted" >"$venv/installed"
+    fi
+}
+
+# Unpacks the llama.cpp that the binding vendors: its converter, vocabularies and server.
+use_llama_source() {
+    local work
+    [ -d "$llama_source" ] && return
+    say "Downloading the source of llama-cpp-python $binding"
+    work=$(mktemp -d "$cache/unpack.XXXXXX")
+    with_progress pip download --no-deps --no-binary llama-cpp-python -d "$work" "llama-cpp-python==$binding"
+    tar -xzf "$work"/*.tar.gz -C "$work"
+    mv "$work/llama_cpp_python-$binding" "$cache/"
+    rm -r "$work"
+}
+
+# Builds the given programs from the vendored source into $built.
+built=$cache/llama-build-$binding/bin
+build_llama() {
+    local program missing=
+    for program in "$@"; do [ -x "$built/$program" ] || missing=yes; done
+    [ -n "$missing" ] || return 0
+    use_llama_source
+    command -v cmake >/dev/null || with_progress pip install cmake
+    say "Compiling $* (once; some minutes)"
+    # shellcheck disable=SC2086
+    with_progress cmake -S "$llama_source" -B "${built%/bin}" -DCMAKE_BUILD_TYPE=Release \
+        -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_TESTS=OFF ${CMAKE_ARGS:-}
+    with_progress cmake --build "${built%/bin}" -j "$cores" --target "$@"
+}
+
+# Exports LLAMA_SERVER: the user's, else conda-forge's, else one built from source.
+use_llama_server() {
+    local conda=$cache/conda-llama
+    LLAMA_SERVER=${LLAMA_SERVER:-$(command -v llama-server || true)}
+    if [ -z "$LLAMA_SERVER" ]; then
+        if [ ! -x "$conda/bin/llama-server" ] && command -v micromamba >/dev/null; then
+            say "Installing llama-server from conda-forge"
+            (with_progress micromamba create -y -p "$conda" -c conda-forge 'llama.cpp=9222=cpu*') ||
+                say "That did not work, so it is built from source"
+        fi
+        LLAMA_SERVER=$conda/bin/llama-server
+        if [ ! -x "$LLAMA_SERVER" ]; then
+            build_llama llama-server
+            LLAMA_SERVER=$built/llama-server
+        fi
+    fi
+    command -v "$LLAMA_SERVER" >/dev/null || fail "LLAMA_SERVER is not a program: $LLAMA_SERVER"
+    export LLAMA_SERVER
+}

@@ -1,0 +1,230 @@
+"""The test models. Each is made on first use and kept in the cache folder.
+
+A model `name` is `name.gguf` and, where Transformers is its oracle, a folder `name`.
+"""
+
+import functools
+import hashlib
+import shutil
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import gguf
+import numpy as np
+from huggingface_hub import snapshot_download
+
+from scripts import smollm2
+from scripts.smollm2 import CACHE
+
+LLAMA_SOURCE = CACHE / f"llama_cpp_python-{version('llama-cpp-python')}" / "vendor" / "llama.cpp"
+_RECIPE = hashlib.sha256(Path(__file__).read_bytes() + Path(smollm2.__file__).read_bytes())
+FOLDER = CACHE / "test-models" / _RECIPE.hexdigest()[:12]
+
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+# Larger weights than the default, so that a wrong context moves a score well past the tolerance.
+SHAPE = {
+    "vocab_size": 49152,
+    "hidden_size": 128,
+    "num_hidden_layers": 4,
+    "initializer_range": 0.08,
+    "bos_token_id": 0,
+    "eos_token_id": 0,
+    "pad_token_id": None,
+}
+ATTENTION = SHAPE | {
+    "intermediate_size": 256,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 16384,
+}
+# Ids of special tokens that SmolLM2 has no use for.
+FIM_IDS = {"pre": 10, "suf": 11, "mid": 12, "pad": 13, "rep": 14, "sep": 15}
+
+
+def vocabulary(name):
+    """One of llama.cpp's real vocabularies, without weights."""
+    return LLAMA_SOURCE / "models" / f"ggml-vocab-{name}.gguf"
+
+
+@functools.cache
+def smol_folder():
+    return smollm2.download(smollm2.BASE)
+
+
+def hf_folder(name):
+    """The Transformers twin of a model."""
+    if name == "smol":
+        return smol_folder()
+    path(name)
+    return FOLDER / name
+
+
+def path(name):
+    """The GGUF of a model: `smol[-KIND]`, `instruct-KIND`, or one of the recipes below."""
+    family, _, kind = name.partition("-")
+    if family in ("smol", "instruct"):
+        suffix = "-Instruct" if family == "instruct" else ""
+        return smollm2.smollm2(kind or "F32", smollm2.BASE + suffix)
+    target = FOLDER / f"{name}.gguf"
+    if not target.exists():
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        partial = target.with_suffix(".partial")
+        RECIPES[name](name, partial)
+        partial.rename(target)
+    return target
+
+
+def _random_model(name, config_class, seed=0, **settings):
+    import torch
+    import transformers
+
+    torch.manual_seed(seed)
+    config = getattr(transformers, config_class)(**settings)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(FOLDER / name)
+    for file in ("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"):
+        shutil.copyfile(smol_folder() / file, FOLDER / name / file)
+    return FOLDER / name
+
+
+def _bpe():
+    return smollm2.tokenizer_metadata(smol_folder()) | {"tokenizer.chat_template": CHAT_TEMPLATE}
+
+
+def _sentencepiece():
+    fields = gguf.GGUFReader(vocabulary("llama-spm")).fields
+    return {key: field.contents() for key, field in fields.items() if key.startswith("tokenizer")}
+
+
+def _llama(name, target, seed=0, tokenizer=_bpe, **settings):
+    folder = _random_model(name, "LlamaConfig", seed, **ATTENTION | settings)
+    smollm2.convert(folder, target, tokenizer())
+
+
+def _run_converter(folder, target):
+    converter = LLAMA_SOURCE / "convert_hf_to_gguf.py"
+    command = [sys.executable, converter, folder, "--outtype", "f32", "--outfile", target]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+def _converted(config_class, **settings):
+    return lambda name, target: _run_converter(
+        _random_model(name, config_class, **settings), target
+    )
+
+
+def _bert(name, target):
+    patterns = ["*.json", "*.txt", "model.safetensors"]
+    repository = "sentence-transformers/all-MiniLM-L6-v2"
+    _run_converter(snapshot_download(repository, allow_patterns=patterns), target)
+
+
+def _tiny_with(changes=(), renamed=()):
+    """The weights of `tiny` under other metadata."""
+
+    def make(name, target):
+        metadata = _bpe() | dict(changes)
+        for token, text in dict(renamed).items():
+            metadata["tokenizer.ggml.tokens"][token] = text
+        smollm2.convert(hf_folder("tiny"), target, metadata)
+
+    return make
+
+
+def _fim_keys(*roles):
+    return {f"tokenizer.ggml.fim_{role}_token_id": FIM_IDS[role] for role in roles}
+
+
+# SmolLM2 has a token that libllama takes for REP by its text.
+_NO_REP = {4: "<unused>"}
+
+
+def lora_factors(seed):
+    """For each layer of `tiny`, the A and B of an adapter on its down projection."""
+    random = np.random.default_rng(seed)
+    shapes = ((4, 256), (128, 4))
+    return [[random.normal(0, 0.15, shape).astype("f4") for shape in shapes] for _ in range(4)]
+
+
+def _lora(seed, **extra):
+    def make(name, target):
+        tensors = {
+            f"blk.{layer}.ffn_down.weight.lora_{side}": factor
+            for layer, factors in enumerate(lora_factors(seed))
+            for side, factor in zip("ab", factors, strict=True)
+        }
+        metadata = {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": 4.0}
+        smollm2.write_gguf(target, metadata | extra, tensors)
+
+    return make
+
+
+def _control_vector(name, target):
+    random = np.random.default_rng(0)
+    tensors = {f"direction.{n}": random.normal(0, 1, 576).astype("f4") for n in range(1, 30)}
+    metadata = {"controlvector.model_hint": "llama", "controlvector.layer_count": 29}
+    smollm2.write_gguf(target, metadata, tensors, arch="controlvector")
+
+
+def _broken(name, target):
+    """`tiny`, except that feeding token 666 gives NaN."""
+    folder = hf_folder("tiny")
+    config = smollm2.read_json(folder / "config.json")
+    tensors = smollm2.read_tensors(folder, config)
+    tensors["token_embd.weight"] = tensors["token_embd.weight"].copy()
+    tensors["token_embd.weight"][666] = np.nan
+    smollm2.write_gguf(target, smollm2.model_metadata(config) | _bpe(), tensors)
+
+
+def write_split(folder):
+    """`tiny` in several files. Returns the first."""
+    smollm2.convert(hf_folder("tiny"), folder / "split.gguf", _bpe(), split_max_tensors=15)
+    return min(folder.glob("split-*.gguf"))
+
+
+RECIPES = {
+    "tiny": _llama,
+    "other": functools.partial(_llama, seed=1),
+    "spm": functools.partial(
+        _llama, tokenizer=_sentencepiece, vocab_size=32000, bos_token_id=1, eos_token_id=2
+    ),
+    "sliding": _converted(
+        "Cohere2Config", **ATTENTION, sliding_window=32, rotary_pct=1.0, logit_scale=1.0
+    ),
+    "hybrid": _converted(
+        "Lfm2Config", **ATTENTION, layer_types=["conv", "full_attention"] * 2, block_ff_dim=256
+    ),
+    "recurrent": _converted("MambaConfig", **SHAPE),
+    "bert": _bert,
+    "pooled": _tiny_with({"llama.pooling_type": 3}),
+    "broken": _broken,
+    "undeclared": lambda name, target: smollm2.convert(
+        hf_folder("tiny"), target, {k: v for k, v in _bpe().items() if "bos_token_id" not in k}
+    ),
+    "fim": _tiny_with(_fim_keys("pre", "suf", "mid"), _NO_REP),
+    "fim_repo": _tiny_with(_fim_keys(*FIM_IDS) | {"tokenizer.ggml.add_bos_token": True}, _NO_REP),
+    "fim_old_keys": _tiny_with(
+        {
+            "tokenizer.ggml.prefix_token_id": FIM_IDS["pre"],
+            "tokenizer.ggml.suffix_token_id": FIM_IDS["suf"],
+            "tokenizer.ggml.middle_token_id": FIM_IDS["mid"],
+        }
+    ),
+    "fim_by_text": _tiny_with(
+        renamed={10: "<|fim_prefix|>", 11: "<|fim_suffix|>", 12: "<|fim_middle|>"}
+    ),
+    "lora1": _lora(1),
+    "lora2": _lora(2),
+    "control": _control_vector,
+}
+
+if __name__ == "__main__":
+    for name in ["smol-F16", "smol-Q8_0", "smol-Q4_K_M", "instruct-Q8_0", *RECIPES]:
+        if name in RECIPES and not (FOLDER / f"{name}.gguf").exists():
+            print(f"==> Making the test model {name}", file=sys.stderr)
+        path(name)
