@@ -1,0 +1,1 @@
+"""All of scoreproxy's HTTP. Never loads a model."""

@@ -94,7 +94,9 @@ class Engine:
         adapters = first.request.work.adapters
         return [j for j in jobs if j.request.work.adapters == adapters and not j.request.alone]
 
-    def _decode(self, batch: Sequence[Feed], runs: list[Run], jobs: list[Job]) -> dict[Node, Answer]:
+    def _decode(
+        self, batch: Sequence[Feed], runs: list[Run], jobs: list[Job]
+    ) -> dict[Node, Answer]:
         draws: dict[Node, list[Draws]] = {}
         for job in jobs:
             if job.sampling:
@@ -122,7 +124,7 @@ class Engine:
             job.take(answers)
 
     def _fail(self, suspects: set[Request], error: ScorerError) -> None:
-        """Nothing of a failed batch is kept. Its requests go on alone, so only the culprit fails."""
+        """A failed batch leaves nothing. Its requests go on alone, so only the culprit fails."""
         self._workspace.clear(wipe=True)  # a NaN left in a masked cell can still spread
         for request in suspects:
             if request.alone:

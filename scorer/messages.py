@@ -27,7 +27,7 @@ class Cancel(NamedTuple):
 
 
 class Reply(NamedTuple):
-    """The result of a call, or the `ScorerError` that it ended in."""
+    """The result of a call, or the `ScorerError` that it ended in. Id 0 answers the options."""
 
     id: int
     value: object
@@ -94,6 +94,7 @@ class ScorerInfo:
 
     parameters: int
     tensor_bytes: int
+    rope_freq_base: float | None
     repeatable: bool
     warnings: tuple[str, ...]
 
@@ -122,6 +123,13 @@ class Work:
     use_cache: bool = True
     adapters: tuple[Adapter, ...] = ()
     counted: bool = True  # the proxy's own checks stay out of `tokens_decoded`
+
+
+class Trial(NamedTuple):
+    """Short work to be done under other RoPE values, in a context of its own."""
+
+    work: Work
+    rope: Rope
 
 
 class Scored(NamedTuple):

@@ -26,7 +26,9 @@ def locate(text: str, pieces: Iterable[bytes], optional: Iterable[bool]) -> list
         if not text.startswith(characters, position):
             # Some tokenizers swallow the whitespace next to a special token.
             skipped = position
-            while text[skipped : skipped + 1].isspace() and not text.startswith(characters, skipped):
+            while text[skipped : skipped + 1].isspace() and not text.startswith(
+                characters, skipped
+            ):
                 skipped += 1
             if text.startswith(characters, skipped):
                 start = position = skipped

@@ -1,4 +1,4 @@
-"""The tokenizing process. It is apart from scoring so that neither waits for, or ends, the other."""
+"""The tokenizing process. Apart from scoring, so that neither waits for or ends the other."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,9 +17,9 @@ def main() -> None:
     try:
         tokenizer = Tokenizer(file)
     except ScorerError as error:
-        channel.send(error)
+        channel.send(Reply(0, error))
         return
-    channel.send(tokenizer.vocabulary())
+    channel.send(Reply(0, tokenizer.vocabulary()))
 
     def answer(id: int, command: Encode) -> None:
         try:

@@ -6,6 +6,7 @@ from typing import Any
 
 import llama_cpp as llama
 import numpy as np
+from numpy.typing import NDArray
 
 from scorer.backend import Feed, State
 from scorer.errors import LoadError, ScorerError
@@ -141,7 +142,7 @@ class _Batch:
     """A `llama_batch` over numpy arrays, whose bounds are checked."""
 
     def __init__(self, size: int, sequences: int) -> None:
-        self._columns = {
+        self._columns: dict[str, NDArray[Any]] = {
             "token": np.zeros(size, np.int32),
             "pos": np.zeros(size, np.int32),
             "n_seq_id": np.zeros(size, np.int32),

@@ -1,0 +1,41 @@
+"""The ways in which people write where a server is."""
+
+import ipaddress
+import os
+from dataclasses import dataclass
+
+from yarl import URL
+
+
+@dataclass(frozen=True)
+class Address:
+    url: URL  # for a unix socket, only what requests say
+    socket: str | None = None
+
+    def __str__(self) -> str:
+        return f"unix:{self.socket}" if self.socket else str(self.url).rstrip("/")
+
+    @property
+    def is_local(self) -> bool:
+        try:
+            return bool(self.socket) or ipaddress.ip_address(self.url.host or "").is_loopback
+        except ValueError:
+            return self.url.host == "localhost"
+
+
+def parse_address(text: str) -> Address:
+    text = text.strip()
+    is_url = text.startswith(("http://", "https://"))
+    if not is_url and (text.startswith(("unix:", "/", "./", "~")) or text.endswith(".sock")):
+        path = text.removeprefix("unix://").removeprefix("unix:")
+        return Address(URL("http://localhost"), os.path.abspath(os.path.expanduser(path)))
+    if text.startswith(":") or text.isdigit():
+        text = f"127.0.0.1:{text.removeprefix(':')}"
+    try:
+        url = URL(text if is_url else f"http://{text}")
+        has_port = url.explicit_port is not None
+    except ValueError:
+        url, has_port = URL(), False
+    if not url.host or not (is_url or has_port) or url.query_string or url.user:
+        raise ValueError("expected :PORT, HOST:PORT, an http(s) URL or the path of a unix socket")
+    return Address(url)

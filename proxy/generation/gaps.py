@@ -1,0 +1,27 @@
+"""Scores the generated tokens for which llama-server gave no real entry."""
+
+from collections.abc import Awaitable, Callable
+
+from proxy.prompts import Prompt
+from proxy.session import Session
+from scorer.scores import Entry
+
+
+async def fill_gaps(
+    session: Session, entries: list[Entry], top: int, context: Callable[[], Awaitable[list[int]]]
+) -> list[Entry]:
+    """Asks the scorer for the scores that are missing. `context` gives the earlier ids."""
+    if all(entry.logprob is not None for entry in entries):
+        return entries
+    before = await context()
+    # After a context shift the model saw tokens that we cannot know, so those stay unscored.
+    reach = entries[: max(session.context - len(before), 0)]
+    gaps = [index for index, entry in enumerate(reach) if entry.logprob is None]
+    if not gaps:
+        return entries
+    ids = before + [entry.token for entry in entries[: gaps[-1] + 1]]
+    (result,) = await session.score([Prompt(ids).span(len(before) + gaps[0])], top)
+    scored, filled = result.scores.entries(), list(entries)
+    for index in gaps:
+        filled[index] = scored[index - gaps[0]]
+    return filled

@@ -1,0 +1,107 @@
+"""Has llama-server generate from our token ids, one request for each sample."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import aiohttp
+
+from proxy.bodies import Json
+from proxy.errors import ApiError
+from proxy.generation.contents import align, is_whole, to_entry
+from proxy.generation.gaps import fill_gaps
+from proxy.generation.sample import Sample, offsets_in, with_contents, without_cut_character
+from proxy.generation.stream import StreamReader
+from proxy.prompts import Prompt
+from proxy.schemas import GeneratingRequest
+from proxy.session import Session
+from scorer.scores import Entry
+
+# Fields that we act on, or that would change the shape of the native reply.
+_NOT_FORWARDED = frozenset(
+    {
+        *("best_of", "echo", "input_extra", "logprobs", "max_completion_tokens", "max_tokens"),
+        *("messages", "n", "n_cmpl", "n_predict", "n_probs", "post_sampling_probs", "prompt"),
+        *("response_fields", "return_progress", "seed", "stream_options", "suffix", "top_logprobs"),
+    }
+)
+
+
+class Generator:
+    """`top` is the number of alternatives to get, and 0 if no scores are wanted."""
+
+    def __init__(
+        self, session: Session, request: GeneratingRequest, fields: Json, top: int, fim: bool
+    ) -> None:
+        self._session = session
+        self._upstream = session.upstream
+        self._request = request
+        self._top = top
+        self._slots = asyncio.Semaphore(session.serving.props.slots)
+        self._fields = {
+            k: v for k, v in fields.items() if k not in _NOT_FORWARDED and v is not None
+        }
+        self._fields |= {"n_probs": top, "return_tokens": True, "stop": request.stop}
+        if request.max_tokens is not None:
+            self._fields["n_predict"] = request.max_tokens
+        vocabulary = session.vocabulary
+        self._enders = session.serving.fim_tokens(vocabulary).enders() if fim else []
+        # llama-server stops at the tokens that libllama found, but not at those from a setting.
+        if unknown := [vocabulary.spelling(t) for t in self._enders if t not in vocabulary.enders]:
+            self._fields |= {"stop": [*request.stop, *unknown], "preserved_tokens": unknown}
+
+    def _body(self, prompt: Prompt, sample: int, stream: bool) -> Json:
+        seed = self._request.seed_of(sample)
+        seeded = {} if seed is None else {"seed": seed}
+        return self._fields | seeded | {"prompt": prompt.ids, "stream": stream}
+
+    async def generate(self, prompt: Prompt, sample: int) -> Sample:
+        session, vocabulary = self._session, self._session.vocabulary
+        async with self._slots:
+            body = self._body(prompt, sample, stream=False)
+            reply = await self._upstream.json("/completion", session.caller, body)
+        tokens, contents = reply["tokens"], reply.get("completion_probabilities", [])
+        _check_ids(tokens, len(vocabulary))
+        text = without_cut_character(vocabulary, reply["content"], tokens)
+        if tokens and tokens[-1] in self._enders:  # spelled out only under --special
+            text = text.removesuffix(vocabulary.spelling(tokens[-1]) or "")
+        result = Sample(text, offsets=offsets_in(vocabulary, text, tokens), contents=contents)
+        result.finish(reply, len(tokens))
+        if not self._top:
+            result.entries = [Entry(token) for token in tokens]
+        elif is_whole(tokens, contents):
+            result.entries = [to_entry(content) for content in contents]
+        else:
+
+            async def context() -> list[int]:
+                return prompt.ids
+
+            aligned = align(vocabulary, tokens, contents)
+            result.entries = await fill_gaps(session, aligned, self._top, context)
+            with_contents(vocabulary, result)
+        return result
+
+    @asynccontextmanager
+    async def stream(self, prompt: Prompt, sample: int) -> AsyncIterator[AsyncIterator[Sample]]:
+        """Entered once llama-server has accepted the request."""
+        body = self._body(prompt, sample, stream=True)
+        async with self._slots, self._upstream.call("/completion", self._session.caller, body) as r:
+            yield self._samples(r, StreamReader(self._session, prompt.ids, self._top, self._enders))
+
+    async def _samples(
+        self, response: aiohttp.ClientResponse, reader: StreamReader
+    ) -> AsyncIterator[Sample]:
+        finished = False
+        async for event in self._upstream.events(response):
+            _check_ids(event["tokens"], len(self._session.vocabulary))
+            finished = event["stop"]
+            if sample := await reader.take(event):
+                yield sample
+        if not finished:
+            raise ApiError(502, "llama-server ended its stream before the text was finished")
+
+
+def _check_ids(tokens: list[Any], vocabulary: int) -> None:
+    if max(tokens, default=0) >= vocabulary:
+        raise ApiError(409, "llama-server generated a token that the scorer's model lacks")

@@ -1,0 +1,21 @@
+"""Refuses a request that is past a limit, and names the setting."""
+
+from proxy.errors import ApiError
+from proxy.settings import Limits
+
+
+def check(limits: Limits, setting: str, amount: int | None, param: str) -> None:
+    limit: int = getattr(limits, setting)
+    if amount is not None and amount > limit:
+        message = f"{param} asks for {amount}, but limits.{setting} is {limit}"
+        raise ApiError(400, message, param)
+
+
+def check_reply(limits: Limits, tokens: int, top: int) -> None:
+    if (entries := tokens * (top + 1)) > limits.reply_entries:
+        raise ApiError(
+            400,
+            f"the reply would hold {entries} entries, but limits.reply_entries is "
+            f"{limits.reply_entries}; ask for fewer prompts or alternatives at once",
+            "logprobs",
+        )

@@ -1,0 +1,1 @@
+"""Renderings of entries in the formats that clients read."""

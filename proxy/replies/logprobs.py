@@ -1,0 +1,109 @@
+"""The two dialects: OpenAI's four arrays, and vLLM's `prompt_logprobs`."""
+
+import codecs
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from typing import Any
+
+import orjson
+
+from proxy.prompts import Prompt
+from proxy.tasks import breathe
+from scorer.offsets import locate, whole_characters
+from scorer.scores import Entry, Scores
+from scorer.vocabulary import Vocabulary
+
+Columns = dict[str, list[Any]]
+_VALUES_PER_SLICE = 1024  # about a millisecond of work
+
+
+def slices(scores: Scores) -> Iterator[tuple[int, list[Entry]]]:
+    """The entries a few at a time, with the index of the first."""
+    step = max(_VALUES_PER_SLICE // (scores.top_tokens.shape[1] + 1), 1)
+    for start in range(0, len(scores), step):
+        yield start, scores.entries(start, start + step)
+
+
+def arrays(
+    entries: list[Entry], offsets: list[int], key: Callable[[int], str], top: int
+) -> Columns:
+    tops: list[dict[str, float] | None] = []
+    for token, logprob, _, alternatives in entries:
+        if logprob is None:
+            tops.append(None)
+            continue
+        row = {key(token): logprob}
+        for other, value in alternatives[:top]:
+            row.setdefault(key(other), value)
+        tops.append(row)
+    return {
+        "tokens": [key(entry.token) for entry in entries],
+        "token_logprobs": [entry.logprob for entry in entries],
+        "top_logprobs": tops,
+        "text_offset": offsets,
+    }
+
+
+async def joined(parts: Iterable[Columns]) -> dict[str, orjson.Fragment]:
+    """Encodes and joins columns part by part, so that a long reply stalls no other client."""
+    encoded: dict[str, list[bytes]] = {}
+    for part in parts:
+        for name, values in part.items():
+            encoded.setdefault(name, []).append(orjson.dumps(values)[1:-1])
+        await breathe()
+    return {
+        name: orjson.Fragment(b"[%b]" % b",".join(filter(None, pieces)))
+        for name, pieces in encoded.items()
+    }
+
+
+class ScoredPrompt:
+    """A prompt as the client sent it, with its scores if they were asked for."""
+
+    def __init__(self, vocabulary: Vocabulary, prompt: Prompt, scores: Scores | None) -> None:
+        self.prompt = prompt
+        self._vocabulary = vocabulary
+        self._scores = scores
+
+    @cached_property
+    def _pieces(self) -> list[bytes]:
+        return self._vocabulary.prompt_pieces(self.prompt.sent)
+
+    @cached_property
+    def text(self) -> str:
+        return self.prompt.text or b"".join(self._pieces).decode(errors="replace")
+
+    @cached_property
+    def offsets(self) -> list[int]:
+        return locate(self.text, self._pieces, [False] * len(self._pieces))
+
+    def _slices(self) -> Iterator[tuple[int, list[Entry]]]:
+        assert self._scores is not None
+        unscored = 1 - self.prompt.added  # nothing comes before the first token
+        if unscored:
+            yield 0, [Entry(self.prompt.ids[0])]
+        for start, entries in slices(self._scores):
+            yield start + unscored, entries
+
+    def arrays(self, key: Callable[[int], str], top: int) -> Iterator[Columns]:
+        for start, entries in self._slices():
+            yield arrays(entries, self.offsets[start : start + len(entries)], key, top)
+
+    async def prompt_logprobs(self, top: int) -> orjson.Fragment:
+        return (await joined(self._prompt_logprobs(top)))["rows"]
+
+    def _prompt_logprobs(self, top: int) -> Iterator[Columns]:
+        decoder, pieces = codecs.getincrementaldecoder("utf-8")("replace"), self._vocabulary.pieces
+        for start, entries in self._slices():
+            rows: list[Any] = []
+            for index, (token, logprob, rank, alternatives) in enumerate(entries, start):
+                unfinished = decoder.getstate()[0]
+                text = decoder.decode(self._pieces[index])
+                row = {str(token): {"logprob": logprob, "rank": rank, "decoded_token": text}}
+                for place, (other, value) in enumerate(alternatives[:top], 1):
+                    text = whole_characters(unfinished + pieces[other])
+                    row.setdefault(
+                        str(other), {"logprob": value, "rank": place, "decoded_token": text}
+                    )
+                rows.append(None if logprob is None else row)
+            yield {"rows": rows}

@@ -1,0 +1,1 @@
+"""The requests that the proxy answers itself, one module for each kind."""

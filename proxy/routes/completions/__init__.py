@@ -1,0 +1,5 @@
+"""POST /v1/completions."""
+
+from proxy.routes.completions.route import completions
+
+__all__ = ["completions"]

@@ -1,0 +1,124 @@
+"""What plain and streamed completions share: the prompts, and who does which half."""
+
+import random
+from dataclasses import dataclass
+from typing import Any
+
+from proxy import infill, limits, prompts
+from proxy.bodies import Json
+from proxy.exchange import Exchange
+from proxy.generation import sample as samples
+from proxy.generation.generator import Generator
+from proxy.generation.sample import Sample
+from proxy.prompts import Prompt
+from proxy.replies import envelope, logprobs
+from proxy.replies.logprobs import Columns, ScoredPrompt
+from proxy.schemas import CompletionRequest
+from proxy.session import Session
+from scorer.fim import Infill
+from scorer.messages import Draws
+
+# Each sampling field, with the values at which it does nothing.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("top_p", "typical_p", "repeat_penalty", "repetition_penalty"), (1,)),
+    **dict.fromkeys(("min_p", "frequency_penalty", "presence_penalty", "mirostat"), (0,)),
+    **dict.fromkeys(("dry_multiplier", "xtc_probability", "dynatemp_range", "ignore_eos"), (0,)),
+    **dict.fromkeys(("top_k", "top_n_sigma"), (0, -1)),
+    **dict.fromkeys(("stop", "logit_bias", "grammar", "samplers"), ("", [], {})),
+    "adaptive_target": (-1,),
+    "json_schema": (),
+}
+
+
+def _samples_plainly(fields: Json) -> bool:
+    return all(fields.get(name) in (None, *neutral) for name, neutral in _NEUTRAL.items())
+
+
+@dataclass
+class Completion:
+    session: Session
+    request: CompletionRequest
+    prompts: list[Prompt]
+    head: Json
+    generator: Generator | None  # None where the scorer answers alone
+    scorer_cached: int = 0
+
+    @classmethod
+    async def prepare(cls, exchange: Exchange, request: CompletionRequest) -> "Completion":
+        bounds = exchange.service.settings.limits
+        limits.check(bounds, "prompts", len(request.prompt), "prompt")
+        limits.check(bounds, "samples", request.samples, "best_of" if request.best_of else "n")
+        limits.check(bounds, "logprobs", request.logprobs, "logprobs")
+        limits.check(bounds, "logprobs", request.prompt_logprobs, "prompt_logprobs")
+        session = await exchange.open(request)
+        fields = (await exchange.body()).fields
+
+        reserved, cut = int(request.max_tokens != 0), request.truncate_prompt_tokens
+        if fim := infill.applies(session, request.suffix, exchange.reply_headers):
+            middles = [
+                Infill(parts, request.suffix or "", request.files) for parts in request.prompt
+            ]
+            prepared = [await infill.prepare(session, m, reserved, cut, "prompt") for m in middles]
+        else:
+            prepared = await prompts.prepare(session, request.prompt, reserved, cut, "prompt")
+
+        tokens = min(max(request.max_tokens or 0, 1), session.context) * len(prepared)
+        if request.echo or request.prompt_logprobs is not None:
+            tokens += sum(len(prompt.ids) for prompt in prepared)
+        limits.check_reply(bounds, tokens * request.samples, _top(request))
+
+        one_plain_token = request.max_tokens == 1 and _samples_plainly(fields)
+        generator = None
+        if request.max_tokens != 0 and not (request.scores_prompt and one_plain_token):
+            scored = request.logprobs is not None or request.samples > request.n
+            top = max(request.logprobs or 0, 1) if scored else 0
+            generator = Generator(session, request, fields, top, fim)
+        return cls(session, request, prepared, await envelope.head(session), generator)
+
+    async def score(self) -> list[tuple[ScoredPrompt, list[Sample]]]:
+        """The scorer's half: each prompt, with its samples unless llama-server makes them."""
+        request, vocabulary = self.request, self.session.vocabulary
+        nothing = [Sample(finish_reason="length")] * request.samples
+        if not request.scores_prompt:
+            return [(ScoredPrompt(vocabulary, prompt, None), nothing) for prompt in self.prompts]
+        spans = [prompt.span() for prompt in self.prompts]
+        results = await self.session.score(spans, _top(request), self._draws())
+        self.scorer_cached = sum(result.cached_tokens for result in results)
+        halves = []
+        for prompt, result in zip(self.prompts, results, strict=True):
+            drawn = [samples.from_scorer(vocabulary, entry) for entry in result.drawn.entries()]
+            for sample in drawn if self.has_content else ():
+                samples.with_contents(vocabulary, sample)
+            halves.append((ScoredPrompt(vocabulary, prompt, result.scores), drawn or nothing))
+        return halves
+
+    def _draws(self) -> Draws | None:
+        request = self.request
+        if self.generator or request.max_tokens == 0:
+            return None
+        uniforms = (random.Random(request.seed_of(n)).random() for n in range(request.samples))
+        return Draws(1.0 if request.temperature is None else request.temperature, tuple(uniforms))
+
+    @property
+    def has_content(self) -> bool:
+        return self.request.logprobs is not None and not self.request.echo
+
+    def arrays(self, sample: Sample, shift: int) -> Columns:
+        top, offsets = self.request.logprobs or 0, [shift + offset for offset in sample.offsets]
+        columns = logprobs.arrays(sample.entries, offsets, self.session.key, top)
+        if self.has_content:
+            columns["content"] = [
+                content | {"top_logprobs": content["top_logprobs"][:top]}
+                for content in sample.contents
+            ]
+        return columns
+
+    def usage(self, by_prompt: list[list[Sample]]) -> Json:
+        generated = sum(sample.tokens_generated for group in by_prompt for sample in group)
+        upstream_cached = sum(group[0].tokens_cached for group in by_prompt)
+        cached = self.scorer_cached if self.request.scores_prompt else upstream_cached
+        return envelope.usage(sum(len(prompt.ids) for prompt in self.prompts), generated, cached)
+
+
+def _top(request: CompletionRequest) -> int:
+    return max(request.logprobs or 0, request.prompt_logprobs or 0)

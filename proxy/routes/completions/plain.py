@@ -1,0 +1,62 @@
+"""A completion in one reply: both halves at once, then merged."""
+
+from itertools import chain
+from typing import Any
+
+import orjson
+from aiohttp import web
+
+from proxy.errors import json_response
+from proxy.generation.sample import Sample
+from proxy.replies import logprobs
+from proxy.replies.logprobs import ScoredPrompt
+from proxy.routes.completions.completion import Completion
+from proxy.tasks import both, breathe, together
+
+
+async def answer(completion: Completion) -> web.Response:
+    request = completion.request
+    halves, generated = await both(completion.score(), _generate(completion))
+    by_prompt = generated or [drawn for _, drawn in halves]
+    choices: list[orjson.Fragment] = []
+    for (prompt, _), group in zip(halves, by_prompt, strict=True):
+        if request.samples > request.n:
+            group = sorted(group, key=lambda sample: -sample.mean_logprob)[: request.n]
+        for sample in group:
+            choice = await _choice(completion, prompt, sample)
+            choices.append(orjson.Fragment(orjson.dumps({"index": len(choices)} | choice)))
+            await breathe()
+    reply = completion.head | {"choices": choices, "usage": completion.usage(by_prompt)}
+    if timings := by_prompt[0][0].timings:
+        reply["timings"] = timings
+    return json_response(reply)
+
+
+async def _generate(completion: Completion) -> list[list[Sample]]:
+    generator, count = completion.generator, completion.request.samples
+    if generator is None:
+        return []
+    return await together(
+        together(generator.generate(prompt, sample) for sample in range(count))
+        for prompt in completion.prompts
+    )
+
+
+async def _choice(completion: Completion, prompt: ScoredPrompt, sample: Sample) -> dict[str, Any]:
+    request = completion.request
+    echoed = prompt.text if request.echo else ""
+    choice: dict[str, Any] = {
+        "text": echoed + sample.text,
+        "logprobs": None,
+        "finish_reason": sample.finish_reason,
+    }
+    if request.logprobs is not None:
+        before = prompt.arrays(completion.session.key, request.logprobs) if request.echo else ()
+        after = completion.arrays(sample, len(echoed))
+        choice["logprobs"] = await logprobs.joined(chain(before, [after]))
+    if request.prompt_logprobs is not None:
+        choice["prompt_logprobs"] = await prompt.prompt_logprobs(request.prompt_logprobs)
+    if request.return_token_ids:
+        choice["prompt_token_ids"] = prompt.prompt.sent
+        choice["token_ids"] = [entry.token for entry in sample.entries]
+    return choice

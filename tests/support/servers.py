@@ -1,0 +1,160 @@
+"""Real llama-servers and real proxies, as processes on loopback."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import requests
+
+SCOREPROXY = str(Path(sys.executable).with_name("scoreproxy"))
+
+
+def llama_server_program():
+    program = os.environ.get("LLAMA_SERVER") or shutil.which("llama-server")
+    assert program, "no llama-server: set LLAMA_SERVER, or use scripts/test"
+    return program
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return result
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Server:
+    def __init__(self, command, port, env=(), cwd=None):
+        self.port = port
+        self.url = f"http://127.0.0.1:{port}"
+        self.headers = {}
+        self._log = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [str(word) for word in command],
+            env=os.environ | dict(env),
+            cwd=cwd,
+            stdout=self._log,
+            stderr=self._log,
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        self._log.close()
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text(errors="replace")
+
+    def stop(self):
+        """Ends the process, and whatever it started."""
+        if self.process.poll() is None:
+            family = psutil.Process(self.process.pid).children(recursive=True)
+            self.process.kill()
+            for member in family:
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
+        self.process.wait()
+
+    def wait_for(self, path="/health", statuses=(200,)):
+        def answers():
+            assert self.process.poll() is None, self.log[-3000:]
+            with suppress(requests.ConnectionError):
+                return self.get(path).status_code in statuses
+
+        try:
+            wait_until(answers, 120)
+        except BaseException as error:
+            error.add_note(self.log[-3000:])
+            self.stop()
+            raise
+        return self
+
+    def get(self, path, **options):
+        return requests.get(self.url + path, **{"headers": self.headers, "timeout": 200} | options)
+
+    def post(self, path, body=None, **options):
+        defaults = {"headers": self.headers, "timeout": 900, "json": body}
+        return requests.post(self.url + path, **defaults | options)
+
+    def ask(self, path, **body):
+        response = self.post(path, body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def complete(self, prompt, **fields):
+        return self.ask("/v1/completions", prompt=prompt, **fields)
+
+    def echo(self, prompt, **fields):
+        """The four arrays of a scored prompt."""
+        fields = {"echo": True, "logprobs": 1, "temperature": 0, "max_tokens": 0} | fields
+        return self.complete(prompt, **fields)["choices"][0]["logprobs"]
+
+    def scores(self, prompt, **fields):
+        return [x for x in self.echo(prompt, **fields)["token_logprobs"] if x is not None]
+
+    def score(self, context, continuations, **fields):
+        item = {"context": context, "continuations": continuations}
+        item |= {name: fields.pop(name) for name in ("suffix", "input_extra") if name in fields}
+        return self.ask("/scoreproxy/score", items=[item], **fields)["results"][0]
+
+    def tokenize(self, text):
+        return self.ask("/tokenize", prompt=text, add_special_tokens=False)["tokens"]
+
+    def status(self):
+        return self.get("/scoreproxy/status").json()
+
+    def busy_slots(self):
+        return sum(slot["is_processing"] for slot in self.get("/slots").json())
+
+
+def llama_server(model, *flags, port=None, health="/health", threads=1, **options):
+    # One thread by default: OpenMP teams of two processes stall each other on a small machine.
+    port = port or free_port()
+    command = [llama_server_program(), "--port", port, "-c", 2048, "-t", threads]
+    command += ["-m", model] if model else []
+    return Server([*command, *flags], port, **options).wait_for(health, (200, 401))
+
+
+def proxy(upstream, *flags, wait="/health", env=(), cwd=None, **settings):
+    """Settings are given by the names of their variables, such as scorer_cache_size."""
+    port = free_port()
+    command = [SCOREPROXY, "--listen", f":{port}", *flags]
+    command += ["--upstream", getattr(upstream, "url", upstream)] if upstream else []
+    variables = {f"SCOREPROXY_{name.upper()}": str(value) for name, value in settings.items()}
+    server = Server(command, port, variables | dict(env), cwd)
+    server.upstream = upstream
+    return server.wait_for(wait) if wait else server.wait_for("/scoreproxy", range(600))
+
+
+def scorer_alone(model, *flags, **settings):
+    return proxy(None, "--model", model, *flags, **settings)
+
+
+@contextmanager
+def pair(model, *flags, **settings):
+    """A proxy in front of a llama-server with these flags, which is its `upstream`."""
+    with ExitStack() as stack:
+        upstream = stack.enter_context(llama_server(model, *flags))
+        yield stack.enter_context(proxy(upstream, **settings))
