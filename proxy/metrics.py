@@ -20,6 +20,7 @@ class Metrics:
         self.tokens_requested = self._counter("tokens_requested", "Tokens sent to the scorer.")
         self.tokens_cached = self._counter("tokens_cached", "Tokens that needed no decoding.")
         self.tokens_decoded = self._counter("tokens_decoded", "Tokens decoded, without padding.")
+        self.decode_seconds = self._counter("decode_seconds", "Time inside llama_decode.")
         self.restarts = self._counter("scorer_restarts", "Scorers that died or hung.")
         self.cache_bytes = self._gauge("cache_bytes", "Host memory of the prefix cache.")
         self.queue_depth = self._gauge("queue_depth", "Requests that wait for a scorer.")

@@ -1,5 +1,6 @@
 """The loop's one step: plan a batch, decode it, and commit what it gave."""
 
+import time
 from collections.abc import Sequence
 
 from scorer import planner
@@ -22,6 +23,7 @@ class Engine:
     ) -> None:
         self.tree = PrefixTree(cache_size)
         self.tokens_decoded = 0
+        self.decode_seconds = 0.0
         self._backend = backend
         self._repeatable = multiple is not None
         self._scheduler = Scheduler(self.tree, backend.vocabulary, backend.batch_size)
@@ -108,7 +110,10 @@ class Engine:
             for row, node in enumerate(with_rows)
             if node.wanted
         }
-        answers = self._reducer.reduce(self._backend.decode(batch), list(queries.values()))
+        started = time.perf_counter()
+        logits = self._backend.decode(batch)
+        self.decode_seconds += time.perf_counter() - started
+        answers = self._reducer.reduce(logits, list(queries.values()))
         return dict(zip(queries, answers, strict=True))
 
     def _commit(self, runs: list[Run], answers: dict[Node, Answer], jobs: list[Job]) -> None:

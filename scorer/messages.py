@@ -37,6 +37,7 @@ class Progress(NamedTuple):
     """Sent after every step, so it is also the scorer's sign of life."""
 
     decoded: int
+    decode_seconds: float
     cache_bytes: int
 
 

@@ -21,9 +21,9 @@ def serve(channel: Channel, scorer: Scorer) -> None:
                         channel.send(Reply(id, error))
                 case Cancel(id):
                     engine.cancel(id)
-        before = engine.tokens_decoded
+        engine.tokens_decoded, engine.decode_seconds = 0, 0.0
         replies = engine.step()
-        channel.send(Progress(engine.tokens_decoded - before, engine.tree.bytes))
+        channel.send(Progress(engine.tokens_decoded, engine.decode_seconds, engine.tree.bytes))
         for reply in replies:
             channel.send(reply)
 

@@ -93,6 +93,9 @@ def write_gguf(
         float: writer.add_float32,
         str: writer.add_string,
         list: writer.add_array,
+        tuple: lambda key, ids: writer.add_key_value(
+            key, ids, gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT32
+        ),
     }
     for key, value in metadata.items():
         adders[type(value)](key, value)

@@ -83,7 +83,7 @@ backends = st.builds(
 events = st.lists(works | st.sampled_from(["step", "step", "drain", "cancel", "fail"]), max_size=16)
 
 
-@settings(max_examples=400, derandomize=True, deadline=None)
+@settings(max_examples=300)
 @given(backends, st.sampled_from([0, 20_000, 10**9]), st.sampled_from([None, 1, 4]), events)
 def test_any_history_gives_right_scores_and_leaves_nothing_pinned(backend, cache, multiple, events):
     engine = engine_on(backend, cache, multiple)

@@ -123,6 +123,7 @@ class Model:
 
     def _note_progress(self, progress: Progress) -> None:
         self._metrics.tokens_decoded.inc(progress.decoded)
+        self._metrics.decode_seconds.inc(progress.decode_seconds)
         self._cache_bytes = progress.cache_bytes
 
 

@@ -19,7 +19,6 @@ from scorer.messages import Span
 from scorer.offsets import locate
 from scorer.scores import Scores
 
-
 _ITEMS_AT_ONCE = 4  # keeps the tokenizer's threads busy
 
 

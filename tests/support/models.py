@@ -151,7 +151,7 @@ def lora_factors(seed):
     return [[random.normal(0, 0.15, shape).astype("f4") for shape in shapes] for _ in range(4)]
 
 
-def _lora(seed, **extra):
+def _lora(seed, invocation=()):
     def make(name, target):
         tensors = {
             f"blk.{layer}.ffn_down.weight.lora_{side}": factor
@@ -159,7 +159,9 @@ def _lora(seed, **extra):
             for side, factor in zip("ab", factors, strict=True)
         }
         metadata = {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": 4.0}
-        smollm2.write_gguf(target, metadata | extra, tensors)
+        if invocation:
+            metadata["adapter.alora.invocation_tokens"] = invocation
+        smollm2.write_gguf(target, metadata, tensors)
 
     return make
 
@@ -220,6 +222,7 @@ RECIPES = {
     ),
     "lora1": _lora(1),
     "lora2": _lora(2),
+    "alora": _lora(1, (5, 6)),
     "control": _control_vector,
 }
 

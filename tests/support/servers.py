@@ -134,7 +134,8 @@ def llama_server(model, *flags, port=None, health="/health", threads=1, **option
     port = port or free_port()
     command = [llama_server_program(), "--port", port, "-c", 2048, "-t", threads]
     command += ["-m", model] if model else []
-    return Server([*command, *flags], port, **options).wait_for(health, (200, 401))
+    server = Server([*command, *flags], port, **options)
+    return server.wait_for(health, (200, 401)) if health else server
 
 
 def proxy(upstream, *flags, wait="/health", env=(), cwd=None, **settings):
@@ -153,7 +154,7 @@ def scorer_alone(model, *flags, **settings):
 
 
 @contextmanager
-def pair(model, *flags, **settings):
+def pair(model, /, *flags, **settings):
     """A proxy in front of a llama-server with these flags, which is its `upstream`."""
     with ExitStack() as stack:
         upstream = stack.enter_context(llama_server(model, *flags))

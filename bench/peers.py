@@ -1,0 +1,91 @@
+"""The other ways to score a GGUF, and the floor under all of them."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from itertools import groupby
+from pathlib import Path
+
+import requests
+
+from proxy.models.model import scorer_options, usable_cores
+from proxy.settings import ScorerSettings
+from scorer.llama.scorer import Scorer
+from scorer.messages import FileVersion, Work
+from tests.support import servers
+
+
+def timed(function, *arguments):
+    started = time.perf_counter()
+    result = function(*arguments)
+    return time.perf_counter() - started, result
+
+
+def forced_tokens(model, workload):
+    """One request for each continuation token, forced by a bias, on one slot's prompt cache.
+
+    The ids are ready beforehand and a question's choices are adjacent, which both favour it.
+    """
+    flags = ("-np", 1, "--cache-ram", 0)
+    with servers.llama_server(model, *flags, threads=usable_cores()) as server:
+        session = requests.Session()
+
+        def force(ids, index):
+            body = {"prompt": ids[:index], "logit_bias": [[ids[index], 100]], "logprobs": 1}
+            body |= {"max_tokens": 1, "temperature": 0}
+            reply = session.post(server.url + "/v1/completions", json=body).json()
+            entries = reply["choices"][0]["logprobs"]  # null for a part of a character
+            return entries["content"][0]["logprob"] if entries else float("nan")
+
+        def score():
+            spans = [(span.tokens.tolist(), span.first) for span in workload.spans]
+            return [sum(force(ids, i) for i in range(first, len(ids))) for ids, first in spans]
+
+        return timed(score)
+
+
+def floor(model, workload, fast):
+    """The time inside llama_decode when all spans are known at once, so each prefix goes once."""
+    scorer = Scorer(scorer_options(FileVersion.of(str(model)), ScorerSettings(fast=fast)))
+    scorer.engine.run(Work(workload.spans))
+    scorer.engine._backend.close()
+    return scorer.engine.decode_seconds
+
+
+def llama_perplexity(model, workload):
+    """Its HellaSwag mode on the same questions, at its better packing, without loading."""
+    program = Path(servers.llama_server_program()).with_name("llama-perplexity")
+    lines = []
+    for _, choices in groupby(workload.requests, lambda request: request.doc_id):
+        pairs = [request.args for request in choices]
+        lines += [pairs[0][0], "0", *(ending.strip() for _, ending in pairs)]
+
+    def run(file, *packing):
+        command = [program, "-m", model, "-f", file, "--hellaswag", "-t", usable_cores(), *packing]
+        with subprocess.Popen(map(str, command), stdout=-1, stderr=-2, text=True) as process:
+            stamps = [(line, time.perf_counter()) for line in process.stdout]
+        assert process.returncode == 0, stamps[-5:]
+        started = next(stamp for line, stamp in stamps if "calculating hellaswag" in line)
+        return max(stamp for line, stamp in stamps if "%" in line) - started
+
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
+        file.write("\n".join(lines) + "\n")
+        file.flush()
+        return min(run(file.name), run(file.name, "-np", 32, "-c", 64))
+
+
+@contextmanager
+def llama_cpp_server(model):
+    port, cores = servers.free_port(), usable_cores()
+    command = [sys.executable, "-m", "llama_cpp.server", "--model", model, "--port", port]
+    command += ["--host", "127.0.0.1", "--n_threads", cores, "--n_threads_batch", cores]
+    with servers.Server(command, port).wait_for("/v1/models") as server:
+
+        def echo(request):
+            body = {"prompt": "".join(request.args), "echo": True, "logprobs": 1, "max_tokens": 1}
+            assert json.loads(server.post("/v1/completions", body).text)["choices"]
+
+        yield echo

@@ -1,0 +1,22 @@
+import pytest
+from hypothesis import settings
+
+from tests.support import models, servers
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def _shared(name, *flags):
+    @pytest.fixture(scope="session", name=name)
+    def fixture():
+        with servers.pair(models.path(name), *flags) as proxy:
+            yield proxy
+
+    return fixture
+
+
+# Each is a proxy in front of a real llama-server, which is its `upstream`.
+tiny = _shared("tiny")  # random weights, byte-level BPE, no BOS
+spm = _shared("spm")  # random weights, SentencePiece, asks for BOS
+smol = _shared("smol")  # SmolLM2-135M in F32

@@ -1,0 +1,49 @@
+"""Transformers in float32, which shares no code with llama.cpp."""
+
+import copy
+import functools
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.support import models
+
+TOLERANCE = 2e-2
+
+
+@functools.cache
+def _model(name, lora=()):
+    if not lora:
+        return AutoModelForCausalLM.from_pretrained(models.hf_folder(name), dtype=torch.float32)
+    merged = copy.deepcopy(_model(name))
+    for seed, scale in lora:
+        for layer, (a, b) in zip(merged.model.layers, models.lora_factors(seed), strict=True):
+            layer.mlp.down_proj.weight.data += scale * torch.from_numpy(b @ a)
+    return merged
+
+
+@functools.cache
+def _tokenizer():
+    return AutoTokenizer.from_pretrained(models.smol_folder())
+
+
+def encode(text):
+    """SmolLM2's ids, which all test models but `spm` use."""
+    return _tokenizer().encode(text, add_special_tokens=False)
+
+
+def rows(name, ids, lora=()):
+    """The log-probabilities that follow each id. `lora` holds (seed, scale) pairs."""
+    with torch.no_grad():
+        return _model(name, lora)(torch.tensor([ids])).logits[0].log_softmax(-1).numpy()
+
+
+def scores(name, ids, lora=()):
+    """Of every token but the first."""
+    return rows(name, ids, lora)[np.arange(len(ids) - 1), ids[1:]]
+
+
+def assert_close(actual, expected, tolerance=TOLERANCE):
+    assert len(actual) == len(expected)
+    np.testing.assert_allclose(np.array(actual, float), expected, rtol=0, atol=tolerance)

@@ -1,0 +1,23 @@
+"""Small tasks of our own, model-written and model-labelled."""
+
+from datasets import Dataset
+
+_QUESTIONS = [
+    ("Which animal barks?", ["a dog", "a cat", "a goldfish"]),
+    ("What do bees make?", ["honey", "honest mistakes", "cheese"]),
+    ("Which city is written 東京?", ["Tokyo", "Toulouse", "a naïve 🦩"]),
+    ("What is 2 + 2?", ["4", "5", "22"]),
+]
+_TEXTS = [
+    "The baker rose at four, lit the oven, and fed the starter that her aunt had begun in 1961. "
+    "By six the street smelled of bread, and by seven there was a queue of nurses at the door.",
+    "Rain fell on the café roof.",
+]
+
+
+def questions(**_):
+    return {"test": Dataset.from_list([{"question": q, "choices": c} for q, c in _QUESTIONS])}
+
+
+def texts(**_):
+    return {"test": Dataset.from_list([{"text": text} for text in _TEXTS])}

@@ -1,0 +1,166 @@
+"""The scorer holds whatever model llama-server serves, or refuses."""
+
+import hashlib
+import shutil
+
+import pytest
+
+from proxy.harness.backend import ScoreproxyLM
+from tests.support import models, oracle, servers
+from tests.support.harness import responses
+from tests.support.replies import E, assert_error, in_parallel
+from tests.support.servers import is_running, wait_until
+from tests.support.texts import random_ids
+
+IDS = random_ids("follow", 12)
+SCORING = E | {"prompt": IDS, "max_tokens": 0}
+Q8 = "smol-Q8_0"
+
+
+def assert_serves(proxy, name, path="/v1/completions", **fields):
+    reply = proxy.ask(path, **SCORING, **fields)
+    oracle.assert_close(
+        reply["choices"][0]["logprobs"]["token_logprobs"][1:], oracle.scores(name, IDS)
+    )
+    digest = hashlib.sha256(models.path(name).read_bytes()).hexdigest()
+    assert reply["system_fingerprint"] == f"sp-{digest[:16]}"
+
+
+def test_a_restart_with_another_file_or_a_replaced_one(tmp_path):
+    file = tmp_path / "model.gguf"
+    shutil.copy(models.path("other"), file)
+    with servers.pair(models.path("tiny")) as proxy:
+        port, first = proxy.upstream.port, proxy.status()["scorer_pid"]
+        assert_serves(proxy, "tiny")
+        proxy.upstream.stop()
+        with servers.llama_server(file, port=port):
+            assert_serves(proxy, "other")
+            assert not is_running(first)
+            shutil.copy(models.path("tiny"), tmp_path / "new")
+            (tmp_path / "new").replace(file)
+            assert_error(proxy.post("/v1/completions", SCORING), 409, "file was replaced")
+        with servers.llama_server(file, port=port):
+            assert_serves(proxy, "tiny")
+        with servers.llama_server(file, "--rope-freq-base", 500000, port=port):
+            assert_error(proxy.post("/v1/completions", SCORING), 409, "RoPE")
+
+
+def test_a_split_gguf(tmp_path):
+    with servers.pair(models.write_split(tmp_path)) as proxy:
+        assert len(list(tmp_path.glob("*.gguf"))) > 1
+        oracle.assert_close(proxy.scores(IDS), oracle.scores("tiny", IDS))
+
+
+def test_a_relative_path_is_found_and_a_lost_one_names_the_flag(tmp_path):
+    shutil.copy(models.path("tiny"), tmp_path / "relative.gguf")
+    with servers.llama_server("relative.gguf", cwd=tmp_path) as upstream:
+        with servers.proxy(upstream) as proxy:
+            assert proxy.status()["model_path"] == str((tmp_path / "relative.gguf").resolve())
+        (tmp_path / "relative.gguf").unlink()
+        with servers.proxy(upstream, wait=None) as proxy:
+            assert_error(proxy.post("/v1/completions", SCORING), 503, "relative.gguf", "--model")
+            assert_error(proxy.get("/health"), 503, "--model")
+        with servers.proxy(upstream, "--model", models.path("tiny")) as proxy:
+            assert_serves(proxy, "tiny")
+
+
+def test_a_router(tmp_path):
+    for name in ("tiny", "other"):
+        (tmp_path / f"{name}.gguf").symlink_to(models.path(name))
+    empty_cache = {"LLAMA_CACHE": str(tmp_path / "cache"), "HF_HOME": str(tmp_path / "cache")}
+    with (
+        servers.llama_server(None, "--models-dir", tmp_path, env=empty_cache) as router,
+        servers.proxy(router) as proxy,
+    ):
+        assert_error(
+            proxy.post("/v1/completions", SCORING), 400, "names no model", "/scoreproxy/models/"
+        )
+        assert_error(proxy.get("/tokenizer_info"), 400, "names no model")
+        assert_error(proxy.post("/v1/completions", SCORING | {"model": "absent"}), 400, "absent")
+        assert_error(proxy.post("/v1/completions", SCORING | {"model": "tiny", "n": 0}), 400)
+        for path in ("/health", "/scoreproxy/status", "/scoreproxy/metrics", "/scoreproxy/"):
+            assert proxy.get("/scoreproxy/models/tiny" + path).ok
+        assert {m["status"]["value"] for m in router.get("/v1/models").json()["data"]} == {
+            "unloaded"
+        }
+
+        assert_serves(proxy, "tiny", model="tiny")
+        first = proxy.status()["scorer_pid"]
+        assert_serves(proxy, "other", "/scoreproxy/models/other/v1/completions")
+        assert not is_running(first)
+        in_parallel(lambda name: assert_serves(proxy, name, model=name), ["tiny", "other"] * 2)
+
+        base = "/scoreproxy/models/other"
+        assert proxy.get(f"{base}/props").json()["model_path"].endswith("other.gguf")
+        assert proxy.ask(f"{base}/v1/completions", prompt="a", max_tokens=1)["model"] == "other"
+        by_url = responses(
+            "local-completions", f"base_url={proxy.url}{base}/v1/completions", "own_choice"
+        )
+        assert responses(ScoreproxyLM(proxy.url, model="other"), None, "own_choice") == by_url
+
+
+def test_a_sleeping_server_is_left_asleep():
+    with servers.pair(models.path("tiny"), "--sleep-idle-seconds", 1) as proxy:
+
+        def asleep():
+            return proxy.upstream.get("/props").json()["is_sleeping"]
+
+        wait_until(asleep)
+        assert_serves(proxy, "tiny")
+        assert proxy.tokenize("a") and proxy.get("/health").ok and asleep()
+        with servers.proxy(proxy.upstream):
+            assert asleep()
+
+
+@pytest.mark.parametrize(
+    ("served", "given", "phrase"),
+    [
+        ("tiny", "spm", "n_vocab"),
+        ("tiny", "sliding", "n_params"),
+        ("instruct-Q8_0", Q8, "other weights"),
+    ],
+)
+def test_a_wrong_model_flag_is_a_409(served, given, phrase):
+    with (
+        servers.llama_server(models.path(served), threads=2) as upstream,
+        servers.proxy(upstream, "--model", models.path(given), wait=None) as proxy,
+    ):
+        assert_error(proxy.post("/v1/completions", SCORING), 409, phrase, "--model", "verify_model")
+        assert proxy.complete("a", max_tokens=1)["choices"]
+
+
+def test_the_check_can_be_turned_off(tiny):
+    with servers.proxy(
+        tiny.upstream, "--model", models.path("other"), verify_model="false"
+    ) as proxy:
+        assert_serves(proxy, "other")
+
+
+def test_a_rope_override_is_a_409_until_it_is_mirrored():
+    yarn = ("--rope-scaling", "yarn", "--rope-scale", 4)
+    with servers.pair(models.path(Q8), *yarn, wait=None) as proxy:
+        assert_error(proxy.post("/v1/completions", SCORING), 409, "YaRN", "scorer.rope_scaling")
+        with servers.proxy(
+            proxy.upstream, scorer_rope_scaling="yarn", scorer_rope_freq_scale=0.25
+        ) as mended:
+            assert mended.ask("/v1/completions", **SCORING)["system_fingerprint"].count("-") == 2
+
+
+def test_a_control_vector_is_a_409():
+    with servers.pair(
+        models.path(Q8), "--control-vector", models.path("control"), wait=None
+    ) as proxy:
+        assert_error(proxy.post("/v1/completions", SCORING), 409, "control vector")
+
+
+def test_an_overridden_bos_is_a_409():
+    override = ("--override-kv", "tokenizer.ggml.add_bos_token=bool:false")
+    with servers.pair(models.path("spm"), *override, wait=None) as proxy:
+        assert_error(proxy.post("/v1/completions", SCORING), 409, "add_bos: false")
+
+
+def test_quantised_weights_and_cache_raise_no_alarm():
+    with servers.pair(
+        models.path("smol-Q4_K_M"), "-ctk", "q4_0", "-ctv", "q4_0", wait=None
+    ) as proxy:
+        assert len(proxy.scores(IDS)) == len(IDS) - 1
