@@ -1,6 +1,5 @@
 """The other ways to score a GGUF, and the floor under all of them."""
 
-import json
 import subprocess
 import sys
 import tempfile
@@ -8,20 +7,17 @@ import time
 from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 
 import requests
 
+from bench.common import timed
+from bench.workloads import WINDOW
 from proxy.models.model import scorer_options, usable_cores
 from proxy.settings import ScorerSettings
 from scorer.llama.scorer import Scorer
 from scorer.messages import FileVersion, Work
 from tests.support import servers
-
-
-def timed(function, *arguments):
-    started = time.perf_counter()
-    result = function(*arguments)
-    return time.perf_counter() - started, result
 
 
 def forced_tokens(model, workload):
@@ -65,7 +61,7 @@ def llama_perplexity(model, workload):
 
     def run(file, *packing):
         command = [program, "-m", model, "-f", file, "--hellaswag", "-t", usable_cores(), *packing]
-        with subprocess.Popen(map(str, command), stdout=-1, stderr=-2, text=True) as process:
+        with subprocess.Popen(map(str, command), stdout=PIPE, stderr=STDOUT, text=True) as process:
             stamps = [(line, time.perf_counter()) for line in process.stdout]
         assert process.returncode == 0, stamps[-5:]
         started = next(stamp for line, stamp in stamps if "calculating hellaswag" in line)
@@ -77,6 +73,12 @@ def llama_perplexity(model, workload):
         return min(run(file.name), run(file.name, "-np", 32, "-c", 64))
 
 
+def transformers(name):
+    from lm_eval.models.huggingface import HFLM
+
+    return HFLM(name, device="cpu", dtype="float32", batch_size=4, max_length=WINDOW)
+
+
 @contextmanager
 def llama_cpp_server(model):
     port, cores = servers.free_port(), usable_cores()
@@ -86,6 +88,6 @@ def llama_cpp_server(model):
 
         def echo(request):
             body = {"prompt": "".join(request.args), "echo": True, "logprobs": 1, "max_tokens": 1}
-            assert json.loads(server.post("/v1/completions", body).text)["choices"]
+            assert server.ask("/v1/completions", **body)["choices"]
 
         yield echo

@@ -11,7 +11,8 @@ from aiohttp import web
 from proxy.errors import ApiError
 from proxy.exchange import Exchange
 from proxy.passthrough import Relayed
-from proxy.routes import chat, monitoring, page, score, tokenizer
+from proxy.routes import monitoring, page, score, tokenizer
+from proxy.routes.chat import chat
 from proxy.routes.completions import completions
 from proxy.service import Service
 
@@ -20,8 +21,8 @@ log = logging.getLogger(__name__)
 Handler = Callable[[Exchange], Awaitable[web.StreamResponse]]
 _ROUTES: dict[tuple[str, str], Handler] = {
     ("POST", "/v1/completions"): completions,
-    ("POST", "/v1/chat/completions"): chat.chat,
-    ("POST", "/chat/completions"): chat.chat,
+    ("POST", "/v1/chat/completions"): chat,
+    ("POST", "/chat/completions"): chat,
     ("GET", "/tokenizer_info"): tokenizer.tokenizer_info,
     ("POST", "/tokenize"): tokenizer.tokenize,
     ("POST", "/detokenize"): tokenizer.detokenize,

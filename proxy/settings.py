@@ -1,12 +1,14 @@
 """Every setting with its default. `config.yaml` explains them."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ByteSize,
     ConfigDict,
     Field,
@@ -20,6 +22,15 @@ from pydantic import (
 
 from proxy.addresses import Address, parse_address
 
+
+def _whole_size(value: object) -> object:
+    # pydantic stops at the first character that it does not know, and reads "1,5 GB" as 1 byte.
+    if not re.fullmatch(r"\s*\d+(\.\d+)?\s*[a-zA-Z]*\s*", str(value)):
+        raise ValueError("expected a size such as 512MB, 1.5GB or 4 GiB")
+    return value
+
+
+Size = Annotated[ByteSize, BeforeValidator(_whole_size)]
 AnyAddress = Annotated[Address, PlainValidator(lambda value: parse_address(str(value)))]
 UserPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)).absolute())]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -33,7 +44,7 @@ class Section(BaseModel):
 class ScorerSettings(Section):
     threads: Annotated[int, Field(ge=1, le=512)] | None = None
     gpu_layers: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
-    cache_size: ByteSize = ByteSize(2 * 2**30)
+    cache_size: Size = ByteSize(2 * 2**30)
     fast: bool = False
     batch_size: int = Field(512, ge=8, le=16384, multiple_of=8)
     initial_context: Count = 4096
@@ -67,7 +78,7 @@ class FimSettings(Section):
 
 
 class Limits(Section):
-    body_size: ByteSize = Field(ByteSize(100 * 2**20), gt=0)
+    body_size: Size = Field(ByteSize(100 * 2**20), gt=0)
     json_depth: int = Field(128, ge=4, le=250)
     prompts: PositiveInt = 16384
     samples: PositiveInt = 128

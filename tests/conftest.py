@@ -1,9 +1,12 @@
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 
 from tests.support import models, servers
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+# No shrinking: against real servers it takes minutes, and the cases are small to begin with.
+_PHASES = (Phase.explicit, Phase.generate)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, phases=_PHASES)
+
 settings.load_profile("seeded")
 
 

@@ -8,6 +8,7 @@ from inspect_ai.model import ChatMessageAssistant, ChatMessageUser, GenerateConf
 from inspect_ai.scorer import perplexity, target_perplexity
 
 from tests.support import oracle
+from tests.support.replies import as_bytes
 
 QUESTION, TARGET = "Owls hunt at", " night, silently"
 
@@ -16,7 +17,7 @@ def inspect_scores(proxy, provider, input, tmp_path, **config):
     task = inspect_ai.Task(
         dataset=[Sample(input, metadata={"target_text": TARGET})],
         scorer=[perplexity(), target_perplexity()],
-        config=GenerateConfig(prompt_logprobs=1, max_tokens=1, **config),
+        config=GenerateConfig(prompt_logprobs=1, max_tokens=1, max_retries=0, **config),
     )
     (log,) = inspect_ai.eval(
         task,
@@ -56,8 +57,7 @@ def test_helm_reads_tokens_and_scores(tiny):
         text, echo=True, logprobs=1, best_of=1, max_tokens=0, temperature=0.0, **neutral
     )
     arrays = reply["choices"][0]["logprobs"]
-    raw = [t[6:].encode().decode("unicode_escape").encode("latin-1") if t[:6] == "bytes:" else t.encode()
-           for t in arrays["tokens"]]  # fmt: skip
+    raw = map(as_bytes, arrays["tokens"])
     assert b"".join(raw).decode() == reply["choices"][0]["text"] == text
     assert reply["usage"]["completion_tokens"] == 0
     oracle.assert_close(arrays["token_logprobs"][1:], oracle.scores("tiny", oracle.encode(text)))

@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from tests.support import oracle
+from tests.support import models, oracle, servers
 from tests.support.replies import ARRAYS, E, assert_error, spelled, strict_json
 
 OWLS = "Owls hunt at night"
@@ -80,12 +80,14 @@ def test_a_generated_end_of_text_has_its_entry(tiny):
     oracle.assert_close(choice["logprobs"]["token_logprobs"][1:], oracle.scores("tiny", [*ids, 0]))
 
 
-def test_so_has_one_that_the_scorer_chose(smol):
-    prompt = "Thanks for reading!\n\nThe End.\n\nCopyright 2019. All rights reserved."
-    assert oracle.rows("smol", oracle.encode(prompt))[-1].argmax() == 0
-    (choice,) = smol.complete(prompt, **E, max_tokens=1)["choices"]
+def test_so_has_one_that_the_scorer_chose():
+    prompt = (
+        "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nHello! How can I help you today?"
+    )
+    with servers.scorer_alone(models.path("instruct-Q8_0")) as proxy:
+        (choice,) = proxy.complete(prompt, **E, max_tokens=1)["choices"]
     assert (choice["text"], choice["finish_reason"]) == (prompt, "stop")
-    assert choice["logprobs"]["tokens"][-1] == "<|endoftext|>"
+    assert choice["logprobs"]["tokens"][-1] == "<|im_end|>"
 
 
 def test_offsets_count_characters(tiny):
@@ -166,9 +168,9 @@ def test_prompts_are_accepted_as_long_as_llama_server_accepts_them(tiny):
 
 
 def test_llama_servers_error_in_the_generated_half_arrives_unchanged(tiny):
-    body = {"prompt": OWLS, "max_tokens": 2, "grammar": "root ::= ("}
+    body = {"prompt": OWLS, "max_tokens": 2, "json_schema": {"type": "nonsense"}}
     direct = tiny.upstream.post("/v1/completions", body)
     for stream in (False, True):
         merged = tiny.post("/v1/completions", body | E | {"stream": stream})
-        assert_error(merged, direct.status_code)
+        assert_error(merged, direct.status_code, "nonsense")
         assert merged.content == direct.content

@@ -28,7 +28,8 @@ def fake():
 
 def test_only_hop_by_hop_headers_change(fake):
     heads, body = [], gzip.compress(b"hello")
-    kept = f"Set-Cookie: a=1\nSet-Cookie: b=2\nLocation: /x\nContent-Encoding: gzip\nContent-Length: {len(body)}\n"
+    kept = "Set-Cookie: a=1\nSet-Cookie: b=2\nLocation: /x\n"
+    kept += f"Content-Encoding: gzip\nContent-Length: {len(body)}\n"
 
     def answer(head, handler):
         heads.append(head)

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests.support import models, oracle, servers, wire
-from tests.support.replies import E, assert_error, in_parallel
+from tests.support.replies import FOREVER, E, assert_error, in_parallel
 from tests.support.servers import is_running, wait_until
 from tests.support.texts import random_ids
 
@@ -75,7 +75,14 @@ def test_nan_is_a_500_for_its_own_request_only():
 
 
 def test_llama_server_killed_in_mid_request():
-    body = E | {"prompt": "a b", "max_tokens": 100_000, "ignore_eos": True}
+    body = (
+        E
+        | {
+            "prompt": "a b",
+            "max_tokens": 100_000,
+        }
+        | FOREVER
+    )
     with (
         servers.pair(models.path("tiny"), "--context-shift") as proxy,
         ThreadPoolExecutor() as pool,
@@ -91,13 +98,20 @@ def test_llama_server_killed_in_mid_request():
 
 
 def test_a_failure_of_the_scorer_stops_the_generation():
-    body = E | {"prompt": [5, 6], "max_tokens": 100_000, "ignore_eos": True}
+    body = (
+        E
+        | {
+            "prompt": [5, 6],
+            "max_tokens": 100_000,
+        }
+        | FOREVER
+    )
     with servers.pair(models.path("tiny"), "--context-shift", limits_queued_tokens=1) as proxy:
         for stream in (False, True):
             assert_error(
                 proxy.post("/v1/completions", body | {"stream": stream}), 400, "queued_tokens"
             )
-        wait_until(lambda: not proxy.upstream.busy_slots(), 15)
+        proxy.upstream.wait_until_idle()
 
 
 def test_no_child_outlives_a_killed_proxy():

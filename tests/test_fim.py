@@ -9,8 +9,7 @@ from scorer.llama.tokenizer import Tokenizer
 from scorer.messages import FileVersion
 from tests.support import models, oracle, servers, wire
 from tests.support.models import FIM_IDS
-from tests.support.replies import E, assert_error, events, join
-from tests.support.servers import wait_until
+from tests.support.replies import FOREVER, E, assert_error, events, join
 
 PREFIX, SUFFIX = "def add(a, b):\n    ", "\n    return total\n"
 FILES = [{"filename": "util.py", "text": "ZERO = 0\n"}, {"text": "ONE = 1\n"}]
@@ -69,7 +68,8 @@ def test_ids_and_output_equal_those_of_infill(name, order):
         ("fim_repo", tuple(FIM_IDS.values())),
         ("fim_old_keys", (PRE, SUF, MID)),
         ("fim_by_text", (PRE, SUF, MID)),
-        ("qwen35", ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>")),
+        ("qwen2", (None, None, None)),  # these two files predate Qwen's FIM tokens
+        ("qwen35", (None, None, None)),
         ("starcoder", ("<fim_prefix>", "<fim_suffix>", "<fim_middle>")),
         ("deepseek-coder", ("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>")),
     ],
@@ -149,7 +149,7 @@ def test_generation_ends_at_pad_rep_and_sep_unseen(name, flags, settings):
 
 
 def test_editors_stream_without_a_limit_and_hang_up(fim):
-    body = {"prompt": PREFIX, "suffix": SUFFIX, "stream": True, "ignore_eos": True}
+    body = {"prompt": PREFIX, "suffix": SUFFIX, "stream": True} | FOREVER
     with ExitStack() as stack:
         for _ in range(3):
             stream = stack.enter_context(wire.start_post(fim, "/v1/completions", body))
@@ -158,7 +158,7 @@ def test_editors_stream_without_a_limit_and_hang_up(fim):
                 received += wire.read_until(stream, b"data: ")
             assert b"[DONE]" not in received
         assert fim.upstream.busy_slots() == 3
-    wait_until(lambda: not fim.upstream.busy_slots(), 15)
+    fim.upstream.wait_until_idle()
 
 
 def test_a_middles_score_and_its_sharing(fim):

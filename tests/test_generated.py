@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support import models, oracle, servers
-from tests.support.replies import ARRAYS, E, events, in_parallel, join, spelled
+from tests.support.replies import ARRAYS, FOREVER, E, events, in_parallel, join, spelled
 from tests.support.texts import STORY, random_ids
 
 GREEDY = {"temperature": 0, "cache_prompt": False}
@@ -155,11 +155,11 @@ def test_speculation_slots_context_shift_and_chat_traffic(tiny):
             "max_tokens": 24,
             "return_token_ids": True,
         } | GREEDY
-        body["grammar"] = "root ::= [a-z ]{500}"
+        body["logit_bias"] = [[token, 100] for token in range(1000, 1020)]
         chat = {
             "messages": [{"role": "user", "content": "Hi"}],
             "max_tokens": 300,
-            "ignore_eos": True,
+            **FOREVER,
         }
         jobs = [
             lambda: proxy.complete(**body),

@@ -7,13 +7,16 @@ import pytest
 import requests
 
 from tests.support import models, servers, wire
-from tests.support.replies import E, assert_error
+from tests.support.replies import FOREVER, E, assert_error
 from tests.support.servers import wait_until
 from tests.support.texts import random_ids
 
 GREEDY = {"max_tokens": 3, "temperature": 0, "cache_prompt": False, "id_slot": 0}
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]} | GREEDY
-ENDLESS = {"prompt": "a", "max_tokens": 100_000, "ignore_eos": True}
+ENDLESS = {
+    "prompt": "a",
+    "max_tokens": 100_000,
+} | FOREVER
 _CHANGING = re.compile(rb'chatcmpl-\w+|"created":\d+|"timings":{.*?}')
 
 
@@ -78,9 +81,7 @@ def endless():
 def test_a_hang_up_frees_the_slot(endless, fields, stream):
     with wire.start_post(endless, "/v1/completions", ENDLESS | fields | {"stream": stream}):
         wait_until(lambda: endless.upstream.busy_slots() == 1)
-    wait_until(
-        lambda: endless.upstream.get("/slots").json() and not endless.upstream.busy_slots(), 15
-    )
+    endless.upstream.wait_until_idle()
 
 
 def test_scoring_for_a_client_that_left_is_dropped_and_a_short_request_overtakes(tiny):

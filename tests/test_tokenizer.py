@@ -14,7 +14,7 @@ from scorer.llama.tokenizer import Tokenizer
 from scorer.messages import FileVersion
 from scorer.offsets import locate
 from tests.support import models, oracle
-from tests.support.replies import E, assert_error
+from tests.support.replies import E, as_bytes, assert_error
 from tests.support.texts import STORY, random_ids
 
 # SmolLM2 has no token for some control characters and lead bytes, and SentencePiece reads U+2581
@@ -24,11 +24,6 @@ characters = st.characters(
 )
 pieces = characters | st.sampled_from([" ", "  ", "\n", "the", "🦩", "東京", "<s>", "<|im_end|>"])
 texts = st.lists(pieces, min_size=1, max_size=12).map("".join)
-
-
-def as_bytes(key):
-    is_raw = key.startswith("bytes:")
-    return bytes.fromhex(key[6:].replace("\\x", "")) if is_raw else key.encode()
 
 
 @pytest.mark.parametrize("name", ["tiny", "spm"])

@@ -56,13 +56,17 @@ class Generator:
         seeded = {} if seed is None else {"seed": seed}
         return self._fields | seeded | {"prompt": prompt.ids, "stream": stream}
 
-    async def generate(self, prompt: Prompt, sample: int) -> Sample:
-        session, vocabulary = self._session, self._session.vocabulary
+    async def native_reply(self, prompt: Prompt, sample: int) -> Json:
         async with self._slots:
             body = self._body(prompt, sample, stream=False)
-            reply = await self._upstream.json("/completion", session.caller, body)
+            reply: Json = await self._upstream.json("/completion", self._session.caller, body)
+        _check_ids(reply["tokens"], len(self._session.vocabulary))
+        return reply
+
+    async def generate(self, prompt: Prompt, sample: int) -> Sample:
+        session, vocabulary = self._session, self._session.vocabulary
+        reply = await self.native_reply(prompt, sample)
         tokens, contents = reply["tokens"], reply.get("completion_probabilities", [])
-        _check_ids(tokens, len(vocabulary))
         text = without_cut_character(vocabulary, reply["content"], tokens)
         if tokens and tokens[-1] in self._enders:  # spelled out only under --special
             text = text.removesuffix(vocabulary.spelling(tokens[-1]) or "")

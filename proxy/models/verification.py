@@ -136,7 +136,7 @@ class Check:
             for name, rope in trials.items()
         }
         best = min(distances, key=distances.__getitem__)
-        return best if distances[best] < _CLEARLY_CLOSER * distance else None
+        return best if distances[best] < min(_CLEARLY_CLOSER * distance, _MOST_NOISE) else None
 
     async def _probe(self, prompt: list[int]) -> _Probe:
         body = {

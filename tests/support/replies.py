@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 ARRAYS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 E = {"echo": True, "logprobs": 1, "temperature": 0}
+# One word, again and again. With --context-shift it ends only when the client leaves.
+FOREVER = {"logit_bias": [[278, 100]]}
 
 
 def strict_json(text):
@@ -12,6 +14,11 @@ def strict_json(text):
         raise AssertionError(f"{constant} is not JSON")
 
     return json.loads(text, parse_constant=refuse)
+
+
+def as_bytes(key):
+    is_raw = key.startswith("bytes:")
+    return bytes.fromhex(key[6:].replace("\\x", "")) if is_raw else key.encode()
 
 
 def events(response):

@@ -125,6 +125,10 @@ class Server:
     def status(self):
         return self.get("/scoreproxy/status").json()
 
+    def wait_until_idle(self):
+        # llama-server looks for a hang-up after a second without results, and /slots is a result.
+        wait_until(lambda: time.sleep(1.3) or not self.busy_slots(), 20)
+
     def busy_slots(self):
         return sum(slot["is_processing"] for slot in self.get("/slots").json())
 

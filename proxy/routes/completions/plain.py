@@ -36,10 +36,10 @@ async def _generate(completion: Completion) -> list[list[Sample]]:
     generator, count = completion.generator, completion.request.samples
     if generator is None:
         return []
-    return await together(
-        together(generator.generate(prompt, sample) for sample in range(count))
-        for prompt in completion.prompts
+    samples = await together(
+        generator.generate(prompt, n) for prompt in completion.prompts for n in range(count)
     )
+    return [samples[start : start + count] for start in range(0, len(samples), count)]
 
 
 async def _choice(completion: Completion, prompt: ScoredPrompt, sample: Sample) -> dict[str, Any]:

@@ -1,0 +1,73 @@
+"""What the benchmarks share."""
+
+import argparse
+import threading
+import time
+from contextlib import contextmanager, suppress
+
+import psutil
+
+
+def arguments(description, tasks=False):
+    parser = argparse.ArgumentParser(description=description)
+    if tasks:
+        parser.add_argument("tasks", help="a folder with the lm-eval tasks local_hellaswag, …")
+    parser.add_argument("model", help="a GGUF")
+    return parser
+
+
+def timed(function, *values):
+    started = time.perf_counter()
+    result = function(*values)
+    return time.perf_counter() - started, result
+
+
+def print_table(title, rows):
+    """`rows` maps each label to its cells, by column."""
+    columns = list(dict.fromkeys(column for cells in rows.values() for column in cells))
+    print(f"\n| {title} | {' | '.join(columns)} |\n|---{'|--:' * len(columns)}|")
+    for label, cells in rows.items():
+        values = (cells.get(column, "") for column in columns)
+        texts = (f"{value:.2f}" if isinstance(value, float) else str(value) for value in values)
+        print(f"| {label} | {' | '.join(texts)} |", flush=True)
+
+
+def family(server):
+    process = psutil.Process(server.process.pid)
+    return [process, *process.children(recursive=True)]
+
+
+def megabytes(processes):
+    """PSS where the system has it: a page that n processes share counts 1/n for each."""
+    total = 0
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            memory = process.memory_full_info()
+            total += getattr(memory, "pss", memory.rss)
+    return round(total / 1e6)
+
+
+@contextmanager
+def sampling(measure, interval):
+    """Yields a list that fills with measurements in the background."""
+    samples, done = [], threading.Event()
+
+    def sample():
+        while not done.wait(interval):
+            samples.append(measure())
+
+    thread = threading.Thread(target=sample)
+    thread.start()
+    try:
+        yield samples
+    finally:
+        done.set()
+        thread.join()
+    samples.append(measure())
+
+
+def decode_seconds(proxy):
+    lines = proxy.get("/scoreproxy/metrics").text.splitlines()
+    return next(
+        float(x.split()[1]) for x in lines if x.startswith("scoreproxy_decode_seconds_total")
+    )

@@ -1,0 +1,44 @@
+"""Tokens decoded by two replicas behind HAProxy: hashing on the body, beside round-robin."""
+
+from contextlib import ExitStack, redirect_stderr
+from io import StringIO
+
+from lm_eval.models.openai_completions import LocalCompletionsAPI
+
+from bench import workloads
+from bench.common import arguments, print_table
+from tests.support import haproxy, servers
+
+
+def run(model, workload, count, round_robin):
+    with ExitStack() as stack:
+        replicas = [
+            stack.enter_context(servers.scorer_alone(model, scorer_threads=1)) for _ in range(count)
+        ]
+        front = (
+            stack.enter_context(haproxy.balancer(replicas, round_robin))
+            if count > 1
+            else replicas[0]
+        )
+        with redirect_stderr(StringIO()):
+            scores = workload.run(
+                LocalCompletionsAPI(f"{front.url}/v1/completions", num_concurrent=4)
+            )
+        return scores, sum(replica.status()["tokens_decoded"] for replica in replicas)
+
+
+def main():
+    options = arguments(__doc__, tasks=True).parse_args()
+    limits = {name: limit for name, limit in workloads.LIMITS.items() if name != "wikitext"}
+    setups = {"one replica": (1, False), "two, hashed": (2, False), "two, round-robin": (2, True)}
+    rows = {label: {} for label in setups}
+    for workload in workloads.load(options.tasks, options.model, limits):
+        results = {label: run(options.model, workload, *setup) for label, setup in setups.items()}
+        for label, (scores, decoded) in results.items():
+            assert scores == results["one replica"][0], f"{label} gave other scores"
+            rows[label][workload.name] = decoded
+    print_table("Tokens decoded", rows)
+
+
+if __name__ == "__main__":
+    main()

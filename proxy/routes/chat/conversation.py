@@ -1,0 +1,68 @@
+"""A chat request, and the prompt that llama-server makes of it."""
+
+from dataclasses import dataclass
+
+from proxy.bodies import Json
+from proxy.errors import ApiError
+from proxy.exchange import Exchange
+from proxy.prompts import Prompt
+from proxy.schemas import ChatRequest
+from proxy.session import Session
+from proxy.tasks import Once
+
+
+@dataclass
+class Conversation:
+    exchange: Exchange
+    request: ChatRequest
+    fields: Json
+
+    def __post_init__(self) -> None:
+        self.top = max(self.request.top_logprobs, 1) if self.request.logprobs else 1
+        self._session: Once[Session] = Once()
+        self._prompt: Once[Prompt] = Once()
+
+    async def session(self) -> Session:
+        """Opened late, since a reply with nothing missing needs no model on our side."""
+        return await self._session.get(lambda: self.exchange.open(self.request))
+
+    async def served_prompt(self) -> Prompt:
+        return await self._prompt.get(self._render)
+
+    async def _render(self) -> Prompt:
+        session = await self.session()
+        reply = await session.upstream.json("/apply-template", session.caller, self.fields)
+        (ids,) = await session.encode([reply["prompt"]])
+        bos = session.vocabulary.bos if session.vocabulary.asks_for_bos else None
+        added = [] if bos is None or ids[:1] == [bos] else [bos]
+        return Prompt(added + ids, len(added))
+
+    async def prompt_behind(self, reply: Json) -> Prompt:
+        """The served prompt, checked against the count in llama-server's reply."""
+        prompt, counted = await self.served_prompt(), reply["usage"]["prompt_tokens"]
+        if counted != len(prompt.ids):
+            raise ApiError(
+                409,
+                f"llama-server made {counted} tokens of these messages and scoreproxy "
+                f"{len(prompt.ids)}; score the rendered text on /v1/completions instead",
+            )
+        return prompt
+
+    def describe(self, choice: Json, tokens: list[int], contents: list[Json]) -> None:
+        """Gives a choice what the request asks to know about its tokens."""
+        request = self.request
+
+        def named(content: Json) -> Json:
+            by_id = request.return_tokens_as_token_ids
+            return content | {"token": f"token_id:{content['id']}"} if by_id else content
+
+        def entry(content: Json) -> Json:
+            top = content["top_logprobs"][: request.top_logprobs]
+            return named(content) | {"top_logprobs": [named(other) for other in top]}
+
+        if request.logprobs:
+            choice["logprobs"] = {"content": [entry(content) for content in contents]}
+        else:
+            choice.pop("logprobs", None)
+        if request.return_token_ids:
+            choice["token_ids"] = tokens

@@ -1,0 +1,46 @@
+"""Two replicas behind HAProxy."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support import haproxy, servers
+from tests.support.harness import responses
+from tests.support.servers import wait_until
+from tests.support.texts import random_ids
+
+
+@pytest.fixture
+def replicas(tiny):
+    with servers.proxy(tiny.upstream) as first, servers.proxy(tiny.upstream) as second:
+        yield first, second
+
+
+def run_lm_eval(server):
+    arguments = f"base_url={server.url}/v1/completions,num_concurrent=2,max_retries=1"
+    return responses("local-completions", arguments, "own_choice")
+
+
+def test_a_shared_prefix_meets_its_cache(replicas):
+    with haproxy.balancer(replicas) as front:
+        for question in range(12):
+            for choice in range(3):
+                front.scores(random_ids(question, 40) + random_ids(f"{question}{choice}", 2))
+    decoded = [replica.status()["tokens_decoded"] for replica in replicas]
+    assert all(decoded) and sum(decoded) <= 12 * (40 + 3 * 2)
+
+
+def test_lm_eval_gets_the_same_scores_though_a_replica_is_killed(tiny, replicas):
+    expected = run_lm_eval(tiny)
+    with haproxy.balancer(replicas) as front, ThreadPoolExecutor() as pool:
+        assert run_lm_eval(front) == expected
+        victim = max(replicas, key=lambda replica: replica.status()["tokens_requested"])
+        # Its scorer is frozen, so that it certainly holds a request when it dies.
+        os.kill(victim.status()["scorer_pid"], signal.SIGSTOP)
+        killing = pool.submit(
+            lambda: (wait_until(lambda: victim.status()["queue_depth"]), victim.stop())
+        )
+        assert run_lm_eval(front) == expected
+        killing.result()
