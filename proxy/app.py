@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
-from proxy.errors import ApiError
+from proxy.errors import ApiError, UpstreamError
 from proxy.exchange import Exchange
 from proxy.passthrough import Relayed
 from proxy.routes import monitoring, page, score, tokenizer
@@ -102,7 +102,7 @@ async def _answer(handler: Handler, exchange: Exchange) -> web.StreamResponse:
     try:
         return await handler(exchange)
     except ApiError as error:
-        if error.status == 500:
+        if error.status == 500 and not isinstance(error, UpstreamError):
             log.error("%s", error)
         return error.response()
     except ConnectionError:

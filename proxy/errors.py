@@ -47,7 +47,9 @@ class UpstreamError(ApiError):
     """An error of llama-server's own, which reaches the client unchanged."""
 
     def __init__(self, status: int, body: bytes, headers: CIMultiDict[str] | None = None) -> None:
-        super().__init__(status, f"llama-server answered with status {status}")
+        super().__init__(
+            status, f"llama-server answered {status}: {body[:300].decode(errors='replace')}"
+        )
         self._body = body
         self._headers = headers or CIMultiDict({"Content-Type": "application/json"})
 

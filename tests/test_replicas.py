@@ -29,7 +29,8 @@ def test_a_shared_prefix_meets_its_cache(replicas):
             for choice in range(3):
                 front.scores(random_ids(question, 40) + random_ids(f"{question}{choice}", 2))
     decoded = [replica.status()["tokens_decoded"] for replica in replicas]
-    assert all(decoded) and sum(decoded) <= 12 * (40 + 3 * 2)
+    # Round-robin would decode every prefix twice. The bound on load may move a request or two.
+    assert all(decoded) and sum(decoded) < 1.4 * 12 * 40
 
 
 def test_lm_eval_gets_the_same_scores_though_a_replica_is_killed(tiny, replicas):

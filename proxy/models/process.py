@@ -19,6 +19,8 @@ from scorer.messages import HEADER, Call, Cancel, Progress, Reply, frame
 _LOAD_TIMEOUT = 1800.0
 _CHILD_DEFAULTS = {
     "GGML_NO_BACKTRACE": "1",  # an abort would otherwise start a debugger
+    # By default idle OpenMP threads spin for milliseconds, and starve llama-server's.
+    "GOMP_SPINCOUNT": "10000",
     "OPENBLAS_NUM_THREADS": "1",  # numpy's pool is never used
 }
 

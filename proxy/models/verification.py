@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from proxy.errors import ApiError, UpstreamError
 from proxy.generation.contents import align
 from proxy.models.adapters import Active
 from proxy.models.model import Model
@@ -145,14 +146,21 @@ class Check:
             "n_probs": _COMPARED,
             "return_tokens": True,
             "cache_prompt": False,
-            "ignore_eos": True,
+            # No early end, and no stray bytes, on which some builds fail.
+            "grammar": "root ::= [ -~]{200}",
             "temperature": 1,
             "seed": 1,
             # An empty list would mean the server's own scales.
             "lora": [{"id": id, "scale": a.scale} for id, a in self.adapters.items()]
             or [{"id": 0, "scale": 0}],
         }
-        reply = await self.upstream.json("/completion", self.caller, body)
+        try:
+            reply = await self.upstream.json("/completion", self.caller, body)
+        except UpstreamError as error:
+            if error.status not in (400, 500):
+                raise
+            message = f"the check that both hold the same model failed ({error}); see verify_model"
+            raise ApiError(502, message) from None
         theirs = align(self.vocabulary, reply["tokens"], reply.get("completion_probabilities", []))
         span = Span(np.array(prompt + reply["tokens"], np.int32), len(prompt))
         adapters = tuple(self.adapters.values())

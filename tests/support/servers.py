@@ -84,7 +84,7 @@ class Server:
                 return self.get(path).status_code in statuses
 
         try:
-            wait_until(answers, 120)
+            wait_until(answers)
         except BaseException as error:
             error.add_note(self.log[-3000:])
             self.stop()
