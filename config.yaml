@@ -44,7 +44,7 @@ fim:
 limits:
   body_size: 100 MiB         # of a request that the proxy reads
   json_depth: 128
-  prompts: 16384             # prompts or continuations in one request
+  prompts: 16384             # prompts x samples, or continuations, in one request
   samples: 128               # n and best_of
   logprobs: 256              # alternatives for each token
   reply_entries: 20000000    # tokens x (alternatives + 1) in one reply

@@ -43,6 +43,13 @@ class ApiError(Exception):
         return response
 
 
+class Unscorable(ApiError):
+    """The model is of a kind that has no next-token scores."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(501, message)
+
+
 class UpstreamError(ApiError):
     """An error of llama-server's own, which reaches the client unchanged."""
 

@@ -12,6 +12,7 @@ from multidict import CIMultiDict
 from proxy.errors import ApiError, UpstreamError
 from proxy.models.props import Props
 from proxy.settings import Settings
+from proxy.tasks import spawn
 from proxy.upstream import Caller, Upstream
 
 
@@ -24,6 +25,7 @@ class Guard:
     def __init__(self, settings: Settings, upstream: Upstream | None) -> None:
         self._upstream = upstream
         self._key = settings.key_for_clients()
+        self._last_seen: Props | None = None
         self.known_to_refuse = bool(self._key or settings.key_for_upstream())
 
     async def admit(self, caller: Caller) -> Admission:
@@ -36,6 +38,9 @@ class Guard:
         except UpstreamError as error:
             self.known_to_refuse |= error.status in (401, 403)
             raise
+        if props != self._last_seen:
+            self._last_seen = props
+            spawn(self.admit(Caller()))  # learns whether this llama-server lets anyone in
         headers = response.headers.items()
         cors = CIMultiDict(h for h in headers if h[0].lower().startswith("access-control-"))
         return Admission(props, cors)

@@ -11,6 +11,15 @@ def check(limits: Limits, setting: str, amount: int | None, param: str) -> None:
         raise ApiError(400, message, param)
 
 
+def check_tokens(limits: Limits, tokens: int) -> None:
+    if tokens > limits.queued_tokens:
+        raise ApiError(
+            400,
+            f"the request holds {tokens} tokens or more, but limits.queued_tokens is "
+            f"{limits.queued_tokens}; send fewer prompts at once",
+        )
+
+
 def check_reply(limits: Limits, tokens: int, top: int) -> None:
     if (entries := tokens * (top + 1)) > limits.reply_entries:
         raise ApiError(

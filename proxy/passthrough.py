@@ -34,7 +34,7 @@ async def relay(
     headers = end_to_end(request.headers)
     if body is not None:
         headers["Content-Length"] = str(len(body))
-    if request.headers.get("Upgrade", "").lower() == "websocket":
+    if "Upgrade" in request.headers and web.WebSocketResponse().can_prepare(request).ok:
         with upstream.failures_as_502(), contextlib.suppress(aiohttp.WSServerHandshakeError):
             return await _relay_websocket(upstream, request, target, headers)
         # The client library hides the body of a refusal, so ask again to relay it whole.

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from proxy import limits
 from proxy.errors import ApiError
 from proxy.metrics import value
 from proxy.models import adapters
@@ -12,7 +13,7 @@ from proxy.schemas import ModelRequest, ScoringRequest
 from proxy.service import Service
 from proxy.tasks import Once
 from proxy.upstream import Caller, Upstream
-from scorer.messages import Draws, Scored, Span, Work
+from scorer.messages import Scored, Span, Work
 from scorer.vocabulary import Vocabulary
 
 _ROPE_SETTINGS = ("rope_scaling", "rope_freq_base", "rope_freq_scale", "yarn_orig_ctx")
@@ -61,19 +62,19 @@ class Session:
     async def identity(self) -> dict[str, Any]:
         """The fields that say which model a reply comes from."""
         overrides = self.settings.scorer.model_dump(include={*_ROPE_SETTINGS}, exclude_none=True)
-        rope = ",".join(f"{name}={setting}" for name, setting in overrides.items())
+        if self.settings.add_bos not in (None, self.vocabulary.asks_for_bos):
+            overrides["add_bos"] = self.settings.add_bos
+        changed = ",".join(f"{name}={setting}" for name, setting in overrides.items())
         files = self.serving.model.files
         return {
             "model": self.caller.model or self.serving.props.name,
-            "system_fingerprint": await adapters.fingerprint(files, await self.adapters(), rope),
+            "system_fingerprint": await adapters.fingerprint(files, await self.adapters(), changed),
         }
 
-    async def score(self, spans: list[Span], top: int, draws: Draws | None = None) -> list[Scored]:
+    async def score(self, spans: list[Span], top: int) -> list[Scored]:
         metrics, limit = self.service.metrics, self.settings.limits.queued_tokens
         tokens = sum(len(span.tokens) for span in spans)
-        if tokens > limit:
-            message = f"the request holds {tokens} tokens; limits.queued_tokens is {limit}"
-            raise ApiError(400, message + ", so send fewer prompts at once")
+        limits.check_tokens(self.settings.limits, tokens)
         if value(metrics.queued_tokens) + tokens > limit:
             message = f"the scorer's queue is full (limits.queued_tokens is {limit})"
             raise ApiError(429, message, retry_after=2)
@@ -83,7 +84,7 @@ class Session:
             active = await self.adapters()
             await self.serving.verify(self.caller, active)
             metrics.tokens_requested.inc(tokens)
-            work = Work(spans, top, draws, self._scoring.cache_prompt, tuple(active.values()))
+            work = Work(spans, top, self._scoring.cache_prompt, tuple(active.values()))
             results = await self.serving.model.score(work)
         finally:
             metrics.queued_tokens.dec(tokens)

@@ -39,7 +39,8 @@ class Job:
         self._top = min(work.top, vocabulary)
         self._drawn: Answer | None = None
         # A greedy choice can be read from a stored top; a sample takes the whole row.
-        self.sampling: Draws | None = work.draws if work.draws and work.draws.temperature else None
+        draws = self.span.draws
+        self.sampling: Draws | None = draws if draws and draws.temperature else None
         self.missing = self._find_missing_rows()  # the next one last
         self.cost = self._claim_tokens()
 
@@ -51,7 +52,7 @@ class Job:
                 node.score = look_up(top, node.token)
             if node.score is None or not self._has_top(node.parent):
                 missing.append(node.parent)
-        if self.request.work.draws and (self.sampling or not self._has_top(self.path[-1])):
+        if self.span.draws and (self.sampling or not self._has_top(self.path[-1])):
             missing.append(self.path[-1])
         for node in missing:
             stored = len(node.top.tokens) if node.top else 0
@@ -81,15 +82,15 @@ class Job:
         for node in self.path[self.span.first :]:
             assert node.score and node.parent.top
             rows.append((node.token, node.score, node.parent.top))
-        fed = len(self.path) - (self.request.work.draws is None)
+        fed = len(self.path) - (self.span.draws is None)
         return Scored(
             _columns(rows, self._top),
             _columns(self._drawn_rows(), self._top),
-            cached_tokens=max(fed - self.decoded, 0) if rows or self.request.work.draws else 0,
+            cached_tokens=max(fed - self.decoded, 0) if rows or self.span.draws else 0,
         )
 
     def _drawn_rows(self) -> list[tuple[int, Score, Top]]:
-        draws, top = self.request.work.draws, self.path[-1].top
+        draws, top = self.span.draws, self.path[-1].top
         if draws is None:
             return []
         if answer := self._drawn:

@@ -85,6 +85,7 @@ class ScorerOptions:
     fast: bool = False
     batch_size: int = 512
     initial_context: int = 4096
+    served_context: int | None = None  # llama-server's; None stands for the trained one
     cache_size: int = 2**31
     rope: Rope = Rope()
 
@@ -100,18 +101,19 @@ class ScorerInfo:
     warnings: tuple[str, ...]
 
 
+class Draws(NamedTuple):
+    """Samples of the token after a span: one for each uniform number in [0, 1)."""
+
+    temperature: float
+    uniforms: tuple[float, ...]
+
+
 class Span(NamedTuple):
     """Tokens, of which those from index `first` (at least 1) on are to be scored."""
 
     tokens: Ids
     first: int
-
-
-class Draws(NamedTuple):
-    """Samples of the token after each span: one for each uniform number in [0, 1)."""
-
-    temperature: float
-    uniforms: tuple[float, ...]
+    draws: Draws | None = None
 
 
 @dataclass(frozen=True)
@@ -120,7 +122,6 @@ class Work:
 
     spans: list[Span]
     top: int = 0
-    draws: Draws | None = None
     use_cache: bool = True
     adapters: tuple[Adapter, ...] = ()
     counted: bool = True  # the proxy's own checks stay out of `tokens_decoded`

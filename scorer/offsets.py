@@ -24,11 +24,11 @@ def locate(text: str, pieces: Iterable[bytes], optional: Iterable[bool]) -> list
             characters = decoder.decode(piece)
             unfinished = decoder.getstate()[0]
         if not text.startswith(characters, position):
-            # Some tokenizers swallow the whitespace next to a special token.
+            # Tokenizers drop whitespace beside special tokens, and control characters they lack.
             skipped = position
-            while text[skipped : skipped + 1].isspace() and not text.startswith(
-                characters, skipped
-            ):
+            while _may_be_dropped(text[skipped : skipped + 1]):
+                if text.startswith(characters, skipped):
+                    break
                 skipped += 1
             if text.startswith(characters, skipped):
                 start = position = skipped
@@ -37,6 +37,10 @@ def locate(text: str, pieces: Iterable[bytes], optional: Iterable[bool]) -> list
         offsets.append(min(start, len(text)))
         position += len(characters)
     return offsets
+
+
+def _may_be_dropped(character: str) -> bool:
+    return character.isspace() or not character.isprintable()
 
 
 def _continues(unfinished: bytes, byte: int) -> bool:

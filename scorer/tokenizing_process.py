@@ -1,11 +1,12 @@
 """The tokenizing process. Apart from scoring, so that neither waits for or ends the other."""
 
 from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
 
 from scorer.channel import Channel
 from scorer.errors import ScorerError
 from scorer.llama.tokenizer import Tokenizer
-from scorer.messages import Call, Encode, FileVersion, Reply
+from scorer.messages import Call, Cancel, Encode, FileVersion, Reply
 
 _THREADS = 4  # so that one huge text holds up no other
 
@@ -21,18 +22,26 @@ def main() -> None:
         return
     channel.send(Reply(0, tokenizer.vocabulary()))
 
+    wanted: set[int] = set()
+
     def answer(id: int, command: Encode) -> None:
+        texts = takewhile(lambda _: id in wanted, command.texts)
+        result: object
         try:
-            ids = [tokenizer.encode(text, command.parse_special) for text in command.texts]
-            channel.send(Reply(id, ids))
+            result = [tokenizer.encode(text, command.parse_special) for text in texts]
         except Exception as error:
-            channel.send(Reply(id, ScorerError(f"tokenizing failed: {type(error).__name__}")))
+            result = ScorerError(f"tokenizing failed: {type(error).__name__}")
+        wanted.discard(id)
+        channel.send(Reply(id, result))
 
     pool = ThreadPoolExecutor(_THREADS)
     while True:
         match channel.inbox.get():
             case Call(id, Encode() as command):
+                wanted.add(id)
                 pool.submit(answer, id, command)
+            case Cancel(id):
+                wanted.discard(id)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from scorer.backend import State
 from scorer.rows import Answer, Score, Top
 
 # The Python objects of a node with scores, as tracemalloc counts them, without the arrays' data.
-NODE_BYTES = 850
+NODE_BYTES = 950
 
 
 @dataclass(eq=False, slots=True)

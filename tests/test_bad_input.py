@@ -98,9 +98,8 @@ def test_each_limit_names_its_setting():
 
 def test_the_default_limits_hold_lm_evals_largest_settings(tiny):
     ids = [700] * 2046
-    reply = tiny.complete([[*ids, n] for n in range(1000, 2024)], **E, max_tokens=1)
-    assert len(reply["choices"]) == 1024
-    del reply
+    batch = E | {"prompt": [[*ids, n] for n in range(1000, 2024)], "max_tokens": 1}
+    assert tiny.post("/v1/completions", batch).content.count(b'"finish_reason"') == 1024
     assert all(in_parallel(lambda n: tiny.scores([*ids, n]), range(1000, 1128), 128))
 
 

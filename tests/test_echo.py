@@ -120,6 +120,8 @@ def test_one_sampled_token_follows_its_seed_and_keeps_its_raw_score(tiny):
     tokens = [choice["token_ids"][0] for choice in choices]
     assert len(set(tokens)) > 4 and draw(1) == choices != draw(100)
     oracle.assert_close([c["logprobs"]["token_logprobs"][-1] for c in choices], row[tokens])
+    unseeded = tiny.complete([OWLS] * 8, echo=True, logprobs=0, max_tokens=1)["choices"]
+    assert len({choice["text"] for choice in unseeded}) > 1
 
 
 def test_echo_without_logprobs_scores_nothing(tiny):

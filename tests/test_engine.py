@@ -14,8 +14,8 @@ from tests.support.hash_backend import POISON, VOCABULARY, HashBackend, logits_a
 ADAPTER = (Adapter(FileVersion("lora", 0, 0, 0), 0.5),)
 
 
-def span(tokens, first=1):
-    return Span(np.array(tokens, np.int32), first)
+def span(tokens, first=1, draws=None):
+    return Span(np.array(tokens, np.int32), first, draws)
 
 
 def engine_on(backend, cache=10**9, multiple=None):
@@ -41,15 +41,15 @@ def assert_entry(entry, prefix, work):
 
 
 def assert_right(work, results):
-    for (tokens, first), result in zip(work.spans, results, strict=True):
+    for (tokens, first, draws), result in zip(work.spans, results, strict=True):
         tokens = tokens.tolist()
         assert result.scores.tokens.tolist() == tokens[first:]
         for index, entry in enumerate(result.scores.entries(), first):
             assert_entry(entry, tokens[:index], work)
-        assert len(result.drawn) == (len(work.draws.uniforms) if work.draws else 0)
+        assert len(result.drawn) == (len(draws.uniforms) if draws else 0)
         for entry in result.drawn.entries():
             assert_entry(entry, tokens, work)
-            assert work.draws.temperature or entry.rank == 1
+            assert draws.temperature or entry.rank == 1
 
 
 def assert_nothing_pinned(engine):
@@ -62,14 +62,18 @@ def assert_nothing_pinned(engine):
 def spans(draw):
     stem = [7] * draw(st.sampled_from([0, 3, 11, 20]))
     tokens = stem + draw(st.lists(st.sampled_from([0, 1, 2, 40]), min_size=1, max_size=12))
-    return span(tokens, draw(st.sampled_from([1, draw(st.integers(1, len(tokens)))])))
+    first = draw(st.sampled_from([1, draw(st.integers(1, len(tokens)))]))
+    return span(
+        tokens,
+        first,
+        draw(st.sampled_from([None, Draws(0, (0.5,)), Draws(1, (0.1, 0.9)), Draws(2, (0.3,))])),
+    )
 
 
 works = st.builds(
     Work,
     spans=st.lists(spans(), min_size=1, max_size=6),
     top=st.sampled_from([0, 1, 40]),
-    draws=st.sampled_from([None, Draws(0, (0.5,)), Draws(1, (0.1, 0.9)), Draws(2, (0.3,))]),
     use_cache=st.sampled_from([True, True, True, False]),
     adapters=st.sampled_from([(), (), ADAPTER]),
 )
@@ -198,7 +202,7 @@ def test_lost_cells_are_an_error_and_not_a_score():
 
 def test_samples_follow_the_tempered_distribution():
     uniforms = tuple((np.arange(4000) + 0.5) / 4000)
-    (result,) = engine_on(HashBackend()).run(Work([span([1, 2])], draws=Draws(2.0, uniforms)))
+    (result,) = engine_on(HashBackend()).run(Work([span([1, 2], draws=Draws(2.0, uniforms))]))
     weights = np.exp(logits_after([1, 2]) / 2)
     shares = np.bincount(result.drawn.tokens, minlength=VOCABULARY) / 4000
     assert shares == pytest.approx(weights / weights.sum(), abs=1e-3)

@@ -102,7 +102,8 @@ def test_a_refused_websocket_keeps_its_body(fake):
     fake.answer = lambda head, handler: handler.wfile.write(
         b"HTTP/1.1 401 No\r\nContent-Length: 3\r\n\r\nkey"
     )
-    response = fake.get("/v1/realtime", headers={"Connection": "Upgrade", "Upgrade": "websocket"})
+    headers = {"Connection": "Upgrade", "Upgrade": "websocket", "Sec-WebSocket-Version": "13"}
+    response = fake.get("/v1/realtime", headers=headers | {"Sec-WebSocket-Key": "A" * 22 + "=="})
     assert (response.status_code, response.text) == (401, "key")
 
 

@@ -137,7 +137,7 @@ def test_a_truncated_gguf_gives_libllamas_reason(tiny, tmp_path, size, reason):
 
 def test_a_context_too_large_for_memory_names_the_setting():
     with servers.scorer_alone(
-        models.path("smol-Q8_0"), wait=None, scorer_initial_context=2**26
+        models.path("smol-Q8_0"), wait=None, scorer_initial_context=2**24
     ) as proxy:
         assert_error(proxy.post("/v1/completions", SCORING), 503, "scorer.initial_context", "alloc")
 

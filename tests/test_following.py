@@ -146,6 +146,18 @@ def test_a_rope_override_is_a_409_until_it_is_mirrored():
             assert mended.ask("/v1/completions", **SCORING)["system_fingerprint"].count("-") == 2
 
 
+def test_longrope_stays_on_llama_servers_side_of_its_switch():
+    model, short_factors = models.path("longrope"), oracle.scores("tiny", IDS)
+    with servers.pair(model, "-np", 1, scorer_initial_context=256) as proxy:
+        long_factors = proxy.scores(IDS)
+        assert abs(long_factors - short_factors).max() > 0.1
+        assert proxy.scores(IDS + [700] * 900, cache_prompt=False)[: len(IDS) - 1] == long_factors
+    with servers.pair(model, "-np", 1, "-c", 512) as proxy:
+        too_near = SCORING | {"prompt": [700] * 500}
+        assert_error(proxy.post("/v1/completions", too_near), 503, "RoPE factors", "-c")
+        oracle.assert_close(proxy.scores(IDS), short_factors)
+
+
 def test_a_control_vector_is_a_409():
     with servers.pair(
         models.path(Q8), "--control-vector", models.path("control"), wait=None

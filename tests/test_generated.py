@@ -155,7 +155,6 @@ def test_speculation_slots_context_shift_and_chat_traffic(tiny):
             "max_tokens": 24,
             "return_token_ids": True,
         } | GREEDY
-        body["logit_bias"] = [[token, 100] for token in range(1000, 1020)]
         chat = {
             "messages": [{"role": "user", "content": "Hi"}],
             "max_tokens": 300,

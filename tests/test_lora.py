@@ -43,6 +43,13 @@ def test_an_adapter_that_cannot_be_found_is_refused(tmp_path):
             assert_error(proxy.post("/v1/completions", SCORING), 501, "gone.gguf")
 
 
+def test_an_adapter_rewritten_under_a_running_server_is_a_409(tmp_path):
+    file = shutil.copy(models.path("lora1"), tmp_path / "lora.gguf")
+    with servers.pair(models.path("tiny"), "--lora", file) as proxy:
+        shutil.copy(models.path("lora2"), file)
+        assert_error(proxy.post("/v1/completions", SCORING), 409, "replaced")
+
+
 def test_an_activated_lora_is_refused():
     with servers.pair(models.path("tiny"), "--lora", models.path("alora"), wait=None) as proxy:
         assert_error(proxy.post("/v1/completions", SCORING), 501, "activated LoRA")

@@ -87,6 +87,12 @@ def test_a_long_context_is_cut_only_on_request(tiny):
     )
 
 
+def test_a_small_body_cannot_stand_for_a_huge_request(tiny):
+    item = {"context": "word " * 100_000, "continuations": ["a"] * 16_000}
+    body = {"items": [item], "truncate_prompt_tokens": -1}
+    assert_error(tiny.post("/scoreproxy/score", body), 400, "limits.queued_tokens")
+
+
 def test_a_misspelt_field_is_refused(tiny):
     body = {"items": [{"context": "a", "continuations": ["b"], "sufix": "c"}]}
     assert_error(tiny.post("/scoreproxy/score", body), 400, "items.0.sufix")

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 
+from proxy import limits
 from proxy.prompts import Prompt
 from proxy.session import Session
 from scorer.scores import Entry
@@ -20,6 +21,8 @@ async def fill_gaps(
     if not gaps:
         return entries
     ids = before + [entry.token for entry in entries[: gaps[-1] + 1]]
+    limits.check(session.settings.limits, "logprobs", top, "top_logprobs")
+    limits.check_reply(session.settings.limits, gaps[-1] + 1 - gaps[0], top)
     (result,) = await session.score([Prompt(ids).span(len(before) + gaps[0])], top)
     scored, filled = result.scores.entries(), list(entries)
     for index in gaps:

@@ -45,9 +45,9 @@ async def resolve(
     return active
 
 
-async def fingerprint(weights: tuple[FileVersion, ...], active: Active, rope: str) -> str:
+async def fingerprint(weights: tuple[FileVersion, ...], active: Active, settings: str) -> str:
     """Starts with the GGUF's SHA-256, so that it can be checked against a download page."""
     changes = [f"{await files.digest([a.file])}*{a.scale}" for a in active.values()]
-    changes += [rope] if rope else []
+    changes += [settings] if settings else []
     tail = "-" + hashlib.sha256(" ".join(changes).encode()).hexdigest()[:8] if changes else ""
     return f"sp-{(await files.digest(weights))[:16]}{tail}"

@@ -11,6 +11,7 @@ from proxy.models.serving import Serving
 from proxy.settings import Settings
 from proxy.tasks import spawn
 from proxy.upstream import Caller, Upstream
+from scorer.messages import FileVersion
 
 
 class Catalog:
@@ -39,18 +40,28 @@ class Catalog:
         known = self.servings.pop(name, None)
         if known and known.props == props and known.model.files == versions:
             serving = known
-        elif known and known.model.files == versions:
-            serving = Serving(self._settings, self._upstream, props, known.model)
         else:
-            if known:
-                known.model.retire()
-            model = Model(versions, self._settings.scorer, self._slots, self._metrics)
-            self._models.append(model)
-            serving = Serving(self._settings, self._upstream, props, model)
+            model = self._model(known, versions, props)
+            # A file that changed under a running llama-server is probably not what it holds.
+            replaced = known is not None and known.props == props
+            serving = Serving(self._settings, self._upstream, props, model, replaced)
         self.servings[name] = serving
         if name is not None:
             self._rest_spare_tokenizers()
         return serving
+
+    def _model(
+        self, known: Serving | None, versions: tuple[FileVersion, ...], props: Props
+    ) -> Model:
+        if known and (known.model.files, known.props.context) == (versions, props.context):
+            return known.model
+        if known:
+            known.model.retire()
+        serving = [serving.model for serving in self.servings.values()]
+        self._models = [model for model in self._models if model.is_running or model in serving]
+        settings = self._settings.scorer
+        self._models.append(Model(versions, props.context, settings, self._slots, self._metrics))
+        return self._models[-1]
 
     def _rest_spare_tokenizers(self) -> None:
         recent = list(self.servings.values())[-self._settings.scorer.max_loaded :]

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from proxy.errors import ApiError
+from proxy.errors import ApiError, Unscorable
 from proxy.models.process import Died, Process
 from proxy.tasks import spawn
 from scorer.errors import LoadError, ScorerError, Unsupported
@@ -47,6 +47,10 @@ class Child:
     def pid(self) -> int | None:
         return self._process.pid if self._process else None
 
+    @property
+    def is_running(self) -> bool:
+        return bool(self._process or (self._starting and not self._starting.done()))
+
     async def ready(self) -> object:
         """What the process said once it had loaded."""
         return (await self._running()).hello
@@ -73,6 +77,8 @@ class Child:
         if self._starting and not self._starting.done():
             self._starting.cancel()
             await asyncio.wait([self._starting])
+        elif self._starting:
+            self._starting = None  # its result holds the process's vocabulary
         if process := self._process:
             self._process = None
             await process.kill()
@@ -150,7 +156,7 @@ class Child:
     def _note_failure(self, failure: ApiError) -> ApiError:
         log.error("%s", failure)
         self._failure = failure
-        self._back_off(math.inf if failure.status == 501 else _LONGEST_WAIT)
+        self._back_off(math.inf if isinstance(failure, Unscorable) else _LONGEST_WAIT)
         return failure
 
     def _back_off(self, at_least: float) -> None:
@@ -161,4 +167,4 @@ class Child:
 def _as_api_error(error: ScorerError) -> ApiError:
     if isinstance(error, LoadError):
         return ApiError(503, str(error), retry_after=5)
-    return ApiError(501 if isinstance(error, Unsupported) else 500, str(error))
+    return Unscorable(str(error)) if isinstance(error, Unsupported) else ApiError(500, str(error))

@@ -41,7 +41,9 @@ def usable_cores() -> int:
     return cores
 
 
-def scorer_options(file: FileVersion, settings: ScorerSettings) -> ScorerOptions:
+def scorer_options(
+    file: FileVersion, settings: ScorerSettings, served_context: int = 0
+) -> ScorerOptions:
     return ScorerOptions(
         file=file,
         threads=settings.threads or usable_cores(),
@@ -50,6 +52,7 @@ def scorer_options(file: FileVersion, settings: ScorerSettings) -> ScorerOptions
         fast=settings.fast,
         batch_size=settings.batch_size,
         initial_context=settings.initial_context,
+        served_context=served_context or settings.max_context,
         cache_size=int(settings.cache_size),
         rope=Rope(
             settings.rope_scaling,
@@ -64,6 +67,7 @@ class Model:
     def __init__(
         self,
         files: tuple[FileVersion, ...],
+        served_context: int,
         settings: ScorerSettings,
         slots: "ScorerSlots",
         metrics: Metrics,
@@ -71,7 +75,7 @@ class Model:
         self.files = files
         self.path = files[0].path
         self.info: ScorerInfo | None = None
-        self.options = scorer_options(files[0], settings)
+        self.options = scorer_options(files[0], settings, served_context)
         self._cache_bytes = 0
         self._slots = slots
         self._metrics = metrics
@@ -108,6 +112,10 @@ class Model:
     async def score(self, work: Work | Trial) -> list[Scored]:
         async with self._slots.hold(self):
             return cast(list[Scored], await self.scorer.call(work))
+
+    @property
+    def is_running(self) -> bool:
+        return self.scorer.is_running or self.tokenizer.is_running
 
     def retire(self) -> None:
         """Ends the processes as soon as the requests that still use them are done."""

@@ -1,10 +1,12 @@
 """One run of llama-server, paired with our copy of its model."""
 
+import asyncio
+import os
 from dataclasses import dataclass
 from typing import Any
 
 from proxy.errors import ApiError
-from proxy.models import adapters, verification
+from proxy.models import adapters, files, verification
 from proxy.models.adapters import Active
 from proxy.models.model import Model
 from proxy.models.props import Props
@@ -24,12 +26,15 @@ class Serving:
     upstream: Upstream | None
     props: Props
     model: Model
+    replaced: bool = False
 
     def __post_init__(self) -> None:
         self.verified = False
         self._vocabulary: Once[Vocabulary] = Once()
         self._differences: dict[frozenset[FileVersion], Once[str]] = {}
         self._has_adapters = self.upstream is not None
+        self._refusal = ""
+        self._first_versions: dict[str, FileVersion] = {}
         self._adapter_paths: dict[str, str] = {}
         self._suffix_first: Once[bool] = Once()
 
@@ -73,9 +78,24 @@ class Serving:
             vocabulary = await self.vocabulary(caller)
             check = verification.Check(upstream, caller, self.props, self.model, vocabulary, active)
             key = frozenset(adapter.file for adapter in active.values())
-            outcome = self._differences.setdefault(key, Once())
-            self._refuse(await outcome.get(lambda: check.find_difference(self.settings.add_bos)))
+
+            async def compare() -> str:
+                return await check.find_difference(self.settings.add_bos, await self._doubts(key))
+
+            self._refusal = await self._differences.setdefault(key, Once()).get(compare)
+            self._refuse(self._refusal)
         self.verified = True
+
+    async def _doubts(self, adapter_files: frozenset[FileVersion]) -> bool:
+        """Whether the files themselves suggest that llama-server holds other weights."""
+        first = self._first_versions
+        rewritten = [file for file in adapter_files if first.setdefault(file.path, file) != file]
+        if self.replaced or rewritten:
+            return True
+        named = await asyncio.to_thread(files.find, self.props.model_path)
+        if named is None or os.path.samefile(named, self.model.path):
+            return False
+        return await files.digest(files.versions(named)) != await files.digest(self.model.files)
 
     def _refuse(self, difference: str) -> None:
         if difference:
@@ -124,6 +144,8 @@ class Serving:
         if not self.model.scorer.resting:
             await self.model.load()
             await adapters.fingerprint(self.model.files, {}, "")
+        if not self.verified:
+            self._refuse(self._refusal)
         if not (self.verified or asleep):
             await self.verify(caller, await self.adapters(caller, {}, asleep))
             if not self.fim_tokens(vocabulary).missing():

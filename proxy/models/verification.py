@@ -41,6 +41,7 @@ _COMPARED, _KNOWN = 10, 256  # alternatives from llama-server, and from the scor
 # Mean distances in nats. docs/architecture.md has the measurements behind them.
 _BATCH_NOISE = 0.13
 _MOST_NOISE = 0.4
+_MOST_NOISE_IN_DOUBT = 0.16
 _CLEARLY_CLOSER = 0.85
 
 _OTHER_FILE = "Name llama-server's GGUF with --model, or restart it if its file was replaced."
@@ -86,8 +87,8 @@ class Check:
     vocabulary: Vocabulary
     adapters: Active
 
-    async def find_difference(self, add_bos: bool | None) -> str:
-        """A sentence that names the difference and its cure, or nothing."""
+    async def find_difference(self, add_bos: bool | None, doubted: bool) -> str:
+        """Names the difference and its cure, if any. A doubted file gets less allowance."""
         info = await self.model.load()
         meta = await metadata(self.upstream, self.caller, self.props)
         if difference := _compare(meta, n_params=info.parameters, size=info.tensor_bytes):
@@ -112,7 +113,7 @@ class Check:
                 "scorer.rope_scaling, rope_freq_base, rope_freq_scale and yarn_orig_ctx."
             )
         distance = max(distance, short.distance(await self.model.score(short.work)))
-        if distance > _MOST_NOISE:
+        if distance > (_MOST_NOISE_IN_DOUBT if doubted else _MOST_NOISE):
             return (
                 f"their log-probabilities differ by {distance:.2f} on average, as with other "
                 "weights, a control vector (which cannot be mirrored) or a RoPE override "

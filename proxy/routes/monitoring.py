@@ -6,7 +6,7 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from proxy.bodies import Json
-from proxy.errors import ApiError, UpstreamError, json_response
+from proxy.errors import ApiError, Unscorable, UpstreamError, json_response
 from proxy.exchange import Exchange
 from proxy.metrics import value
 from proxy.models.serving import Serving
@@ -25,7 +25,7 @@ async def health(exchange: Exchange) -> web.StreamResponse:
         raise ApiError(503, "the scorer is loading", retry_after=1)
     problem = preparing.exception()
     # A model that can never be scored is no outage: llama-server serves all that there is.
-    if problem and not (isinstance(problem, ApiError) and problem.status == 501):
+    if problem and not isinstance(problem, Unscorable):
         raise ApiError(503, await _explain(exchange, problem), retry_after=5)
     return await exchange.relay() if service.upstream else json_response({"status": "ok"})
 

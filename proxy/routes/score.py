@@ -19,6 +19,7 @@ from scorer.messages import Span
 from scorer.offsets import locate
 from scorer.scores import Scores
 
+_CHARACTERS_PER_TOKEN = 8
 _ITEMS_AT_ONCE = 4  # keeps the tokenizer's threads busy
 
 
@@ -33,6 +34,8 @@ async def score(exchange: Exchange) -> web.Response:
     count = sum(len(item.continuations) or 1 for item in request.items)
     limits.check(bounds, "prompts", count, "items")
     limits.check(bounds, "logprobs", request.logprobs, "logprobs")
+    # Each continuation repeats its context, so a small body can stand for a huge request.
+    limits.check_tokens(bounds, sum(map(_estimated_tokens, request.items)))
     session = await exchange.open(request)
     identity = await session.identity()
 
@@ -56,6 +59,16 @@ async def score(exchange: Exchange) -> web.Response:
         "prompt_tokens_details": {"cached_tokens": session.tokens_cached},
     }
     return json_response(identity | {"results": rendered, "usage": usage})
+
+
+def _estimated_tokens(item: Item) -> int:
+    """A low estimate of the tokens that an item's contexts add up to."""
+    texts = [item.suffix or "", *(file.text for file in item.input_extra)]
+    sizes = (
+        len(source) // _CHARACTERS_PER_TOKEN if isinstance(source, str) else len(source)
+        for source in (item.context, *texts)
+    )
+    return sum(sizes) * len(item.continuations)
 
 
 async def _spans(session: Session, item: Item, cut: int | None, exchange: Exchange) -> list[Span]:

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from scorer.backend import Feed, State
 from scorer.errors import LoadError, ScorerError
-from scorer.llama.model import Model, check_unchanged, last_errors
-from scorer.messages import Adapter, FileVersion, ScorerOptions
+from scorer.llama.model import Model, last_errors
+from scorer.messages import Adapter, ScorerOptions
 from scorer.scores import Floats
 
 _ROPE_SCALING = {None: -1, "none": 0, "linear": 1, "yarn": 2}
@@ -35,7 +35,7 @@ class Context:
         self._model = model
         self._options = options
         self._batch = _Batch(batch_size, self.sequences)
-        self._loaded_adapters: dict[FileVersion, Any] = {}
+        self._sizes = model.context_sizes(options.served_context)
         self._adapters: tuple[Adapter, ...] = ()
         self._handle: Any = None
         self._memory: Any = None
@@ -48,7 +48,7 @@ class Context:
 
     def _allocate(self, cells: int) -> bool:
         params, rope = llama.llama_context_default_params(), self._options.rope
-        params.n_ctx = cells
+        params.n_ctx = min(max(cells, self._sizes.start), self._sizes[-1])
         params.n_batch = params.n_ubatch = self.batch_size
         params.n_seq_max = self.sequences
         params.n_threads = params.n_threads_batch = self._options.threads
@@ -69,6 +69,13 @@ class Context:
         llama.llama_free(self._handle)
 
     def grow(self, cells: int) -> None:
+        if cells > self._sizes[-1]:
+            self.clear()
+            raise LoadError(
+                f"this prompt and a batch need {cells} tokens of context, but above "
+                f"{self._sizes[-1]} this model changes its RoPE factors; shorten the prompt, or "
+                "raise llama-server's -c so that both use the long factors"
+            )
         before = self.cells
         self.close()
         if self._allocate(max(cells, before * 3 // 2)) or self._allocate(cells):
@@ -90,21 +97,12 @@ class Context:
             return
         count = len(adapters)
         handles = (llama.llama_adapter_lora_p_ctypes * count)(
-            *(self._load_adapter(adapter.file) for adapter in adapters)
+            *(self._model.adapter(adapter.file) for adapter in adapters)
         )
         scales = (ctypes.c_float * count)(*(adapter.scale for adapter in adapters))
         if llama.llama_set_adapters_lora(self._handle, handles, count, scales):
             raise LoadError(f"could not apply the LoRA adapters: {last_errors()}")
         self._adapters = adapters
-
-    def _load_adapter(self, file: FileVersion) -> Any:
-        if file not in self._loaded_adapters:
-            handle = llama.llama_adapter_lora_init(self._model.handle, file.path.encode())
-            if not handle:
-                raise LoadError(f"could not load the LoRA adapter {file.path}: {last_errors()}")
-            check_unchanged(file)
-            self._loaded_adapters[file] = handle
-        return self._loaded_adapters[file]
 
     def decode(self, batch: Sequence[Feed]) -> Floats:
         if code := llama.llama_decode(self._handle, self._batch.fill(batch)):

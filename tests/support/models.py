@@ -183,6 +183,18 @@ def _broken(name, target):
     smollm2.write_gguf(target, smollm2.model_metadata(config) | _bpe(), tensors)
 
 
+def _longrope(name, target):
+    """`tiny` with RoPE factors that switch at a context of 512."""
+    folder = hf_folder("tiny")
+    config = smollm2.read_json(folder / "config.json")
+    scaling = {"llama.rope.scaling.type": "longrope"}
+    scaling["llama.rope.scaling.original_context_length"] = 512
+    tensors = smollm2.read_tensors(folder, config)
+    tensors["rope_factors_short.weight"] = np.ones(16, "f4")
+    tensors["rope_factors_long.weight"] = np.full(16, 4, "f4")
+    smollm2.write_gguf(target, smollm2.model_metadata(config) | scaling | _bpe(), tensors)
+
+
 def write_split(folder):
     """`tiny` in several files. Returns the first."""
     smollm2.convert(hf_folder("tiny"), folder / "split.gguf", _bpe(), split_max_tensors=15)
@@ -205,6 +217,7 @@ RECIPES = {
     "bert": _bert,
     "pooled": _tiny_with({"llama.pooling_type": 3}),
     "broken": _broken,
+    "longrope": _longrope,
     "undeclared": lambda name, target: smollm2.convert(
         hf_folder("tiny"), target, {k: v for k, v in _bpe().items() if "bos_token_id" not in k}
     ),

@@ -1,6 +1,7 @@
 """Gets llama-server's own chat reply, with one true entry for each generated token."""
 
 import json
+import logging
 import random
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from proxy.generation.generator import Generator
 from proxy.routes.chat.conversation import Conversation
 from proxy.tasks import together
 from proxy.upstream import end_to_end
+
+log = logging.getLogger(__name__)
 
 INCOMPLETE_HEADER = "X-Scoreproxy-Logprobs"
 # `verbose` appends the native reply, which is the only place where a chat shows all its ids.
@@ -74,28 +77,29 @@ async def _ask_for_sample(chat: Conversation, sample: int) -> Answer:
 
     (choice,) = reply["choices"]
     given = (choice.get("logprobs") or {}).get("content", [])
-    tokens = native.get("tokens") or await _recover_ids(chat, reply, given, seed)
-    if tokens is not None:
+    try:
+        tokens = native.get("tokens") or await _recover_ids(chat, reply, given, seed)
         contents = await _completed(chat, reply, tokens, given) if request.logprobs else []
-    elif request.return_token_ids:
-        raise ApiError(501, "this llama-server did not reveal the chat's token ids; update it")
-    else:
+    except ApiError as error:
+        # The reply is sound and paid for. Without us the client would have had it as it is.
+        if request.return_token_ids or request.prompt_logprobs is not None:
+            raise
+        log.warning("a chat reply keeps its gaps: status %d from mending it", error.status)
         chat.exchange.reply_headers[INCOMPLETE_HEADER] = "incomplete"
-        contents = [entry if is_real(entry) else entry | {"logprob": None} for entry in given]
-    chat.describe(choice, tokens or [], contents)
+        tokens, contents = [], [c if is_real(c) else c | {"logprob": None} for c in given]
+    chat.describe(choice, tokens, contents)
     same = not request.return_token_ids and choice["logprobs"]["content"] == given
     return Answer(reply, untouched if same else None)
 
 
-async def _recover_ids(
-    chat: Conversation, reply: Json, given: list[Json], seed: int
-) -> list[int] | None:
+async def _recover_ids(chat: Conversation, reply: Json, given: list[Json], seed: int) -> list[int]:
     """For builds that ignore `verbose`: the native route's ids, if it draws the very same text."""
     count = reply["usage"]["completion_tokens"]
     if len(given) == count:
         return [content["id"] for content in given]
+    unknown = ApiError(501, "this llama-server did not reveal the chat's token ids; update it")
     if chat.request.has_media:
-        return None
+        raise unknown
     request = chat.request.model_copy(update={"seed": seed, "max_tokens": count})
     generator = Generator(await chat.session(), request, chat.fields, top=1, fim=False)
     again = await generator.native_reply(await chat.prompt_behind(reply), 0)
@@ -104,7 +108,9 @@ async def _recover_ids(
         return [(content["id"], content["bytes"]) for content in contents]
 
     same = shown(again.get("completion_probabilities", [])) == shown(given)
-    return again["tokens"] if same and again["tokens_predicted"] == count else None
+    if not same or again["tokens_predicted"] != count:
+        raise unknown
+    return list(again["tokens"])
 
 
 async def _completed(

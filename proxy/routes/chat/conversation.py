@@ -32,10 +32,11 @@ class Conversation:
     async def _render(self) -> Prompt:
         session = await self.session()
         reply = await session.upstream.json("/apply-template", session.caller, self.fields)
-        (ids,) = await session.encode([reply["prompt"]])
-        bos = session.vocabulary.bos if session.vocabulary.asks_for_bos else None
-        added = [] if bos is None or ids[:1] == [bos] else [bos]
-        return Prompt(added + ids, len(added))
+        text, vocabulary = reply["prompt"], session.vocabulary
+        body = {"content": text, "add_special": True}
+        ids = (await session.upstream.json("/tokenize", session.caller, body))["tokens"]
+        spelled = text.startswith(vocabulary.spelling(vocabulary.bos) or "")
+        return Prompt(ids, added=int(ids[:1] == [vocabulary.bos] and not spelled))
 
     async def prompt_behind(self, reply: Json) -> Prompt:
         """The served prompt, checked against the count in llama-server's reply."""

@@ -78,6 +78,11 @@ async def _generate(chat: Conversation, prompt: Prompt) -> Json:
         await chat.prompt_behind(reply)
         return reply
     else:  # the chat route takes no ids, so a prompt that we changed goes to the native one
+        for name in ("tools", "response_format"):
+            if chat.fields.get(name):
+                raise ApiError(
+                    400, f"{name} cannot be used when the prompt is cut or changed", name
+                )
         top = chat.top if request.logprobs else 0
         generator = Generator(session, request, chat.fields, top, fim=False)
         samples = await together(generator.generate(prompt, n) for n in range(request.n))

@@ -46,8 +46,8 @@ class Completion:
     @classmethod
     async def prepare(cls, exchange: Exchange, request: CompletionRequest) -> "Completion":
         bounds = exchange.service.settings.limits
-        limits.check(bounds, "prompts", len(request.prompt), "prompt")
         limits.check(bounds, "samples", request.samples, "best_of" if request.best_of else "n")
+        limits.check(bounds, "prompts", len(request.prompt) * request.samples, "prompt")
         limits.check(bounds, "logprobs", request.logprobs, "logprobs")
         limits.check(bounds, "logprobs", request.prompt_logprobs, "prompt_logprobs")
         session = await exchange.open(request)
@@ -81,8 +81,8 @@ class Completion:
         nothing = [Sample(finish_reason="length")] * request.samples
         if not request.scores_prompt:
             return [(ScoredPrompt(vocabulary, prompt, None), nothing) for prompt in self.prompts]
-        spans = [prompt.span() for prompt in self.prompts]
-        results = await self.session.score(spans, _top(request), self._draws())
+        spans = [prompt.span()._replace(draws=self._draws()) for prompt in self.prompts]
+        results = await self.session.score(spans, _top(request))
         self.scorer_cached = sum(result.cached_tokens for result in results)
         halves = []
         for prompt, result in zip(self.prompts, results, strict=True):
