@@ -68,11 +68,19 @@ def interleaved(servers_, method, path, body, count):
 def relay_costs(proxy):
     both, rows = (proxy.upstream, proxy), {}
     generation = {"prompt": STORY[:120], "max_tokens": 64, "temperature": 0, "logprobs": 5}
+    streamed = generation | {"stream": True}
     for label, *request in [
         ("GET /v1/models", "GET", "/v1/models", None, 2000),
         ("POST /tokenize", "POST", "/tokenize", {"content": STORY}, 2000),
         ("64 tokens, logprobs 5", "POST", "/v1/completions", generation, 25),
-        ("the same, streamed", "POST", "/v1/completions", generation | {"stream": True}, 25),
+        ("the same, streamed", "POST", "/v1/completions", streamed, 40),
+        (
+            "streamed, no logprobs (relayed)",
+            "POST",
+            "/v1/completions",
+            streamed | {"logprobs": None},
+            40,
+        ),
     ]:
         direct, proxied = interleaved(both, *request)
         rows[label] = {
@@ -116,7 +124,7 @@ def ceiling(model):
         for threads in sorted({1, usable_cores()}):
             with servers.scorer_alone(model, "--fast", env=env, scorer_threads=threads) as proxy:
                 items = [{"context": ids[:1], "continuations": [ids[1:]]} for ids in prompts]
-                body = {"items": items, "cache_prompt": True}
+                body = {"items": items}
                 seconds, response = timed(proxy.post, "/scoreproxy/score", body)
                 assert response.ok, response.text
                 rows[f"{threads} threads"] = {"rows a second": round(32 * 499 / seconds)}
