@@ -27,7 +27,8 @@ def test_random_trees_with_a_small_cache(name):
                 prompts, in_parallel(proxy.scores, prompts, clients), strict=True
             ):
                 oracle.assert_close(scores, oracle.scores(name, ids))
-        assert 0 < proxy.status()["cache_bytes"] <= 600_000
+        status = proxy.status()
+        assert status["tokens_cached"] > 0 and status["cache_bytes"] <= 600_000
 
 
 def test_going_back_equals_a_cold_run(family):

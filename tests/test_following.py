@@ -105,11 +105,18 @@ def test_a_sleeping_server_is_left_asleep():
         def asleep():
             return proxy.upstream.get("/props").json()["is_sleeping"]
 
+        def wakings():
+            return proxy.upstream.log.count("server is exiting sleeping state")
+
+        assert_serves(proxy, "tiny")  # the first score needs llama-server, for the model check
         wait_until(asleep)
+        before = wakings()
         assert_serves(proxy, "tiny")
-        assert proxy.tokenize("a") and proxy.get("/health").ok and asleep()
+        assert proxy.tokenize("a") and proxy.get("/health").ok
         with servers.proxy(proxy.upstream):
-            assert asleep()
+            assert wakings() == before
+        proxy.complete("a", max_tokens=1)
+        wait_until(lambda: wakings() == before + 1, 5)
 
 
 @pytest.mark.parametrize(
