@@ -4,8 +4,9 @@ Every number is a function of its row alone, so that its bits do not depend on w
 """
 
 import math
+import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +15,9 @@ from scorer.errors import ScorerError
 from scorer.messages import Draws
 from scorer.scores import LOWEST_LOGPROB, Floats, Ids
 
-# Fewer logits than this are reduced before another thread would have woken.
-_LOGITS_PER_THREAD = 400_000
+# Row by row, threads spend more time handing over the interpreter lock than they save. A block of
+# this size needs few numpy calls, and its reused buffers still fit the processor's cache.
+_LOGITS_PER_BLOCK = 340_000
 _STRIPES = 1024
 
 
@@ -53,14 +55,18 @@ def look_up(top: Top, token: int) -> Score | None:
     return Score(float(logprob), 1 + int(np.count_nonzero(top.logprobs > logprob)))
 
 
-def _best(logits: Floats, count: int) -> Ids:
+def _best(rows: Floats, count: int) -> Ids:
     # The count-th highest of the stripes' maxima is a lower bound for the count-th highest logit.
     # Finding it is several times faster than partitioning the row.
-    whole = len(logits) // _STRIPES * _STRIPES
-    pool = logits[:whole].reshape(-1, _STRIPES).max(axis=0) if count < _STRIPES < whole else logits
-    candidates = np.flatnonzero(logits >= np.partition(pool, -count)[-count])
-    order = np.argsort(-logits[candidates], kind="stable")
-    return candidates[order[:count]].astype(np.int32)
+    height, width = rows.shape
+    whole = width // _STRIPES * _STRIPES
+    pool = rows
+    if count < _STRIPES < whole:
+        pool = rows[:, :whole].reshape(height, -1, _STRIPES).max(axis=1)
+    bounds = np.partition(pool, -count)[:, -count, None]
+    row, token = np.divmod(np.flatnonzero(rows >= bounds), width)
+    ranked = token[np.lexsort((-rows[row, token], row))].astype(np.int32)
+    return ranked[np.searchsorted(row, np.arange(height))[:, None] + np.arange(count)]
 
 
 def _draw(shifted: Floats, draws: Draws) -> list[int]:
@@ -70,15 +76,7 @@ def _draw(shifted: Floats, draws: Draws) -> list[int]:
     return [int(token) for token in np.searchsorted(cumulative, points, side="right")]
 
 
-def _reduce(logits: Floats, query: Query, buffers: Floats) -> Answer:
-    best = _best(logits, min(query.top, len(logits)))
-    shifted, scratch = buffers
-    total = math.nan
-    if best.size and math.isfinite(peak := logits[best[0]]):
-        np.subtract(logits, peak, out=shifted)
-        total = float(np.exp(shifted, out=scratch).sum())
-    if not math.isfinite(total):
-        raise ScorerError("the model computed NaN or infinite logits; the GGUF may be damaged")
+def _answer(query: Query, best: Ids, shifted: Floats, total: float) -> Answer:
     normaliser = np.float32(math.log(total))
     top = Top(best, np.maximum(shifted[best] - normaliser, np.float32(LOWEST_LOGPROB)))
     drawn = {draws: _draw(shifted, draws) for draws in query.draws}
@@ -89,34 +87,46 @@ def _reduce(logits: Floats, query: Query, buffers: Floats) -> Answer:
         if score is None:
             logprob = max(float(shifted[token] - normaliser), LOWEST_LOGPROB)
             # Ranks compare the rounded scores, as `look_up` does.
-            np.subtract(shifted, normaliser, out=scratch)
-            score = Score(logprob, 1 + int(np.count_nonzero(scratch > np.float32(logprob))))
+            higher = np.count_nonzero(shifted - normaliser > np.float32(logprob))
+            score = Score(logprob, 1 + int(higher))
         scores[token] = score
     return Answer(top, scores, drawn)
 
 
-def _reduce_all(logits: Floats, queries: Sequence[Query]) -> list[Answer]:
-    # Row by row in reused buffers, which stay in the processor's cache.
-    buffers = np.empty((2, logits.shape[1]), np.float32)
-    return [_reduce(logits[query.row], query, buffers) for query in queries]
+def _reduce_block(logits: Floats, queries: Sequence[Query], buffers: Floats) -> list[Answer]:
+    rows, scratch = buffers[:, : len(queries)]
+    # With the default mode, numpy would copy through a temporary.
+    np.take(logits, [query.row for query in queries], axis=0, out=rows, mode="clip")
+    peaks = rows.max(axis=1, keepdims=True)
+    if not np.isfinite(peaks).all():
+        raise ScorerError("the model computed NaN or infinite logits; the GGUF may be damaged")
+    best = _best(rows, min(max(query.top for query in queries), rows.shape[1]))
+    rows -= peaks
+    totals = np.exp(rows, out=scratch).sum(axis=1)
+    return [
+        _answer(query, best[index, : query.top].copy(), rows[index], totals[index])
+        for index, query in enumerate(queries)
+    ]
 
 
 class Reducer:
-    """Reduces the rows of a batch, on several threads when they are many."""
+    """Reduces the rows of a batch in blocks, on several threads when they are many."""
 
     def __init__(self, threads: int) -> None:
-        self._threads = threads
         self._pool = ThreadPoolExecutor(threads, thread_name_prefix="rows")
+        self._local = threading.local()
 
     def reduce(self, logits: Floats, queries: Sequence[Query]) -> list[Answer]:
-        threads = min(self._threads, len(queries) * logits.shape[1] // _LOGITS_PER_THREAD)
-        if threads < 2:
-            return _reduce_all(logits, queries)
-        share = math.ceil(len(queries) / threads)
-        parts = [
-            self._pool.submit(_reduce_all, logits, queries[start : start + share])
-            for start in range(0, len(queries), share)
-        ]
-        for part in parts:
-            part.exception()  # even after a failure, no thread may outlive the logits
+        height = math.ceil(_LOGITS_PER_BLOCK / logits.shape[1])
+        shape = (2, height, logits.shape[1])
+
+        def reduce_from(start: int) -> list[Answer]:
+            if not hasattr(self._local, "buffers"):
+                self._local.buffers = np.empty(shape, np.float32)
+            return _reduce_block(logits, queries[start : start + height], self._local.buffers)
+
+        if len(queries) <= height:
+            return reduce_from(0) if queries else []
+        parts = [self._pool.submit(reduce_from, start) for start in range(0, len(queries), height)]
+        wait(parts)  # even after a failure, no thread may outlive the logits
         return [answer for part in parts for answer in part.result()]

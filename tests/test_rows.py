@@ -1,0 +1,41 @@
+"""The reduction of logits, against plain float64 arithmetic."""
+
+import numpy as np
+import pytest
+
+from scorer.errors import ScorerError
+from scorer.rows import Query, Reducer
+from scorer.scores import LOWEST_LOGPROB
+
+
+def logits_and_queries(width):
+    generator = np.random.default_rng(width)
+    logits = (generator.standard_normal((40, width)) * 3).round(1).astype(np.float32)  # with ties
+    logits[3, 4:] = -np.inf
+    tops = generator.choice([1, 32, 2000], len(logits))
+    return logits, [Query(row, int(tops[row]), [0, 9], ()) for row in range(1, len(logits), 2)]
+
+
+@pytest.mark.parametrize("width", [10, 1500, 50_001, 400_000])
+def test_a_row_gives_the_right_numbers_and_the_same_bits_in_any_company(width):
+    logits, queries = logits_and_queries(width)
+    reducer = Reducer(2)
+    for query, answer in zip(queries, reducer.reduce(logits, queries), strict=True):
+        row = logits[query.row].astype(np.float64)
+        expected = np.maximum(row - np.log(np.exp(row).sum()), LOWEST_LOGPROB)
+        assert answer.top.tokens.tolist() == np.argsort(-row, kind="stable")[: query.top].tolist()
+        assert answer.top.logprobs == pytest.approx(expected[answer.top.tokens], abs=1e-5)
+        for token in query.tokens:
+            rank = 1 + (row > row[token]).sum()
+            assert answer.scores[token] == (pytest.approx(expected[token], abs=1e-5), rank)
+        (alone,) = reducer.reduce(logits, [query])
+        assert alone.scores == answer.scores
+        assert np.array_equal(alone.top.logprobs, answer.top.logprobs)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_one_damaged_logit_is_an_error(value):
+    logits, queries = logits_and_queries(50_001)
+    logits[-1, -1] = value
+    with pytest.raises(ScorerError, match="NaN or infinite"):
+        Reducer(2).reduce(logits, queries)
