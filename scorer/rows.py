@@ -66,7 +66,8 @@ def _best(rows: Floats, count: int) -> Ids:
     bounds = np.partition(pool, -count)[:, -count, None]
     row, token = np.divmod(np.flatnonzero(rows >= bounds), width)
     ranked = token[np.lexsort((-rows[row, token], row))].astype(np.int32)
-    return ranked[np.searchsorted(row, np.arange(height))[:, None] + np.arange(count)]
+    starts = np.searchsorted(row, np.arange(height))
+    return ranked.take(starts[:, None] + np.arange(count))
 
 
 def _draw(shifted: Floats, draws: Draws) -> list[int]:
