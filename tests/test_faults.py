@@ -75,14 +75,7 @@ def test_nan_is_a_500_for_its_own_request_only():
 
 
 def test_llama_server_killed_in_mid_request():
-    body = (
-        E
-        | {
-            "prompt": "a b",
-            "max_tokens": 100_000,
-        }
-        | FOREVER
-    )
+    body = E | FOREVER | {"prompt": "a b", "max_tokens": 100_000}
     with (
         servers.pair(models.path("tiny"), "--context-shift") as proxy,
         ThreadPoolExecutor() as pool,
@@ -98,14 +91,7 @@ def test_llama_server_killed_in_mid_request():
 
 
 def test_a_failure_of_the_scorer_stops_the_generation():
-    body = (
-        E
-        | {
-            "prompt": [5, 6],
-            "max_tokens": 100_000,
-        }
-        | FOREVER
-    )
+    body = E | FOREVER | {"prompt": [5, 6], "max_tokens": 100_000}
     with servers.pair(models.path("tiny"), "--context-shift", limits_queued_tokens=1) as proxy:
         for stream in (False, True):
             assert_error(
