@@ -129,7 +129,7 @@ def test_a_sleeping_server_is_left_asleep():
 )
 def test_a_wrong_model_flag_is_a_409(served, given, phrase):
     with (
-        servers.llama_server(models.path(served), threads=2) as upstream,
+        servers.llama_server(models.path(served)) as upstream,
         servers.proxy(upstream, "--model", models.path(given), wait=None) as proxy,
     ):
         assert_error(proxy.post("/v1/completions", SCORING), 409, phrase, "--model", "verify_model")

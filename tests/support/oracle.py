@@ -11,6 +11,8 @@ from tests.support import models
 
 TOLERANCE = 2e-2
 
+torch.set_num_threads(1)  # the servers under test need the other cores
+
 
 @functools.cache
 def _model(name, lora=()):

@@ -23,8 +23,14 @@ def llama_server_program():
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """A port stays unbound until its server starts, so each pytest worker keeps to its own."""
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            port = listener.getsockname()[1]
+        if port // 2 % workers == worker % workers:  # Linux hands out odd ports only
+            return port
 
 
 def wait_until(condition, seconds=60):
