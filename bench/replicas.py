@@ -9,8 +9,17 @@ from bench import workloads
 from bench.common import arguments, print_table
 from tests.support import haproxy, servers
 
+# Replicas, round-robin, and requests in flight.
+SETUPS = {
+    "one replica": (1, False, 16),
+    "two, hashed, 16 in flight": (2, False, 16),
+    "two, round-robin, 16 in flight": (2, True, 16),
+    "two, hashed, 4 in flight": (2, False, 4),
+    "two, round-robin, 4 in flight": (2, True, 4),
+}
 
-def run(model, workload, count, round_robin):
+
+def run(model, workload, count, round_robin, in_flight):
     with ExitStack() as stack:
         replicas = [
             stack.enter_context(servers.scorer_alone(model, scorer_threads=1)) for _ in range(count)
@@ -22,7 +31,7 @@ def run(model, workload, count, round_robin):
         )
         with redirect_stderr(StringIO()):
             scores = workload.run(
-                LocalCompletionsAPI(f"{front.url}/v1/completions", num_concurrent=4)
+                LocalCompletionsAPI(f"{front.url}/v1/completions", num_concurrent=in_flight)
             )
         return scores, sum(replica.status()["tokens_decoded"] for replica in replicas)
 
@@ -30,10 +39,9 @@ def run(model, workload, count, round_robin):
 def main():
     options = arguments(__doc__, tasks=True).parse_args()
     limits = {name: limit for name, limit in workloads.LIMITS.items() if name != "wikitext"}
-    setups = {"one replica": (1, False), "two, hashed": (2, False), "two, round-robin": (2, True)}
-    rows = {label: {} for label in setups}
+    rows = {label: {} for label in SETUPS}
     for workload in workloads.load(options.tasks, options.model, limits):
-        results = {label: run(options.model, workload, *setup) for label, setup in setups.items()}
+        results = {label: run(options.model, workload, *setup) for label, setup in SETUPS.items()}
         for label, (scores, decoded) in results.items():
             assert scores == results["one replica"][0], f"{label} gave other scores"
             rows[label][workload.name] = decoded
