@@ -96,8 +96,7 @@ def _answer(query: Query, best: Ids, shifted: Floats, total: float) -> Answer:
 
 def _reduce_block(logits: Floats, queries: Sequence[Query], buffers: Floats) -> list[Answer]:
     rows, scratch = buffers[:, : len(queries)]
-    # With the default mode, numpy would copy through a temporary.
-    np.take(logits, [query.row for query in queries], axis=0, out=rows, mode="clip")
+    np.stack([logits[query.row] for query in queries], out=rows)
     peaks = rows.max(axis=1, keepdims=True)
     if not np.isfinite(peaks).all():
         raise ScorerError("the model computed NaN or infinite logits; the GGUF may be damaged")

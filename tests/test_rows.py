@@ -39,3 +39,9 @@ def test_one_damaged_logit_is_an_error(value):
     logits[-1, -1] = value
     with pytest.raises(ScorerError, match="NaN or infinite"):
         Reducer(2).reduce(logits, queries)
+
+
+def test_a_row_past_the_batch_is_an_error():
+    logits, _ = logits_and_queries(10)
+    with pytest.raises(IndexError):
+        Reducer(2).reduce(logits, [Query(len(logits), 1, [0], ())])
