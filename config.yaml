@@ -13,6 +13,10 @@ verify_model: true           # compare the scorer's model with llama-server's
 log_level: info              # debug, info, warning or error
 
 scorer:
+  rope_scaling: null         # none, linear or yarn; these four mirror llama-server's flags
+  rope_freq_base: null
+  rope_freq_scale: null
+  yarn_orig_ctx: null
   threads: null              # null takes the physical cores that the process may use
   gpu_layers: null           # null takes all layers if the build finds a GPU
   cache_size: 2 GiB          # host memory for the scores and KV of prefixes
@@ -24,10 +28,6 @@ scorer:
   idle_timeout: null         # seconds until an unused scorer is unloaded
   stall_timeout: 600         # seconds without a finished batch until it is restarted
   max_loaded: 1              # scorers kept loaded behind a router
-  rope_scaling: null         # none, linear or yarn; these four mirror llama-server's flags
-  rope_freq_base: null
-  rope_freq_scale: null
-  yarn_orig_ctx: null
 
 fim:
   enabled: true              # false treats the model as one without FIM tokens

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from bench.common import arguments, print_table, timed
-from proxy.models.model import usable_cores
+from scorer.options import usable_cores
 from tests.support import servers
 from tests.support.texts import STORY, random_ids
 
@@ -36,12 +36,12 @@ if any(word.endswith("/scoreproxy") for word in sys.orig_argv):
 """
 _FREE_ROWS = f"""
 import sys
-if "scorer.scoring_process" in sys.orig_argv:
+if "scorer.worker.scoring" in sys.orig_argv:
     import numpy as np
-    from scorer import workspace
-    from scorer.llama.context import Context
+    from scorer.engine import workspace
+    from scorer.llama.backend import LlamaBackend
     rows = np.random.default_rng(0).standard_normal((512, {_WIDE}), np.float32) * 3
-    Context.decode = lambda self, batch: rows[: sum(feed.wants_row for feed in batch)]
+    LlamaBackend.decode = lambda self, batch: rows[: sum(feed.wants_row for feed in batch)]
     workspace.Workspace._check = lambda self, lane: None
 """
 

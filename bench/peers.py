@@ -13,10 +13,10 @@ import requests
 
 from bench.common import timed
 from bench.workloads import WINDOW
-from proxy.models.model import scorer_options, usable_cores
-from proxy.settings import ScorerSettings
-from scorer.llama.scorer import Scorer
-from scorer.messages import FileVersion, Work
+from scorer.identity import versions
+from scorer.llama.loading import LoadedScorer
+from scorer.options import ScorerOptions, ScorerSettings, usable_cores
+from scorer.work import Work
 from tests.support import servers
 
 
@@ -45,9 +45,9 @@ def forced_tokens(model, workload):
 
 def floor(model, workload, fast):
     """The time inside llama_decode when all spans are known at once, so each prefix goes once."""
-    scorer = Scorer(scorer_options(FileVersion.of(str(model)), ScorerSettings(fast=fast)))
+    scorer = LoadedScorer(ScorerOptions(versions(str(model)), ScorerSettings(fast=fast)))
     scorer.engine.run(Work(workload.spans))
-    scorer.engine._backend.close()
+    scorer.backend.close()
     return scorer.engine.decode_seconds
 
 

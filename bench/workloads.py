@@ -4,12 +4,13 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 from lm_eval.tasks import TaskManager
-from lm_eval.utils import get_rolling_token_windows
 
-from scorer.llama.tokenizer import Tokenizer
-from scorer.messages import FileVersion, Span
+from scorer.identity import FileVersion
+from scorer.llama.tokenizer import LlamaTokenizer
+from scorer.text import pairs, windows
+from scorer.text.prompts import Framing
+from scorer.work import Span
 
 LIMITS = {"hellaswag": 20, "arc": 10, "mmlu": 30, "truthfulqa": 20, "wikitext": 2}
 WINDOW = 2046  # what local-completions feeds at its default max_length
@@ -45,22 +46,18 @@ class Workload:
 def load(folder, model, limits):
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
     manager = TaskManager(include_path=str(Path(folder).resolve()), include_defaults=False)
-    tokenizer = Tokenizer(FileVersion.of(str(model)))
-    vocabulary = tokenizer.vocabulary()
-    bos = [vocabulary.bos] if vocabulary.asks_for_bos else []
-    start = vocabulary.eos if vocabulary.bos is None else vocabulary.bos
+    tokenizer = LlamaTokenizer(FileVersion.of(str(model)))
+    vocabulary = tokenizer.vocabulary
+    framing = Framing(2**31, vocabulary.bos if vocabulary.asks_for_bos else None)
     for name, limit in limits.items():
         (task,) = manager.load([f"local_{name}"])["tasks"].values()
         task.set_fewshot_seed(1234)
         task.build_all_requests(limit=limit)
         workload = Workload(name, task.instances, [])
-        for request in task.instances:
-            whole = tokenizer.encode("".join(request.args), True)
-            if workload.rolling:
-                windows = get_rolling_token_windows(whole, start, WINDOW, 1)
-                pairs = [(fed + scored[-1:], len(scored)) for fed, scored in windows]
-            else:
-                context = tokenizer.encode(request.args[0].rstrip(), True)
-                pairs = [(bos + whole, len(whole) - len(context))]
-            workload.spans += [Span(np.array(ids, np.int32), len(ids) - n) for ids, n in pairs]
+        asked = [request.args for request in task.instances]
+        if workload.rolling:
+            start, texts = windows.start_token(vocabulary), (tokenizer.encode(t) for (t,) in asked)
+            asked = [pair for ids in texts for pair in windows.rolling(ids, start, WINDOW, WINDOW)]
+        items = [pairs.Item(context, [continuation]) for context, continuation in asked]
+        workload.spans = pairs.spans(tokenizer, framing, items)
         yield workload

@@ -8,11 +8,11 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from proxy import systemd
-from proxy.config import CONFIG_VARIABLE, ConfigError, Value, load_settings
-from proxy.launcher import Launcher
-from proxy.server import serve
-from proxy.settings import Settings
+from proxy.config.settings import Settings
+from proxy.config.sources import CONFIG_VARIABLE, ConfigError, Value, load_settings
+from proxy.server import systemd
+from proxy.server.lifecycle import serve
+from proxy.upstream.launcher import Launcher
 
 _FLAGS = {"upstream": "upstream", "listen": "listen", "model": "model", "fast": "scorer.fast"}
 
@@ -68,7 +68,8 @@ def main() -> None:
     logging.getLogger("aiohttp.server").addFilter(_hide_request_bytes)
     try:
         settings, launcher = configure(sys.argv[1:])
-        logging.getLogger("proxy").setLevel(settings.log_level.upper())
+        for package in ("proxy", "scorer"):
+            logging.getLogger(package).setLevel(settings.log_level.upper())
         sys.exit(asyncio.run(serve(settings, launcher)))
     except ConfigError as error:
         print(f"scoreproxy: {error}", file=sys.stderr)

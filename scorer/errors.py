@@ -1,13 +1,73 @@
-"""Failures that cross the process boundary. Each message is written for the user."""
+"""The core's errors. Each message is written for the user, and each crosses a process boundary."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class ScorerError(Exception):
-    """The computation failed."""
+    """The base of the others. Raised as it is, the computation failed."""
 
 
-class LoadError(ScorerError):
-    """A model, an adapter or a context could not be loaded or allocated."""
+class InputError(ScorerError, ValueError):
+    """The input cannot be scored. `field` names the argument, and `item` the index in a list."""
+
+    def __init__(self, reason: str, field: str | None = None) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.field = field
+        self.item: int | None = None
+
+    def __str__(self) -> str:
+        return self.reason if self.item is None else f"item {self.item}: {self.reason}"
+
+
+class TooLong(InputError):
+    """The input does not fit the model's context."""
+
+    @classmethod
+    def of(cls, tokens: int | str, max_length: int, field: str) -> "TooLong":
+        # Inspect AI matches on "maximum context length".
+        reason = f"This model's maximum context length is {max_length} tokens, but the request "
+        return cls(f"{reason}needs {tokens}.", field)
 
 
 class Unsupported(ScorerError):
+    """The model, or the way in which it is served, lacks what was asked for."""
+
+    def __init__(self, reason: str, field: str | None = None) -> None:
+        super().__init__(reason)
+        self.field = field
+
+
+class Unscorable(Unsupported):
     """This kind of model has no next-token scores."""
+
+
+class ModelMismatch(ScorerError):
+    """Two models that must be the same are not."""
+
+
+class Unavailable(ScorerError):
+    """The work may succeed if it is tried again after `retry_after` seconds."""
+
+    def __init__(self, reason: str, retry_after: int = 5) -> None:
+        super().__init__(reason)
+        self.retry_after = retry_after
+
+
+class LoadError(Unavailable):
+    """A model, an adapter or a context could not be found, loaded or allocated."""
+
+
+class Crashed(Unavailable):
+    """A child process died on this work, and again when it was retried."""
+
+
+@contextmanager
+def about_item(index: int) -> Iterator[None]:
+    """Marks an input error with the item that caused it."""
+    try:
+        yield
+    except InputError as error:
+        error.item = index
+        raise

@@ -36,6 +36,14 @@ class Scores:
     def __len__(self) -> int:
         return len(self.tokens)
 
+    @property
+    def logprob(self) -> float:
+        return float(sum(self.logprobs.tolist()))
+
+    @property
+    def is_greedy(self) -> bool:
+        return bool((self.ranks == 1).all())
+
     def entries(self, start: int = 0, stop: int | None = None) -> list[Entry]:
         part = slice(start, stop)
         columns = (self.tokens, self.logprobs, self.ranks, self.top_tokens, self.top_logprobs)

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from proxy.addresses import parse_address
 from proxy.cli import configure
-from proxy.config import ConfigError, load_settings, setting_names
-from proxy.settings import Settings
+from proxy.config.addresses import parse_address
+from proxy.config.settings import Settings
+from proxy.config.sources import ConfigError, load_settings, setting_names
 from tests.support.servers import SCOREPROXY
 
 EXAMPLE = Path(__file__).parents[1] / "config.yaml"

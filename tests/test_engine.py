@@ -5,10 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from scorer import repeatability
-from scorer.engine import Engine
+from scorer.engine import repeatability
+from scorer.engine.engine import Engine
 from scorer.errors import LoadError, ScorerError
-from scorer.messages import Adapter, Draws, FileVersion, Span, Work
+from scorer.identity import Adapter, FileVersion
+from scorer.work import Draws, Span, Work
 from tests.support.hash_backend import POISON, VOCABULARY, HashBackend, logits_after
 
 ADAPTER = (Adapter(FileVersion("lora", 0, 0, 0), 0.5),)

@@ -39,10 +39,10 @@ def test_an_input_that_kills_the_scorer_fails_alone(tmp_path):
     # No input is known to abort libllama here, so one token is made to.
     (tmp_path / "sitecustomize.py").write_text(
         "import os, sys\n"
-        "if 'scorer.scoring_process' in sys.orig_argv:\n"
-        "    from scorer.llama.context import Context\n"
-        "    decode = Context.decode\n"
-        "    Context.decode = lambda self, batch: (\n"
+        "if 'scorer.worker.scoring' in sys.orig_argv:\n"
+        "    from scorer.llama.backend import LlamaBackend\n"
+        "    decode = LlamaBackend.decode\n"
+        "    LlamaBackend.decode = lambda self, batch: (\n"
         "        os._exit(9) if any(f.token == 666 for f in batch) else decode(self, batch))\n"
     )
     prompts = [random_ids(n, 150) for n in range(6)]

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from scorer.engine.rows import Query, Reducer
 from scorer.errors import ScorerError
-from scorer.rows import Query, Reducer
 from scorer.scores import LOWEST_LOGPROB
 
 

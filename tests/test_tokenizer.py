@@ -10,9 +10,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from scorer.llama.tokenizer import Tokenizer
-from scorer.messages import FileVersion
-from scorer.offsets import locate
+from scorer.identity import FileVersion
+from scorer.llama.tokenizer import LlamaTokenizer
+from scorer.text.offsets import locate
 from tests.support import models, oracle
 from tests.support.replies import E, as_bytes, assert_error
 from tests.support.texts import STORY, random_ids
@@ -61,8 +61,8 @@ def test_lossy_tokenizers_still_give_offsets_in_the_text(tiny, spm):
 
 @pytest.mark.parametrize("name", ["llama-spm", "llama-bpe", "gemma-4", "qwen2", "phi-3"])
 def test_no_two_ids_share_a_key_in_real_vocabularies(name):
-    tokenizer = Tokenizer(FileVersion.of(str(models.vocabulary(name))))
-    vocabulary, text = tokenizer.vocabulary(), " naïve 東京 🦩\nA  b"
+    tokenizer = LlamaTokenizer(FileVersion.of(str(models.vocabulary(name))))
+    vocabulary, text = tokenizer.vocabulary, " naïve 東京 🦩\nA  b"
     assert len(set(vocabulary.keys)) == len(vocabulary)
     assert vocabulary.prompt_text(tokenizer.encode(text, True)) == text
 

@@ -1,1 +1,1 @@
-"""Generated tokens: from llama-server's one pass, mended only where it leaves something out."""
+"""Generated tokens: from llama-server's one pass, completed only where it leaves something out."""

@@ -7,16 +7,17 @@ from typing import Any
 
 import aiohttp
 
-from proxy.bodies import Json
-from proxy.errors import ApiError
-from proxy.generation.contents import align, is_whole, to_entry
 from proxy.generation.gaps import fill_gaps
 from proxy.generation.sample import Sample, offsets_in, with_contents, without_cut_character
 from proxy.generation.stream import StreamReader
-from proxy.prompts import Prompt
-from proxy.schemas import GeneratingRequest
-from proxy.session import Session
+from proxy.http.bodies import Json
+from proxy.http.errors import ApiError
+from proxy.http.schemas import GeneratingRequest
+from proxy.models.binding import Binding
+from proxy.upstream.client import Upstream
+from proxy.upstream.contents import align, is_whole, to_entry
 from scorer.scores import Entry
+from scorer.text.prompts import Prompt
 
 # Fields that we act on, or that would change the shape of the native reply.
 _NOT_FORWARDED = frozenset(
@@ -32,21 +33,27 @@ class Generator:
     """`top` is the number of alternatives to get, and 0 if no scores are wanted."""
 
     def __init__(
-        self, session: Session, request: GeneratingRequest, fields: Json, top: int, fim: bool
+        self,
+        upstream: Upstream,
+        binding: Binding,
+        request: GeneratingRequest,
+        fields: Json,
+        top: int,
+        fim: bool,
     ) -> None:
-        self._session = session
-        self._upstream = session.upstream
+        self._binding = binding
+        self._upstream = upstream
         self._request = request
         self._top = top
-        self._slots = asyncio.Semaphore(session.serving.props.slots)
+        self._slots = asyncio.Semaphore(binding.served.props.slots)
         self._fields = {
             k: v for k, v in fields.items() if k not in _NOT_FORWARDED and v is not None
         }
         self._fields |= {"n_probs": top, "return_tokens": True, "stop": request.stop}
         if request.max_tokens is not None:
             self._fields["n_predict"] = request.max_tokens
-        vocabulary = session.vocabulary
-        self._enders = session.serving.fim_tokens(vocabulary).enders() if fim else []
+        vocabulary = binding.vocabulary
+        self._enders = binding.served.infill.tokens(vocabulary).enders() if fim else []
         # llama-server stops at the tokens that libllama found, but not at those from a setting.
         if unknown := [vocabulary.spelling(t) for t in self._enders if t not in vocabulary.enders]:
             self._fields |= {"stop": [*request.stop, *unknown], "preserved_tokens": unknown}
@@ -59,12 +66,12 @@ class Generator:
     async def native_reply(self, prompt: Prompt, sample: int) -> Json:
         async with self._slots:
             body = self._body(prompt, sample, stream=False)
-            reply: Json = await self._upstream.json("/completion", self._session.caller, body)
-        _check_ids(reply["tokens"], len(self._session.vocabulary))
+            reply: Json = await self._upstream.json("/completion", self._binding.caller, body)
+        _check_ids(reply["tokens"], len(self._binding.vocabulary))
         return reply
 
     async def generate(self, prompt: Prompt, sample: int) -> Sample:
-        session, vocabulary = self._session, self._session.vocabulary
+        binding, vocabulary = self._binding, self._binding.vocabulary
         reply = await self.native_reply(prompt, sample)
         tokens, contents = reply["tokens"], reply.get("completion_probabilities", [])
         text = without_cut_character(vocabulary, reply["content"], tokens)
@@ -82,7 +89,7 @@ class Generator:
                 return prompt.ids
 
             aligned = align(vocabulary, tokens, contents)
-            result.entries = await fill_gaps(session, aligned, self._top, context)
+            result.entries = await fill_gaps(binding, aligned, self._top, context)
             with_contents(vocabulary, result)
         return result
 
@@ -90,15 +97,15 @@ class Generator:
     async def stream(self, prompt: Prompt, sample: int) -> AsyncIterator[AsyncIterator[Sample]]:
         """Entered once llama-server has accepted the request."""
         body = self._body(prompt, sample, stream=True)
-        async with self._slots, self._upstream.call("/completion", self._session.caller, body) as r:
-            yield self._samples(r, StreamReader(self._session, prompt.ids, self._top, self._enders))
+        async with self._slots, self._upstream.call("/completion", self._binding.caller, body) as r:
+            yield self._samples(r, StreamReader(self._binding, prompt.ids, self._top, self._enders))
 
     async def _samples(
         self, response: aiohttp.ClientResponse, reader: StreamReader
     ) -> AsyncIterator[Sample]:
         finished = False
         async for event in self._upstream.events(response):
-            _check_ids(event["tokens"], len(self._session.vocabulary))
+            _check_ids(event["tokens"], len(self._binding.vocabulary))
             finished = event["stop"]
             if sample := await reader.take(event):
                 yield sample

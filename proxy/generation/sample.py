@@ -4,10 +4,10 @@ import codecs
 from dataclasses import dataclass, field
 from typing import Any
 
-from proxy.generation.contents import Content, to_content
-from scorer.offsets import locate, whole_characters
+from proxy.upstream.contents import Content, to_content
 from scorer.scores import Entry
-from scorer.vocabulary import Vocabulary
+from scorer.text.offsets import locate, whole_characters
+from scorer.text.vocabulary import Vocabulary
 
 
 @dataclass

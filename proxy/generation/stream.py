@@ -7,18 +7,18 @@ released, because only then is its offset certain.
 
 from typing import Any
 
-from proxy.generation.contents import Content, is_real, to_content, to_entry
 from proxy.generation.gaps import fill_gaps
 from proxy.generation.sample import Sample, offsets_in
-from proxy.session import Session
-from scorer.offsets import whole_characters
+from proxy.models.binding import Binding
+from proxy.upstream.contents import Content, is_real, to_content, to_entry
 from scorer.scores import Entry
+from scorer.text.offsets import whole_characters
 
 
 class StreamReader:
-    def __init__(self, session: Session, prompt: list[int], top: int, enders: list[int]) -> None:
-        self._session = session
-        self._vocabulary = session.vocabulary
+    def __init__(self, binding: Binding, prompt: list[int], top: int, enders: list[int]) -> None:
+        self._binding = binding
+        self._vocabulary = binding.vocabulary
         self._prompt_length = len(prompt)
         self._ids = list(prompt)  # up to the waiting tokens
         self._knows_all_ids = True
@@ -78,7 +78,7 @@ class StreamReader:
             for token, content in waiting
         ]
         if self._top and self._knows_all_ids:
-            entries = await fill_gaps(self._session, entries, self._top, self._context)
+            entries = await fill_gaps(self._binding, entries, self._top, self._context)
         contents = [
             content if content and is_real(content) else to_content(vocabulary, entry)
             for (_, content), entry in zip(waiting, entries, strict=True)

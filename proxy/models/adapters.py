@@ -1,53 +1,59 @@
 """Mirrors llama-server's LoRA adapters."""
 
 import asyncio
-import hashlib
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from proxy.errors import ApiError
 from proxy.models import files
-from scorer.messages import Adapter, FileVersion
+from proxy.upstream.client import Caller, Upstream
+from proxy.upstream.props import Props
+from scorer.errors import InputError, Unsupported
+from scorer.identity import Adapter
 
 # By llama-server's id. Those with a scale of zero are left out.
 Active = dict[int, Adapter]
 
 
-async def resolve(
-    listed: list[dict[str, Any]], requested: Mapping[int, float], paths: dict[str, str], model: str
-) -> Active:
-    """A request's own scales replace the server's. `paths` remembers where each file was found."""
-    known = {entry["id"]: entry for entry in listed}
-    if unknown := sorted(requested.keys() - known.keys()):
-        message = f"lora names adapter {unknown[0]}, but /lora-adapters lists {sorted(known)}"
-        raise ApiError(400, message, "lora")
-    scales = requested or {id: entry["scale"] for id, entry in known.items()}
-    active = {}
-    for id, scale in sorted(scales.items()):
-        if not scale:
-            continue
-        name = known[id]["path"]
-        if known[id].get("alora_invocation_tokens"):
-            message = f"{name} is an activated LoRA, which the scorer cannot mirror; scale it to 0"
-            raise ApiError(501, message, "lora")
-        path = paths.get(name) or await asyncio.to_thread(files.find, name, model)
+class AdapterMirror:
+    def __init__(self, upstream: Upstream | None, props: Props, model_path: str) -> None:
+        self._upstream = upstream
+        self._props = props
+        self._model_path = model_path
+        self._has_adapters = upstream is not None
+        self._paths: dict[str, str] = {}  # where each listed file was found
+
+    async def active(self, caller: Caller, requested: Mapping[int, float], asleep: bool) -> Active:
+        """A request's own scales replace the server's."""
+        known = {entry["id"]: entry for entry in await self._listed(caller, asleep)}
+        if unknown := sorted(requested.keys() - known.keys()):
+            reason = f"lora names adapter {unknown[0]}, but /lora-adapters lists {sorted(known)}"
+            raise InputError(reason, "lora")
+        scales = requested or {id: entry["scale"] for id, entry in known.items()}
+        return {
+            id: Adapter.of(await self._locate(known[id]), scale)
+            for id, scale in sorted(scales.items())
+            if scale
+        }
+
+    async def _listed(self, caller: Caller, asleep: bool) -> list[dict[str, Any]]:
+        listed: list[dict[str, Any]] = []
+        # Asking wakes a sleeping server. One that started with no adapters cannot gain any.
+        may_have_restarted = not (self._props.shows_restarts or asleep)
+        if self._upstream and (self._has_adapters or may_have_restarted):
+            listed = await self._upstream.json("/lora-adapters", caller)
+            self._has_adapters = bool(listed)
+        return listed
+
+    async def _locate(self, entry: dict[str, Any]) -> str:
+        name = entry["path"]
+        if entry.get("alora_invocation_tokens"):
+            reason = f"{name} is an activated LoRA, which the scorer cannot mirror; scale it to 0"
+            raise Unsupported(reason, "lora")
+        path = self._paths.get(name) or await asyncio.to_thread(files.find, name, self._model_path)
         if path is None:
-            raise ApiError(
-                501,
+            raise Unsupported(
                 f"llama-server applies the LoRA adapter {name}, which scoreproxy cannot find; "
-                "put it at that path or beside the GGUF",
+                "put it at that path or beside the GGUF"
             )
-        paths[name] = path
-        # llama-server holds a float32, so the listed and the requested 0.1 are one scale.
-        active[id] = Adapter(files.versions(path)[0], float(np.float32(scale)))
-    return active
-
-
-async def fingerprint(weights: tuple[FileVersion, ...], active: Active, settings: str) -> str:
-    """Starts with the GGUF's SHA-256, so that it can be checked against a download page."""
-    changes = [f"{await files.digest([a.file])}*{a.scale}" for a in active.values()]
-    changes += [settings] if settings else []
-    tail = "-" + hashlib.sha256(" ".join(changes).encode()).hexdigest()[:8] if changes else ""
-    return f"sp-{(await files.digest(weights))[:16]}{tail}"
+        self._paths[name] = path
+        return path

@@ -7,21 +7,30 @@ the scorer tries the usual overrides itself: under noise each takes it further f
 and under an override one brings it closer.
 """
 
+import asyncio
+import os
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from proxy.errors import ApiError, UpstreamError
-from proxy.generation.contents import align
+from proxy.http.errors import ApiError, UpstreamError
+from proxy.models import files
 from proxy.models.adapters import Active
-from proxy.models.model import Model
-from proxy.models.props import Props
-from proxy.upstream import Caller, Upstream
-from scorer.messages import Rope, Scored, ScorerInfo, Span, Trial, Work
+from proxy.upstream.client import Caller, Upstream
+from proxy.upstream.contents import align
+from proxy.upstream.props import Props
+from scorer import identity
+from scorer.errors import ModelMismatch
+from scorer.identity import FileVersion
+from scorer.options import ScorerInfo
 from scorer.scores import Entry
-from scorer.vocabulary import Vocabulary
+from scorer.tasks import Once
+from scorer.text import prompts
+from scorer.text.vocabulary import Vocabulary
+from scorer.work import Scored, Span, Trial, Work
+from scorer.worker.model import Model
 
 _TEXT = (
     "The lighthouse keeper counted 47 ships in March, 112 in April and only 9 in May. She wrote "
@@ -41,20 +50,66 @@ _COMPARED, _KNOWN = 10, 256  # alternatives from llama-server, and from the scor
 # Mean distances in nats. docs/architecture.md has the measurements behind them.
 _BATCH_NOISE = 0.13
 _MOST_NOISE = 0.4
-_MOST_NOISE_IN_DOUBT = 0.16
+_MOST_NOISE_OF_OTHER_FILES = 0.16
 _CLEARLY_CLOSER = 0.85
 
 _OTHER_FILE = "Name llama-server's GGUF with --model, or restart it if its file was replaced."
 
 
-async def metadata(upstream: Upstream, caller: Caller, props: Props) -> dict[str, Any]:
+class Verifier:
+    """Remembers the verdicts on one run of llama-server."""
+
+    def __init__(self, upstream: Upstream, props: Props, model: Model, replaced: bool) -> None:
+        self._upstream = upstream
+        self._props = props
+        self._model = model
+        self._replaced = replaced
+        self._differences: dict[frozenset[FileVersion], Once[str]] = {}
+        self._last_difference = ""
+        self._first_versions: dict[str, FileVersion] = {}
+
+    async def check_vocabulary(self, caller: Caller, vocabulary: Vocabulary) -> None:
+        meta = await _metadata(self._upstream, caller)
+        self._refuse(_compare(meta, n_vocab=len(vocabulary)))
+
+    async def check_weights(self, caller: Caller, vocabulary: Vocabulary, active: Active) -> None:
+        check = _Check(self._upstream, caller, self._props, self._model, vocabulary, active)
+        key = frozenset(adapter.file for adapter in active.values())
+
+        async def compare() -> str:
+            return await check.find_difference(await self._files_differ(key))
+
+        self._last_difference = await self._differences.setdefault(key, Once()).get(compare)
+        self.raise_known_mismatch()
+
+    def raise_known_mismatch(self) -> None:
+        self._refuse(self._last_difference)
+
+    async def _files_differ(self, adapter_files: frozenset[FileVersion]) -> bool:
+        """Whether the files themselves suggest that llama-server holds other weights."""
+        first = self._first_versions
+        rewritten = [file for file in adapter_files if first.setdefault(file.path, file) != file]
+        if self._replaced or rewritten:
+            return True
+        named = await asyncio.to_thread(files.find, self._props.model_path)
+        if named is None or os.path.samefile(named, self._model.path):
+            return False
+        theirs = await identity.digest(identity.versions(named))
+        return theirs != await identity.digest(self._model.options.files)
+
+    def _refuse(self, difference: str) -> None:
+        if difference:
+            raise ModelMismatch(
+                f"The scorer's model ({self._model.path}) is not the one that llama-server runs "
+                f"({self._props.model_path}): {difference} To score anyway, set "
+                "verify_model: false."
+            )
+
+
+async def _metadata(upstream: Upstream, caller: Caller) -> dict[str, Any]:
     listed = (await upstream.json("/v1/models", caller))["data"]
     entries = [e for e in listed if not caller.model or caller.model == e["id"]]
     return (entries[0].get("meta") if entries else None) or {}
-
-
-def compare_vocabulary(meta: dict[str, Any], vocabulary: Vocabulary) -> str:
-    return _compare(meta, n_vocab=len(vocabulary))
 
 
 def _compare(meta: dict[str, Any], **ours: int) -> str:
@@ -79,7 +134,7 @@ class _Probe(NamedTuple):
 
 
 @dataclass
-class Check:
+class _Check:
     upstream: Upstream
     caller: Caller
     props: Props
@@ -87,23 +142,23 @@ class Check:
     vocabulary: Vocabulary
     adapters: Active
 
-    async def find_difference(self, add_bos: bool | None, doubted: bool) -> str:
-        """Names the difference and its cure, if any. A doubted file gets less allowance."""
+    async def find_difference(self, files_differ: bool) -> str:
+        """Names the difference and its cure, if any. Other files get less allowance."""
         info = await self.model.load()
-        meta = await metadata(self.upstream, self.caller, self.props)
+        meta = await _metadata(self.upstream, self.caller)
         if difference := _compare(meta, n_params=info.parameters, size=info.tensor_bytes):
             return difference
 
-        (ids,) = await self.model.encode([_TEXT])
+        ids = await self.model.apply(prompts.encode, _TEXT)
         body = {"content": _TEXT, "add_special": True}
         theirs = (await self.upstream.json("/tokenize", self.caller, body))["tokens"]
         bos = theirs[:1] if theirs[:1] == [self.vocabulary.bos] else []
         if theirs[len(bos) :][: len(ids)] != ids:
             return f"they tokenize the same text differently. {_OTHER_FILE}"
-        if add_bos is None and bool(bos) != self.vocabulary.asks_for_bos:
+        if self.model.options.add_bos is None and bool(bos) != self.vocabulary.asks_for_bos:
             return f"only one of them adds BOS. Set add_bos: {str(bool(bos)).lower()}."
 
-        prompt = (bos + ids)[: max(self.props.context - _GENERATED - 2, 1)]
+        prompt = (bos + ids)[: max(self.props.n_ctx - _GENERATED - 2, 1)]
         short, long = await self._probe(prompt[:_SHORT_PROMPT]), await self._probe(prompt)
         distance = long.distance(await self.model.score(long.work))
         if distance > _BATCH_NOISE and (likely := await self._closer_rope(info, long, distance)):
@@ -113,7 +168,7 @@ class Check:
                 "scorer.rope_scaling, rope_freq_base, rope_freq_scale and yarn_orig_ctx."
             )
         distance = max(distance, short.distance(await self.model.score(short.work)))
-        if distance > (_MOST_NOISE_IN_DOUBT if doubted else _MOST_NOISE):
+        if distance > (_MOST_NOISE_OF_OTHER_FILES if files_differ else _MOST_NOISE):
             return (
                 f"their log-probabilities differ by {distance:.2f} on average, as with other "
                 "weights, a control vector (which cannot be mirrored) or a RoPE override "
@@ -124,17 +179,17 @@ class Check:
     async def _closer_rope(self, info: ScorerInfo, probe: _Probe, distance: float) -> str | None:
         if info.rope_freq_base is None:
             return None
-        trials = {
-            "YaRN at 2": Rope("yarn", freq_scale=0.5),
-            "YaRN at 4": Rope("yarn", freq_scale=0.25),
-            "linear scaling": Rope("linear", freq_scale=0.5),
-            "a higher frequency base": Rope(freq_base=info.rope_freq_base * 2),
-            "a lower frequency base": Rope(freq_base=info.rope_freq_base / 4),
+        trials: dict[str, dict[str, object]] = {
+            "YaRN at 2": {"rope_scaling": "yarn", "rope_freq_scale": 0.5},
+            "YaRN at 4": {"rope_scaling": "yarn", "rope_freq_scale": 0.25},
+            "linear scaling": {"rope_scaling": "linear", "rope_freq_scale": 0.5},
+            "a higher frequency base": {"rope_freq_base": info.rope_freq_base * 2},
+            "a lower frequency base": {"rope_freq_base": info.rope_freq_base / 4},
         }
-        if self.model.options.rope != Rope():
-            trials["the GGUF's own values"] = Rope()
+        if unset := dict.fromkeys(self.model.options.settings.overrides()):
+            trials["the GGUF's own values"] = {}
         distances = {
-            name: probe.distance(await self.model.score(Trial(probe.work, rope)))
+            name: probe.distance(await self.model.score(Trial(probe.work, unset | rope)))
             for name, rope in trials.items()
         }
         best = min(distances, key=distances.__getitem__)

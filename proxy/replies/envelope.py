@@ -3,13 +3,13 @@
 import time
 import uuid
 
-from proxy.bodies import Json
-from proxy.session import Session
+from proxy.http.bodies import Json
+from proxy.models.binding import Binding
 
 
-async def head(session: Session, prefix: str = "cmpl", kind: str = "text_completion") -> Json:
+async def head(binding: Binding, prefix: str = "cmpl", kind: str = "text_completion") -> Json:
     own = {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time())}
-    return own | await session.identity()
+    return own | await binding.identity()
 
 
 def usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> Json:

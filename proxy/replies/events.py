@@ -6,7 +6,7 @@ import contextlib
 import orjson
 from aiohttp import web
 
-from proxy.errors import ApiError
+from proxy.http.errors import ApiError
 
 
 class EventStream:

@@ -7,14 +7,20 @@ from typing import Any
 
 import orjson
 
-from proxy.prompts import Prompt
-from proxy.tasks import breathe
-from scorer.offsets import locate, whole_characters
+from proxy.replies.pacing import yield_to_loop
 from scorer.scores import Entry, Scores
-from scorer.vocabulary import Vocabulary
+from scorer.text.offsets import locate, whole_characters
+from scorer.text.prompts import Prompt
+from scorer.text.vocabulary import Vocabulary
 
+Key = Callable[[int], str]
 Columns = dict[str, list[Any]]
 _VALUES_PER_SLICE = 1024  # about a millisecond of work
+
+
+def keys(vocabulary: Vocabulary, by_id: bool) -> Key:
+    """What a reply calls each token."""
+    return "token_id:{}".format if by_id else vocabulary.keys.__getitem__
 
 
 def slices(scores: Scores) -> Iterator[tuple[int, list[Entry]]]:
@@ -24,9 +30,7 @@ def slices(scores: Scores) -> Iterator[tuple[int, list[Entry]]]:
         yield start, scores.entries(start, start + step)
 
 
-def arrays(
-    entries: list[Entry], offsets: list[int], key: Callable[[int], str], top: int
-) -> Columns:
+def arrays(entries: list[Entry], offsets: list[int], key: Key, top: int) -> Columns:
     tops: list[dict[str, float] | None] = []
     for token, logprob, _, alternatives in entries:
         if logprob is None:
@@ -50,7 +54,7 @@ async def joined(parts: Iterable[Columns]) -> dict[str, orjson.Fragment]:
     for part in parts:
         for name, values in part.items():
             encoded.setdefault(name, []).append(orjson.dumps(values)[1:-1])
-        await breathe()
+        await yield_to_loop()
     return {
         name: orjson.Fragment(b"[%b]" % b",".join(filter(None, pieces)))
         for name, pieces in encoded.items()
@@ -85,7 +89,7 @@ class ScoredPrompt:
         for start, entries in slices(self._scores):
             yield start + unscored, entries
 
-    def arrays(self, key: Callable[[int], str], top: int) -> Iterator[Columns]:
+    def arrays(self, key: Key, top: int) -> Iterator[Columns]:
         for start, entries in self._slices():
             yield arrays(entries, self.offsets[start : start + len(entries)], key, top)
 

@@ -5,21 +5,22 @@ import asyncio
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from proxy.bodies import Json
-from proxy.errors import ApiError, Unscorable, UpstreamError, json_response
-from proxy.exchange import Exchange
+from proxy.http.bodies import Json
+from proxy.http.errors import ApiError, UpstreamError, json_response
 from proxy.metrics import value
-from proxy.models.serving import Serving
+from proxy.models.served import ServedModel
+from proxy.routes.exchange import Exchange
+from scorer.errors import Unscorable
 
 _READINESS_WAIT = 0.5
 
 
 async def health(exchange: Exchange) -> web.StreamResponse:
-    service = exchange.service
-    if service.upstream:
-        await service.upstream.json(exchange.path, exchange.caller)
-    caller = service.own_caller if service.own_caller.headers else exchange.caller
-    preparing = service.catalog.prepare(caller)
+    state = exchange.state
+    if state.upstream:
+        await state.upstream.json(exchange.path, exchange.caller)
+    caller = state.own_caller if state.own_caller.headers else exchange.caller
+    preparing = state.catalog.prepare(caller)
     await asyncio.wait([preparing], timeout=_READINESS_WAIT)
     if not preparing.done():
         raise ApiError(503, "the scorer is loading", retry_after=1)
@@ -27,7 +28,7 @@ async def health(exchange: Exchange) -> web.StreamResponse:
     # A model that can never be scored is no outage: llama-server serves all that there is.
     if problem and not isinstance(problem, Unscorable):
         raise ApiError(503, await _explain(exchange, problem), retry_after=5)
-    return await exchange.relay() if service.upstream else json_response({"status": "ok"})
+    return await exchange.relay() if state.upstream else json_response({"status": "ok"})
 
 
 async def _explain(exchange: Exchange, problem: BaseException) -> str:
@@ -45,42 +46,42 @@ async def admit_observer(exchange: Exchange) -> None:
     try:
         await exchange.admit()
     except ApiError as error:
-        if error.status not in (502, 503) or exchange.service.guard.known_to_refuse:
+        if error.status not in (502, 503) or exchange.state.guard.known_to_refuse:
             raise
 
 
 async def status(exchange: Exchange) -> web.Response:
     await admit_observer(exchange)
-    servings, metrics = exchange.service.catalog.servings, exchange.service.metrics
+    models, metrics = exchange.state.catalog.served, exchange.state.metrics
     name = exchange.pinned_model or exchange.request.query.get("model")
-    latest = next(reversed(servings.values()), None)
-    serving = servings.get(name, servings.get(None)) if name else latest
+    latest = next(reversed(models.values()), None)
+    served = models.get(name, models.get(None)) if name else latest
     counters = ("tokens_requested", "tokens_cached", "tokens_decoded", "cache_bytes", "queue_depth")
     return json_response(
-        _describe(serving)
+        _describe(served)
         | {counter: value(getattr(metrics, counter)) for counter in counters}
         | {"scorer_restarts": value(metrics.restarts)}
     )
 
 
-def _describe(serving: Serving | None) -> Json:
-    model = serving.model if serving else None
-    vocabulary = serving.known_vocabulary if serving else None
+def _describe(served: ServedModel | None) -> Json:
+    model = served.model if served else None
+    vocabulary = served.known_vocabulary if served else None
     fim = None
-    if serving and vocabulary:
-        tokens = serving.fim_tokens(vocabulary)._asdict()
-        fim = {"tokens": tokens, "order": serving.known_fim_order}
+    if served and vocabulary:
+        tokens = served.infill.tokens(vocabulary)._asdict()
+        fim = {"tokens": tokens, "order": served.infill.known_order(vocabulary)}
     return {
-        "model": serving.props.name if serving else None,
+        "model": served.props.name if served else None,
         "model_path": model.path if model else None,
         "scorer_pid": model.scorer.pid if model else None,
         "repeatable": model.info.repeatable if model and model.info else None,
-        "max_model_len": serving.context(vocabulary) if serving and vocabulary else None,
+        "max_model_len": model.framing(vocabulary).max_length if model and vocabulary else None,
         "fim": fim,
     }
 
 
 async def metrics(exchange: Exchange) -> web.Response:
     await admit_observer(exchange)
-    body = generate_latest(exchange.service.metrics.registry)
+    body = generate_latest(exchange.state.metrics.registry)
     return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})

@@ -7,8 +7,8 @@ from importlib.resources import files
 
 from aiohttp import web
 
-from proxy.errors import ApiError
-from proxy.exchange import Exchange
+from proxy.http.errors import ApiError
+from proxy.routes.exchange import Exchange
 from proxy.routes.monitoring import admit_observer
 
 

@@ -2,22 +2,22 @@
 
 from aiohttp import web
 
-from proxy.errors import ApiError, UpstreamError, json_response
-from proxy.exchange import Exchange
-from proxy.prompts import check_ids
-from proxy.schemas import DetokenizeRequest, ModelRequest, TokenizeRequest
+from proxy.http.errors import FAILURES, UpstreamError, as_api_error, json_response
+from proxy.http.schemas import DetokenizeRequest, ModelRequest, TokenizeRequest
+from proxy.routes.exchange import Exchange
+from scorer.text import prompts
 
 
 async def tokenizer_info(exchange: Exchange) -> web.Response:
-    session = await exchange.open(ModelRequest())
-    vocabulary = session.vocabulary
+    binding = await exchange.bind(ModelRequest())
+    vocabulary = binding.vocabulary
     return json_response(
         {
             "tokenizer_class": f"llama.cpp:{vocabulary.kind}",
             "bos_token": vocabulary.spelling(vocabulary.bos),
             "eos_token": vocabulary.spelling(vocabulary.eos),
             "pad_token": vocabulary.spelling(vocabulary.pad),
-            "chat_template": session.serving.props.chat_template or vocabulary.chat_template,
+            "chat_template": binding.served.props.chat_template or vocabulary.chat_template,
         }
     )
 
@@ -27,11 +27,11 @@ async def tokenize(exchange: Exchange) -> web.StreamResponse:
     if "content" in fields or "prompt" not in fields:
         return await exchange.relay()
     request = await exchange.parse(TokenizeRequest)
-    session = await exchange.open(request)
-    (ids,) = await session.encode([request.prompt])
-    if session.bos is not None and ids[:1] != [session.bos]:
-        ids.insert(0, session.bos)
-    return json_response({"tokens": ids, "count": len(ids), "max_model_len": session.context})
+    binding = await exchange.bind(request)
+    ids = await binding.model.apply(prompts.encode, request.prompt, binding.framing.bos)
+    return json_response(
+        {"tokens": ids, "count": len(ids), "max_model_len": binding.framing.max_length}
+    )
 
 
 async def detokenize(exchange: Exchange) -> web.StreamResponse:
@@ -39,12 +39,13 @@ async def detokenize(exchange: Exchange) -> web.StreamResponse:
         return await exchange.relay()
     request = await exchange.parse(DetokenizeRequest)
     try:
-        vocabulary = (await exchange.open(request)).vocabulary
-    except ApiError as error:
-        if exchange.service.upstream and error.status != 400 and type(error) is not UpstreamError:
+        vocabulary = (await exchange.bind(request)).vocabulary
+    except FAILURES as failure:
+        error = as_api_error(failure, exchange.state.upstream is not None)
+        if exchange.state.upstream and error.status != 400 and type(error) is not UpstreamError:
             return await exchange.relay()  # llama-server's own clients do not need our GGUF
         raise
-    check_ids(vocabulary, request.tokens, "tokens")
+    prompts.check_ids(vocabulary, request.tokens, "tokens")
     content = b"".join(vocabulary.pieces[token] for token in request.tokens)
     return json_response(
         {

@@ -7,7 +7,7 @@ from typing import Any
 import llama_cpp as llama
 
 from scorer.errors import LoadError
-from scorer.messages import FileVersion
+from scorer.identity import FileVersion
 
 _MOST_CELLS = 2**31
 _LOG_LEVEL_ERROR = 4
@@ -37,7 +37,7 @@ def _check_unchanged(file: FileVersion) -> None:
         raise LoadError(f"{file.path} was replaced or removed; send the request again")
 
 
-class Model:
+class LlamaModel:
     def __init__(self, file: FileVersion, **params: object) -> None:
         settings = llama.llama_model_default_params()
         for name, value in params.items():

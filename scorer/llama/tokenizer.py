@@ -5,25 +5,25 @@ import ctypes
 import llama_cpp as llama
 
 from scorer.errors import LoadError
-from scorer.fim import FimTokens
-from scorer.llama.model import Model
-from scorer.messages import FileVersion
-from scorer.vocabulary import Vocabulary
+from scorer.identity import FileVersion
+from scorer.llama.model import LlamaModel
+from scorer.text.vocabulary import FimTokens, Vocabulary
 
 _NO_TOKEN = -1
 _CONTROL = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
 _SPECIAL = _CONTROL | llama.LLAMA_TOKEN_ATTR_USER_DEFINED
 
 
-class Tokenizer:
+class LlamaTokenizer:
     def __init__(self, file: FileVersion) -> None:
-        self._model = Model(file, vocab_only=True, n_gpu_layers=0)
+        self._model = LlamaModel(file, vocab_only=True, n_gpu_layers=0)
         self._vocab = self._model.vocab
         if llama.llama_vocab_type(self._vocab) == llama.LLAMA_VOCAB_TYPE_NONE:
             raise LoadError(f"{file.path} holds no vocabulary")
+        self.vocabulary = self._read_vocabulary()
 
-    def encode(self, text: str, parse_special: bool) -> list[int]:
-        """Ids with no BOS or EOS added. Safe to call from several threads."""
+    def encode(self, text: str, parse_special: bool = True) -> list[int]:
+        """Safe to call from several threads."""
         data = text.encode()
         size = len(data) + 2
         while True:
@@ -41,7 +41,7 @@ class Tokenizer:
         llama.llama_token_to_piece(self._vocab, token, buffer, size, 0, True)
         return buffer.raw
 
-    def vocabulary(self) -> Vocabulary:
+    def _read_vocabulary(self) -> Vocabulary:
         vocab, model = self._vocab, self._model
         tokens = range(llama.llama_vocab_n_tokens(vocab))
         pieces = [self._piece(token) for token in tokens]

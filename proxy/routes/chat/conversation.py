@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from proxy.bodies import Json
-from proxy.errors import ApiError
-from proxy.exchange import Exchange
-from proxy.prompts import Prompt
-from proxy.schemas import ChatRequest
-from proxy.session import Session
-from proxy.tasks import Once
+from proxy.http.bodies import Json
+from proxy.http.errors import ApiError
+from proxy.http.schemas import ChatRequest
+from proxy.models.binding import Binding
+from proxy.routes.exchange import Exchange
+from scorer.tasks import Once
+from scorer.text.prompts import Prompt
 
 
 @dataclass
@@ -19,22 +19,22 @@ class Conversation:
 
     def __post_init__(self) -> None:
         self.top = max(self.request.top_logprobs, 1) if self.request.logprobs else 1
-        self._session: Once[Session] = Once()
+        self._binding: Once[Binding] = Once()
         self._prompt: Once[Prompt] = Once()
 
-    async def session(self) -> Session:
+    async def binding(self) -> Binding:
         """Opened late, since a reply with nothing missing needs no model on our side."""
-        return await self._session.get(lambda: self.exchange.open(self.request))
+        return await self._binding.get(lambda: self.exchange.bind(self.request))
 
     async def served_prompt(self) -> Prompt:
         return await self._prompt.get(self._render)
 
     async def _render(self) -> Prompt:
-        session = await self.session()
-        reply = await session.upstream.json("/apply-template", session.caller, self.fields)
-        text, vocabulary = reply["prompt"], session.vocabulary
+        binding = await self.binding()
+        reply = await self.exchange.upstream.json("/apply-template", binding.caller, self.fields)
+        text, vocabulary = reply["prompt"], binding.vocabulary
         body = {"content": text, "add_special": True}
-        ids = (await session.upstream.json("/tokenize", session.caller, body))["tokens"]
+        ids = (await self.exchange.upstream.json("/tokenize", binding.caller, body))["tokens"]
         spelled = text.startswith(vocabulary.spelling(vocabulary.bos) or "")
         return Prompt(ids, added=int(ids[:1] == [vocabulary.bos] and not spelled))
 

@@ -2,19 +2,20 @@
 
 from aiohttp import web
 
-from proxy import limits, prompts
-from proxy.bodies import Json
-from proxy.errors import ApiError, json_response
-from proxy.exchange import Exchange
 from proxy.generation.generator import Generator
 from proxy.generation.sample import Sample
-from proxy.prompts import Prompt
+from proxy.http import limits
+from proxy.http.bodies import Json
+from proxy.http.errors import ApiError, json_response
+from proxy.http.schemas import ChatRequest
 from proxy.replies import envelope
 from proxy.replies.logprobs import ScoredPrompt
-from proxy.routes.chat import completing
+from proxy.routes.chat import generated
 from proxy.routes.chat.conversation import Conversation
-from proxy.schemas import ChatRequest
-from proxy.tasks import both, together
+from proxy.routes.exchange import Exchange
+from scorer.tasks import both, together
+from scorer.text import prompts
+from scorer.text.prompts import Prompt
 
 
 async def chat(exchange: Exchange) -> web.StreamResponse:
@@ -24,11 +25,11 @@ async def chat(exchange: Exchange) -> web.StreamResponse:
     )
     wants_scores = fields.get("logprobs") is True and not fields.get("post_sampling_probs")
     about_tokens = (wants_scores or fields.get("return_token_ids")) and not fields.get("stream")
-    if exchange.service.upstream is None or not (about_prompt or about_tokens):
+    if exchange.state.upstream is None or not (about_prompt or about_tokens):
         return await exchange.relay()
 
     request = await exchange.parse(ChatRequest)
-    bounds = exchange.service.settings.limits
+    bounds = exchange.state.settings.limits
     limits.check(bounds, "samples", request.n, "n")
     limits.check(bounds, "logprobs", request.prompt_logprobs, "prompt_logprobs")
     if about_prompt and request.has_media:
@@ -40,9 +41,9 @@ async def chat(exchange: Exchange) -> web.StreamResponse:
     if about_prompt:
         prompt = await _wanted_prompt(conversation)
         reply, scores = await both(_generate(conversation, prompt), _score(conversation, prompt))
-        reply |= scores | await (await conversation.session()).identity()
+        reply |= scores | await (await conversation.binding()).identity()
     else:
-        reply, untouched = await completing.ask(conversation)
+        reply, untouched = await generated.ask(conversation)
         if untouched is not None:
             return untouched
     if request.return_token_ids and not request.has_media:
@@ -51,30 +52,34 @@ async def chat(exchange: Exchange) -> web.StreamResponse:
 
 
 async def _wanted_prompt(chat: Conversation) -> Prompt:
-    session, request, served = await chat.session(), chat.request, await chat.served_prompt()
-    if "bos_token" in (session.serving.props.chat_template or ""):
+    binding, request, served = await chat.binding(), chat.request, await chat.served_prompt()
+    framing = binding.framing
+    if "bos_token" in (binding.served.props.chat_template or ""):
         # llama-server has cut the template's own BOS, which no request field turns off.
-        session.bos = session.serving.bos(session.vocabulary)
-    reserved, cut = int(request.max_tokens != 0), request.truncate_prompt_tokens
-    return (await prompts.prepare(session, [[served.sent]], reserved, cut, "messages"))[0]
+        framing = framing._replace(bos=binding.model.framing(binding.vocabulary).bos)
+    reserved = int(request.max_tokens != 0)
+    (prompt,) = await binding.model.apply(
+        prompts.prepare, framing, [[served.sent]], reserved, "messages"
+    )
+    return prompt
 
 
 async def _score(chat: Conversation, prompt: Prompt) -> Json:
-    session, top = await chat.session(), chat.request.prompt_logprobs
+    binding, top = await chat.binding(), chat.request.prompt_logprobs
     if top is None:
         return {}
-    limits.check_reply(session.settings.limits, len(prompt.ids), top)
-    (result,) = await session.score([prompt.span()], top)
-    scored = ScoredPrompt(session.vocabulary, prompt, result.scores)
+    limits.check_reply(chat.exchange.state.settings.limits, len(prompt.ids), top)
+    (result,) = await binding.score([prompt.span()], top)
+    scored = ScoredPrompt(binding.vocabulary, prompt, result.scores)
     return {"prompt_logprobs": await scored.prompt_logprobs(top)}
 
 
 async def _generate(chat: Conversation, prompt: Prompt) -> Json:
-    request, session = chat.request, await chat.session()
+    request, binding = chat.request, await chat.binding()
     if request.max_tokens == 0:
         samples = [Sample(finish_reason="length")] * request.n
     elif prompt.ids == (await chat.served_prompt()).ids:
-        reply = (await completing.ask(chat)).reply
+        reply = (await generated.ask(chat)).reply
         await chat.prompt_behind(reply)
         return reply
     else:  # the chat route takes no ids, so a prompt that we changed goes to the native one
@@ -84,7 +89,7 @@ async def _generate(chat: Conversation, prompt: Prompt) -> Json:
                     400, f"{name} cannot be used when the prompt is cut or changed", name
                 )
         top = chat.top if request.logprobs else 0
-        generator = Generator(session, request, chat.fields, top, fim=False)
+        generator = Generator(chat.exchange.upstream, binding, request, chat.fields, top, fim=False)
         samples = await together(generator.generate(prompt, n) for n in range(request.n))
     choices = []
     for index, sample in enumerate(samples):
@@ -93,5 +98,5 @@ async def _generate(chat: Conversation, prompt: Prompt) -> Json:
         chat.describe(choice, [entry.token for entry in sample.entries], sample.contents)
         choices.append(choice)
     usage = envelope.usage(len(prompt.ids), sum(s.tokens_generated for s in samples), 0)
-    head = await envelope.head(session, "chatcmpl", "chat.completion")
+    head = await envelope.head(binding, "chatcmpl", "chat.completion")
     return head | {"choices": choices, "usage": usage}

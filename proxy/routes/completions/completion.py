@@ -1,22 +1,22 @@
-"""What plain and streamed completions share: the prompts, and who does which half."""
+"""What plain and streamed completions share: the prompts, and who scores and who generates."""
 
 import random
 from dataclasses import dataclass
 from typing import Any
 
-from proxy import infill, limits, prompts
-from proxy.bodies import Json
-from proxy.exchange import Exchange
 from proxy.generation import sample as samples
 from proxy.generation.generator import Generator
 from proxy.generation.sample import Sample
-from proxy.prompts import Prompt
+from proxy.http import limits
+from proxy.http.bodies import Json
+from proxy.http.schemas import CompletionRequest
+from proxy.models.binding import Binding
 from proxy.replies import envelope, logprobs
-from proxy.replies.logprobs import Columns, ScoredPrompt
-from proxy.schemas import CompletionRequest
-from proxy.session import Session
-from scorer.fim import Infill
-from scorer.messages import Draws
+from proxy.replies.logprobs import Columns, Key, ScoredPrompt
+from proxy.routes.exchange import Exchange
+from scorer.text import fim, prompts
+from scorer.text.prompts import Prompt
+from scorer.work import Draws
 
 # Each sampling field, with the values at which it does nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -36,7 +36,7 @@ def _samples_plainly(fields: Json) -> bool:
 
 @dataclass
 class Completion:
-    session: Session
+    binding: Binding
     request: CompletionRequest
     prompts: list[Prompt]
     head: Json
@@ -45,24 +45,25 @@ class Completion:
 
     @classmethod
     async def prepare(cls, exchange: Exchange, request: CompletionRequest) -> "Completion":
-        bounds = exchange.service.settings.limits
+        bounds = exchange.state.settings.limits
         limits.check(bounds, "samples", request.samples, "best_of" if request.best_of else "n")
         limits.check(bounds, "prompts", len(request.prompt) * request.samples, "prompt")
         limits.check(bounds, "logprobs", request.logprobs, "logprobs")
         limits.check(bounds, "logprobs", request.prompt_logprobs, "prompt_logprobs")
-        session = await exchange.open(request)
+        binding = await exchange.bind(request)
         fields = (await exchange.body()).fields
 
-        reserved, cut = int(request.max_tokens != 0), request.truncate_prompt_tokens
-        if fim := infill.applies(session, request.suffix, exchange.reply_headers):
-            middles = [
-                Infill(parts, request.suffix or "", request.files) for parts in request.prompt
-            ]
-            prepared = [await infill.prepare(session, m, reserved, cut, "prompt") for m in middles]
+        model, framing, reserved = binding.model, binding.framing, int(request.max_tokens != 0)
+        if infill := await exchange.infill(binding, request):
+            prepared = await model.apply(
+                fim.prepare, framing, request.prompt, infill, reserved, "prompt"
+            )
         else:
-            prepared = await prompts.prepare(session, request.prompt, reserved, cut, "prompt")
+            prepared = await model.apply(
+                prompts.prepare, framing, request.prompt, reserved, "prompt"
+            )
 
-        tokens = min(max(request.max_tokens or 0, 1), session.context) * len(prepared)
+        tokens = min(max(request.max_tokens or 0, 1), framing.max_length) * len(prepared)
         if request.echo or request.prompt_logprobs is not None:
             tokens += sum(len(prompt.ids) for prompt in prepared)
         limits.check_reply(bounds, tokens * request.samples, _top(request))
@@ -72,25 +73,25 @@ class Completion:
         if request.max_tokens != 0 and not (request.scores_prompt and one_plain_token):
             scored = request.logprobs is not None or request.samples > request.n
             top = max(request.logprobs or 0, 1) if scored else 0
-            generator = Generator(session, request, fields, top, fim)
-        return cls(session, request, prepared, await envelope.head(session), generator)
+            generator = Generator(exchange.upstream, binding, request, fields, top, bool(infill))
+        return cls(binding, request, prepared, await envelope.head(binding), generator)
 
     async def score(self) -> list[tuple[ScoredPrompt, list[Sample]]]:
-        """The scorer's half: each prompt, with its samples unless llama-server makes them."""
-        request, vocabulary = self.request, self.session.vocabulary
+        """The scorer's part: each prompt, with its samples unless llama-server makes them."""
+        request, vocabulary = self.request, self.binding.vocabulary
         nothing = [Sample(finish_reason="length")] * request.samples
         if not request.scores_prompt:
             return [(ScoredPrompt(vocabulary, prompt, None), nothing) for prompt in self.prompts]
         spans = [prompt.span()._replace(draws=self._draws()) for prompt in self.prompts]
-        results = await self.session.score(spans, _top(request))
+        results = await self.binding.score(spans, _top(request))
         self.scorer_cached = sum(result.cached_tokens for result in results)
-        halves = []
+        scored = []
         for prompt, result in zip(self.prompts, results, strict=True):
             drawn = [samples.from_scorer(vocabulary, entry) for entry in result.drawn.entries()]
             for sample in drawn if self.has_content else ():
                 samples.with_contents(vocabulary, sample)
-            halves.append((ScoredPrompt(vocabulary, prompt, result.scores), drawn or nothing))
-        return halves
+            scored.append((ScoredPrompt(vocabulary, prompt, result.scores), drawn or nothing))
+        return scored
 
     def _draws(self) -> Draws | None:
         request = self.request
@@ -100,12 +101,16 @@ class Completion:
         return Draws(1.0 if request.temperature is None else request.temperature, tuple(uniforms))
 
     @property
+    def key(self) -> Key:
+        return logprobs.keys(self.binding.vocabulary, self.request.return_tokens_as_token_ids)
+
+    @property
     def has_content(self) -> bool:
         return self.request.logprobs is not None and not self.request.echo
 
     def arrays(self, sample: Sample, shift: int) -> Columns:
         top, offsets = self.request.logprobs or 0, [shift + offset for offset in sample.offsets]
-        columns = logprobs.arrays(sample.entries, offsets, self.session.key, top)
+        columns = logprobs.arrays(sample.entries, offsets, self.key, top)
         if self.has_content:
             columns["content"] = [
                 content | {"top_logprobs": content["top_logprobs"][:top]}

@@ -1,4 +1,4 @@
-"""A completion in one reply: both halves at once, then merged."""
+"""A completion in one reply: scored and generated at once, then merged."""
 
 from itertools import chain
 from typing import Any
@@ -6,26 +6,27 @@ from typing import Any
 import orjson
 from aiohttp import web
 
-from proxy.errors import json_response
 from proxy.generation.sample import Sample
+from proxy.http.errors import json_response
 from proxy.replies import logprobs
 from proxy.replies.logprobs import ScoredPrompt
+from proxy.replies.pacing import yield_to_loop
 from proxy.routes.completions.completion import Completion
-from proxy.tasks import both, breathe, together
+from scorer.tasks import both, together
 
 
 async def answer(completion: Completion) -> web.Response:
     request = completion.request
-    halves, generated = await both(completion.score(), _generate(completion))
-    by_prompt = generated or [drawn for _, drawn in halves]
+    scored, generated = await both(completion.score(), _generate(completion))
+    by_prompt = generated or [drawn for _, drawn in scored]
     choices: list[orjson.Fragment] = []
-    for (prompt, _), group in zip(halves, by_prompt, strict=True):
+    for (prompt, _), group in zip(scored, by_prompt, strict=True):
         if request.samples > request.n:
             group = sorted(group, key=lambda sample: -sample.mean_logprob)[: request.n]
         for sample in group:
             choice = await _choice(completion, prompt, sample)
             choices.append(orjson.Fragment(orjson.dumps({"index": len(choices)} | choice)))
-            await breathe()
+            await yield_to_loop()
     reply = completion.head | {"choices": choices, "usage": completion.usage(by_prompt)}
     if timings := by_prompt[0][0].timings:
         reply["timings"] = timings
@@ -51,7 +52,7 @@ async def _choice(completion: Completion, prompt: ScoredPrompt, sample: Sample) 
         "finish_reason": sample.finish_reason,
     }
     if request.logprobs is not None:
-        before = prompt.arrays(completion.session.key, request.logprobs) if request.echo else ()
+        before = prompt.arrays(completion.key, request.logprobs) if request.echo else ()
         after = completion.arrays(sample, len(echoed))
         choice["logprobs"] = await logprobs.joined(chain(before, [after]))
     if request.prompt_logprobs is not None:

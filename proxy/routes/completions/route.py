@@ -4,12 +4,12 @@ import contextlib
 
 from aiohttp import web
 
-from proxy.bodies import Json
-from proxy.errors import ApiError
-from proxy.exchange import Exchange
+from proxy.http.bodies import Json
+from proxy.http.errors import FAILURES
+from proxy.http.schemas import CompletionRequest, ModelRequest
 from proxy.routes.completions import plain, streamed
 from proxy.routes.completions.completion import Completion
-from proxy.schemas import CompletionRequest, ModelRequest
+from proxy.routes.exchange import Exchange
 
 
 async def completions(exchange: Exchange) -> web.StreamResponse:
@@ -44,16 +44,16 @@ async def _missing_bos(exchange: Exchange, fields: Json) -> Json:
         return isinstance(prompt, list) and bool(prompt) and type(prompt[0]) is int
 
     prompt = fields.get("prompt")
-    if not isinstance(prompt, list) or exchange.service.upstream is None:
+    if not isinstance(prompt, list) or exchange.state.upstream is None:
         return {}
     single = int in map(type, prompt)
     prompts = [prompt] if single else prompt
     bos = None
     if any(map(starts_with_id, prompts)):
         # This request does not need the scorer, so none of its troubles may stop it.
-        with contextlib.suppress(ApiError):
-            bos = (await exchange.open(await exchange.parse(ModelRequest))).bos
+        with contextlib.suppress(*FAILURES):
+            bos = (await exchange.bind(await exchange.parse(ModelRequest))).framing.bos
     if bos is None:
         return {}
-    mended = [[bos, *p] if starts_with_id(p) and p[0] != bos else p for p in prompts]
-    return {} if mended == prompts else {"prompt": mended[0] if single else mended}
+    with_bos = [[bos, *p] if starts_with_id(p) and p[0] != bos else p for p in prompts]
+    return {} if with_bos == prompts else {"prompt": with_bos[0] if single else with_bos}

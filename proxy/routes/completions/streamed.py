@@ -6,14 +6,15 @@ from collections.abc import AsyncIterator
 import orjson
 from aiohttp import web
 
-from proxy.bodies import Json
-from proxy.errors import ApiError
-from proxy.exchange import Exchange
 from proxy.generation.sample import Sample
+from proxy.http.bodies import Json
+from proxy.http.errors import FAILURES, as_api_error
 from proxy.replies.events import EventStream
 from proxy.replies.logprobs import Columns, ScoredPrompt
+from proxy.replies.pacing import yield_to_loop
 from proxy.routes.completions.completion import Completion
-from proxy.tasks import both, breathe, together
+from proxy.routes.exchange import Exchange
+from scorer.tasks import both, together
 
 # Clients built on aiohttp fail on a line of 64 KiB.
 _LONGEST_EVENT = 60_000
@@ -24,8 +25,8 @@ async def answer(exchange: Exchange, completion: Completion) -> web.StreamRespon
     events = EventStream(exchange.request)
     try:
         await _Streamer(completion, events).run()
-    except ApiError as error:
-        await events.fail(error)
+    except FAILURES as error:
+        await events.fail(as_api_error(error, exchange.state.upstream is not None))
     return events.response
 
 
@@ -34,7 +35,7 @@ class _Streamer:
         self._completion = completion
         self._request = completion.request
         self._events = events
-        self._halves: list[tuple[ScoredPrompt, list[Sample]]] = []
+        self._prompts: list[tuple[ScoredPrompt, list[Sample]]] = []
         self._scored = asyncio.Event()
 
     async def run(self) -> None:
@@ -47,7 +48,7 @@ class _Streamer:
         await self._events.send(b"[DONE]")
 
     async def _score(self) -> None:
-        self._halves = await self._completion.score()
+        self._prompts = await self._completion.score()
         self._scored.set()
 
     async def _choice(self, index: int) -> Sample:
@@ -57,7 +58,7 @@ class _Streamer:
         parts: asyncio.Queue[Sample] = asyncio.Queue()
         if generator is None:
             await self._scored.wait()
-            parts.put_nowait(self._halves[place][1][number])
+            parts.put_nowait(self._prompts[place][1][number])
             return await self._send_choice(index, parts)
 
         async def receive(stream: AsyncIterator[Sample]) -> None:
@@ -71,7 +72,7 @@ class _Streamer:
     async def _send_choice(self, index: int, parts: asyncio.Queue[Sample]) -> Sample:
         request = self._request
         await self._scored.wait()
-        prompt = self._halves[index // request.n][0]
+        prompt = self._prompts[index // request.n][0]
         if request.return_token_ids:
             ids = prompt.prompt.sent
             for start in range(0, len(ids), _IDS_PER_EVENT):
@@ -113,10 +114,10 @@ class _Streamer:
             await send(first + half, {name: values[half:] for name, values in columns.items()})
 
         sent = 0
-        for columns in prompt.arrays(self._completion.session.key, top):
+        for columns in prompt.arrays(self._completion.key, top):
             await send(sent, columns)
             sent += len(columns["tokens"])
-            await breathe()
+            await yield_to_loop()
 
     def _event(self, index: int, choice: Json, closing: Json | None = None) -> bytes:
         blank = {"index": index, "text": "", "logprobs": None, "finish_reason": None}

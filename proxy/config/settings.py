@@ -1,0 +1,118 @@
+"""Every setting with its default. `config.yaml` explains them."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    ByteSize,
+    Field,
+    NonNegativeInt,
+    PlainValidator,
+    PositiveInt,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
+
+from proxy.config.addresses import Address, parse_address
+from scorer.options import ScorerSettings, Section, Size
+
+AnyAddress = Annotated[Address, PlainValidator(lambda value: parse_address(str(value)))]
+UserPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)).absolute())]
+
+
+class PooledScorerSettings(ScorerSettings):
+    max_loaded: PositiveInt = 1
+
+
+class FimTokenSettings(Section):
+    """Each is a token's id or its text."""
+
+    pre: str | None = None
+    suf: str | None = None
+    mid: str | None = None
+    pad: str | None = None
+    rep: str | None = None
+    sep: str | None = None
+
+
+class FimSettings(Section):
+    enabled: bool = True
+    fallback: Literal["error", "drop_suffix"] = "error"
+    order: Literal["prefix_first", "suffix_first"] | None = None
+    tokens: FimTokenSettings = FimTokenSettings()
+
+
+class Limits(Section):
+    body_size: Size = Field(ByteSize(100 * 2**20), gt=0)
+    json_depth: int = Field(128, ge=4, le=250)
+    prompts: PositiveInt = 16384
+    samples: PositiveInt = 128
+    logprobs: NonNegativeInt = 256
+    reply_entries: PositiveInt = 20_000_000
+    queued_tokens: PositiveInt = 16_000_000
+
+
+class Settings(Section):
+    upstream: AnyAddress | None = None
+    listen: AnyAddress = parse_address("127.0.0.1:8081")
+    model: UserPath | None = None
+    upstream_api_key: SecretStr | None = None
+    upstream_api_key_file: UserPath | None = None
+    api_key: SecretStr | None = None
+    api_key_file: UserPath | None = None
+    add_bos: bool | None = None
+    verify_model: bool = True
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    scorer: PooledScorerSettings = PooledScorerSettings()
+    fim: FimSettings = FimSettings()
+    limits: Limits = Limits()
+
+    @field_validator("listen")
+    @classmethod
+    def _plain_address(cls, address: Address) -> Address:
+        if address.url.scheme != "http" or address.url.path != "/":
+            raise ValueError("expected :PORT, HOST:PORT or the path of a unix socket")
+        return address
+
+    @field_validator("upstream_api_key_file", "api_key_file")
+    @classmethod
+    def _holds_a_key(cls, path: Path | None) -> Path | None:
+        if path:
+            _read_key(path)
+        return path
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.upstream and (self.api_key or self.api_key_file):
+            raise ValueError(
+                "api_key is for running without an upstream; with one, clients need "
+                "llama-server's own key (--api-key), and scoreproxy takes it as upstream_api_key"
+            )
+        if self.upstream == self.listen:
+            raise ValueError("upstream and listen are the same address")
+        return self
+
+    def key_for_upstream(self) -> str | None:
+        return _key(self.upstream_api_key, self.upstream_api_key_file)
+
+    def key_for_clients(self) -> str | None:
+        return _key(self.api_key, self.api_key_file)
+
+
+def _key(value: SecretStr | None, file: Path | None) -> str | None:
+    return value.get_secret_value().strip() if value else _read_key(file) if file else None
+
+
+def _read_key(path: Path) -> str:
+    """The first key in a file of the kind that llama-server's --api-key-file reads."""
+    try:
+        lines = [line.strip() for line in path.read_text(encoding="utf-8-sig").splitlines()]
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"cannot read {path}: {getattr(error, 'strerror', 'not text')}") from None
+    for line in lines:
+        if line and not line.startswith("#"):
+            return line
+    raise ValueError(f"{path} holds no key")

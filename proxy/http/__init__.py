@@ -1,0 +1,1 @@
+"""What clients send, the limits on it, and the errors that they get."""

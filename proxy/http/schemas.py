@@ -1,0 +1,193 @@
+"""The request fields that the proxy reads. The others go to llama-server as they came."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PlainValidator, field_validator, model_validator
+
+from scorer.text.fim import ExtraFile
+from scorer.text.prompts import Source
+
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+Budget = Annotated[int, Field(ge=-1, lt=2**31)]
+_PROMPT_FORMS = "expected a string, a list of token ids, or a list of those"
+
+
+def _is_ids(value: object) -> bool:
+    return isinstance(value, list) and set(map(type, value)) <= {int}
+
+
+def _source(value: Any) -> Source:
+    if isinstance(value, str) or _is_ids(value):
+        source: Source = value
+        return source
+    raise ValueError("expected a string or a list of token ids")
+
+
+def _one_prompt(value: Any) -> list[Source]:
+    if isinstance(value, dict) and value.keys() == {"prompt_string"}:
+        value = value["prompt_string"]
+    if isinstance(value, str) or _is_ids(value):
+        return [value]
+    if isinstance(value, list) and set(map(type, value)) <= {int, str}:
+        return [part if isinstance(part, str) else [part] for part in value]
+    if isinstance(value, dict) and "multimodal_data" in value:
+        raise ValueError("images and audio cannot be scored")
+    raise ValueError(_PROMPT_FORMS)
+
+
+def split_prompts(value: Any) -> list[list[Source]]:
+    """Each prompt as its parts. As in llama-server, a list that holds an id is one prompt."""
+    several = isinstance(value, list) and value and int not in map(type, value)
+    return [_one_prompt(prompt) for prompt in (value if several else [value])]
+
+
+class Fields(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+
+class LoraScale(Fields):
+    id: int
+    scale: float = Field(0, gt=-1e6, lt=1e6)
+
+
+class InputExtra(Fields):
+    text: str
+    filename: str = "tmp"
+
+
+class WithFiles(Fields):
+    suffix: str | None = None
+    input_extra: list[InputExtra] = []
+
+    @property
+    def files(self) -> list[ExtraFile]:
+        return [ExtraFile(extra.filename, extra.text) for extra in self.input_extra]
+
+
+class ModelRequest(Fields):
+    model: str | None = None
+    add_special_tokens: bool = True
+
+
+class TokenizeRequest(ModelRequest):
+    prompt: str
+
+
+class DetokenizeRequest(ModelRequest):
+    tokens: list[int]
+
+
+class ScoringRequest(ModelRequest):
+    cache_prompt: bool = True
+    lora: list[LoraScale] = []
+    truncate_prompt_tokens: Budget | None = None
+    return_tokens_as_token_ids: bool = False
+
+    @field_validator("truncate_prompt_tokens")
+    @classmethod
+    def _keeps_something(cls, value: int | None) -> int | None:
+        if value == 0:
+            raise ValueError("must be at least 1, or -1 for the whole context")
+        return value
+
+
+class ScoreItem(WithFiles):
+    model_config = ConfigDict(extra="forbid")
+
+    context: Annotated[Source, PlainValidator(_source)]
+    continuations: list[Annotated[Source, PlainValidator(_source)]]
+
+
+class ScoreRequest(ScoringRequest):
+    model_config = ConfigDict(extra="forbid")
+
+    items: list[ScoreItem]
+    logprobs: Count | None = None
+
+
+class StreamOptions(Fields):
+    include_usage: bool | None = None
+
+
+class GeneratingRequest(ScoringRequest):
+    n_predict: Budget | None = None
+    max_completion_tokens: Budget | None = None
+    max_tokens: Budget | None = None
+    n: Annotated[int, Field(ge=1)] = 1
+    n_cmpl: Annotated[int, Field(ge=1)] | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    temperature: Annotated[float, Field(ge=0)] | None = None
+    stop: list[str] = []
+    stream: bool = False
+    prompt_logprobs: Count | None = None
+    return_token_ids: bool = False
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _listed(cls, value: object) -> object:
+        return [value] if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _resolve_aliases(self) -> Self:
+        budgets = (self.n_predict, self.max_completion_tokens, self.max_tokens)
+        self.max_tokens = next((budget for budget in budgets if budget is not None), None)
+        self.n = self.n_cmpl or self.n
+        if self.stream and self.prompt_logprobs is not None:
+            raise ValueError("prompt_logprobs cannot be streamed; use echo with logprobs")
+        return self
+
+    def seed_of(self, sample: int) -> int | None:
+        """Each sample gets the next seed, as in llama-server. -1 means none."""
+        return None if self.seed in (None, -1, 2**32 - 1) else (self.seed + sample) % 2**32
+
+
+class CompletionRequest(GeneratingRequest, WithFiles):
+    prompt: Annotated[list[list[Source]], PlainValidator(split_prompts)]
+    echo: bool = False
+    logprobs: Count | None = None
+    n_probs: Count | None = None
+    best_of: Annotated[int, Field(ge=1)] | None = None
+    stream_options: StreamOptions = StreamOptions()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lenient_logprobs(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(fields.get("logprobs"), bool) and not fields.get("echo"):
+            return fields | {"logprobs": 1 if fields["logprobs"] else None}  # as llama-server does
+        return fields
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        self.logprobs = self.n_probs or self.logprobs
+        if self.max_tokens is None and (self.echo or self.prompt_logprobs is not None):
+            self.max_tokens = 16
+        if self.samples < self.n:
+            raise ValueError("best_of must be at least n")
+        if self.samples > self.n and self.stream:
+            raise ValueError("best_of above n cannot be streamed")
+        if self.suffix is not None and (self.echo or self.prompt_logprobs is not None):
+            raise ValueError(
+                "echo and prompt_logprobs cannot be combined with suffix; to score a middle, "
+                "send an item with a suffix to /scoreproxy/score"
+            )
+        return self
+
+    @property
+    def samples(self) -> int:
+        return self.best_of or self.n
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.prompt_logprobs is not None or (self.echo and self.logprobs is not None)
+
+
+class ChatRequest(GeneratingRequest):
+    messages: list[dict[str, Any]]
+    logprobs: bool = False
+    top_logprobs: Count = 20  # llama-server's default
+
+    @property
+    def has_media(self) -> bool:
+        lists = (m["content"] for m in self.messages if isinstance(m.get("content"), list))
+        parts = (part for content in lists for part in content if isinstance(part, dict))
+        return any(part.get("type", "text") != "text" for part in parts)

@@ -1,0 +1,62 @@
+"""One request, bound to the model that llama-server served when it arrived."""
+
+from dataclasses import dataclass
+
+from proxy.http.schemas import ModelRequest, ScoringRequest
+from proxy.models.adapters import Active
+from proxy.models.queue import ScoringQueue
+from proxy.models.served import ServedModel
+from proxy.upstream.client import Caller
+from scorer.tasks import Once
+from scorer.text.vocabulary import Vocabulary
+from scorer.work import Scored, Span, Work
+
+
+@dataclass
+class Binding:
+    served: ServedModel
+    vocabulary: Vocabulary
+    queue: ScoringQueue
+    caller: Caller
+    request: ModelRequest
+    asleep: bool
+
+    def __post_init__(self) -> None:
+        self.model = self.served.model
+        self.tokens_scored = self.tokens_cached = 0
+        scoring = self.request if isinstance(self.request, ScoringRequest) else ScoringRequest()
+        self._scoring = scoring
+        self._adapters: Once[Active] = Once()
+        framing = self.model.framing(self.vocabulary)
+        self.framing = framing._replace(
+            bos=framing.bos if self.request.add_special_tokens else None,
+            truncate=scoring.truncate_prompt_tokens,
+        )
+
+    async def adapters(self) -> Active:
+        requested = {entry.id: entry.scale for entry in self._scoring.lora}
+        return await self._adapters.get(
+            lambda: self.served.adapters.active(self.caller, requested, self.asleep)
+        )
+
+    async def identity(self) -> dict[str, str]:
+        """The fields that say which model a reply comes from."""
+        adapters = (await self.adapters()).values()
+        return {
+            "model": self.caller.model or self.served.props.name,
+            "system_fingerprint": await self.model.fingerprint(self.vocabulary, adapters),
+        }
+
+    async def score(self, spans: list[Span], top: int) -> list[Scored]:
+        tokens, metrics = sum(len(span.tokens) for span in spans), self.model.metrics
+        with self.queue.place_for(tokens):
+            active = await self.adapters()
+            await self.served.verify(self.caller, active)
+            metrics.tokens_requested.inc(tokens)
+            work = Work(spans, top, self._scoring.cache_prompt, tuple(active.values()))
+            results = await self.model.score(work)
+        cached = sum(result.cached_tokens for result in results)
+        metrics.tokens_cached.inc(cached)
+        self.tokens_scored += tokens
+        self.tokens_cached += cached
+        return results

@@ -1,0 +1,134 @@
+"""One request on its way through the proxy: its body, its admission, and its way upstream."""
+
+from dataclasses import replace
+from urllib.parse import quote, unquote
+
+from aiohttp import web
+from multidict import CIMultiDict
+
+from proxy.http import bodies
+from proxy.http.bodies import Body, Schema
+from proxy.http.errors import ApiError
+from proxy.http.schemas import ModelRequest, WithFiles
+from proxy.models.binding import Binding
+from proxy.routes.state import ProxyState
+from proxy.upstream import passthrough
+from proxy.upstream.client import Caller, Upstream
+from proxy.upstream.props import Props
+from scorer.text.fim import Infill
+
+_MODEL_PREFIX = "/scoreproxy/models/"
+_FIM_HEADER = "X-Scoreproxy-Fim"
+
+
+class Exchange:
+    def __init__(self, request: web.Request, state: ProxyState) -> None:
+        self.request = request
+        self.state = state
+        self.reply_headers: CIMultiDict[str] = CIMultiDict()  # for a reply of our own
+        self.binding: Binding | None = None
+        self.pinned_model: str | None = None
+        self._raw_path = request.rel_url.raw_path
+        if self._raw_path.startswith(_MODEL_PREFIX):
+            name, _, rest = self._raw_path.removeprefix(_MODEL_PREFIX).partition("/")
+            self.pinned_model, self._raw_path = unquote(name), "/" + rest
+        self.path = unquote(self._raw_path)
+        self._body: Body | None = None
+        self._props: Props | None = None
+
+    def redirect(self, path: str, model: str) -> None:
+        """Treats this as a request to another path, about this model."""
+        self.path = self._raw_path = path
+        self.pinned_model = self.pinned_model or model
+
+    @property
+    def caller(self) -> Caller:
+        return Caller.client(self.request.headers)
+
+    @property
+    def upstream(self) -> Upstream:
+        if self.state.upstream is None:
+            raise ApiError(
+                501,
+                "this request needs llama-server, and scoreproxy runs without an upstream; alone "
+                "it scores prompts, with max_tokens 0, or 1 and no sampling field but temperature",
+            )
+        return self.state.upstream
+
+    async def body(self) -> Body:
+        if self._body is None:
+            raw = await bodies.read(self.request, self.state.settings.limits.body_size)
+            self._body = bodies.parse(raw)
+        return self._body
+
+    async def admit(self) -> Props:
+        """Raises llama-server's own refusal if it would refuse this client."""
+        if self._props is None:
+            props, cors = await self.state.guard.admit(self.caller)
+            self.reply_headers.update(cors)
+            self._props = props or await self.state.catalog.props(self.caller)
+        return self._props
+
+    async def parse(self, schema: type[Schema]) -> Schema:
+        await self.admit()
+        return bodies.validate(schema, await self.body(), self.state.settings.limits.json_depth)
+
+    async def model_caller(self, request: ModelRequest) -> Caller:
+        """The caller for requests about the model, which on a router must be named."""
+        if not (await self.admit()).is_router:
+            return self.caller
+        query = self.request.query
+        name = self.pinned_model or request.model or query.get("model")
+        if not name:
+            raise ApiError(
+                400,
+                "llama-server is a router, and this request names no model: set `model`, or "
+                f"use the base URL {_MODEL_PREFIX}NAME/",
+                "model",
+            )
+        autoload = {"autoload": query["autoload"]} if "autoload" in query else {}
+        return replace(self.caller, model=name, query=autoload)
+
+    async def bind(self, request: ModelRequest) -> Binding:
+        """Binds this request to the model that llama-server serves at this moment."""
+        caller, catalog = await self.model_caller(request), self.state.catalog
+        props = await (catalog.props(caller) if caller.model else self.admit())
+        served = await catalog.find(caller.model, props)
+        vocabulary, queue = await served.vocabulary(caller), self.state.queue
+        self.binding = Binding(served, vocabulary, queue, caller, request, props.sleeping)
+        return self.binding
+
+    async def infill(self, binding: Binding, request: WithFiles) -> Infill | None:
+        """What surrounds the middle; None where the prefix is to be completed alone."""
+        support, vocabulary = binding.served.infill, binding.vocabulary
+        if request.suffix is None:
+            return None
+        if support.applies(vocabulary, request.suffix):
+            layout = await support.layout(binding.caller, vocabulary)
+            return Infill(layout, request.suffix, request.files)
+        if request.suffix:
+            self.reply_headers[_FIM_HEADER] = "suffix-dropped"
+        return None
+
+    async def relay(self, changes: bodies.Json | None = None) -> web.StreamResponse:
+        """Passes the request on, with these fields of its body changed."""
+        upstream, request = self.state.upstream, self.request
+        if upstream is None:
+            await self.admit()
+            raise ApiError(
+                501,
+                "scoreproxy runs without an upstream, so it only scores and tokenizes; start it "
+                "with --upstream for generation and llama-server's other routes",
+            )
+        changes, query = changes or {}, request.rel_url.raw_query_string
+        if self.pinned_model:  # a router reads a POST's model from the body, others' from the query
+            if request.method == "POST" and request.content_type != "multipart/form-data":
+                changes = changes | {"model": self.pinned_model}
+            else:
+                query = "&".join(filter(None, [f"model={quote(self.pinned_model, '')}", query]))
+        body = await self.body() if changes else self._body
+        data = body.raw if body else None
+        if body and changes and not body.flaw:
+            data = bodies.dump(body.fields | changes)
+        target = f"{self._raw_path}?{query}"
+        return await passthrough.relay(upstream, request, target, data)

@@ -1,0 +1,1 @@
+"""The proxy as a process: its application, its start and its end."""

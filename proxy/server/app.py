@@ -1,0 +1,115 @@
+"""Routes each request to a handler of ours, or else to llama-server."""
+
+import asyncio
+import logging
+import re
+import time
+from collections.abc import Awaitable, Callable
+
+from aiohttp import web
+
+from proxy.http.errors import FAILURES, ApiError, UpstreamError, as_api_error
+from proxy.routes import monitoring, page, score, tokenizer
+from proxy.routes.chat import chat
+from proxy.routes.completions import completions
+from proxy.routes.exchange import Exchange
+from proxy.routes.state import ProxyState
+from proxy.upstream.passthrough import Relayed
+
+log = logging.getLogger(__name__)
+
+Handler = Callable[[Exchange], Awaitable[web.StreamResponse]]
+_ROUTES: dict[tuple[str, str], Handler] = {
+    ("POST", "/v1/completions"): completions,
+    ("POST", "/v1/chat/completions"): chat,
+    ("POST", "/chat/completions"): chat,
+    ("GET", "/tokenizer_info"): tokenizer.tokenizer_info,
+    ("POST", "/tokenize"): tokenizer.tokenize,
+    ("POST", "/detokenize"): tokenizer.detokenize,
+    ("GET", "/health"): monitoring.health,
+    ("GET", "/v1/health"): monitoring.health,
+    ("POST", "/scoreproxy/score"): score.score,
+    ("GET", "/scoreproxy/status"): monitoring.status,
+    ("GET", "/scoreproxy/metrics"): monitoring.metrics,
+    ("GET", "/scoreproxy/"): page.page,
+    ("GET", "/scoreproxy"): page.to_page,
+}
+_ENGINE_ROUTE = re.compile(r"/v1/engines/(.+)/completions")
+_EXCHANGE = web.RequestKey("exchange", Exchange)
+_CLIENT_LEFT = 499
+
+
+class Application:
+    def __init__(self, state: ProxyState) -> None:
+        self.in_flight: set[asyncio.Task[object]] = set()
+        self._state = state
+        self.app = web.Application()
+        self.app.router.add_route("*", r"/{path:[\s\S]*}", self._handle)
+        self.app.on_response_prepare.append(self._finish_headers)
+
+    async def _handle(self, request: web.Request) -> web.StreamResponse:
+        exchange = request[_EXCHANGE] = Exchange(request, self._state)
+        route, handler = _find_route(exchange)
+        task, started, status = asyncio.current_task(), time.monotonic(), _CLIENT_LEFT
+        assert task
+        self.in_flight.add(task)  # the task also writes the reply, so it is dropped when done
+        task.add_done_callback(self.in_flight.discard)
+        try:
+            response = await _answer(handler, exchange)
+            status = response.status
+            return response
+        finally:
+            self._record(exchange, route, status, time.monotonic() - started)
+
+    def _record(self, exchange: Exchange, route: str, status: int, seconds: float) -> None:
+        metrics, binding = self._state.metrics, exchange.binding
+        metrics.requests.labels(route, status).inc()
+        metrics.latency.labels(route).observe(seconds)
+        if binding and binding.tokens_scored:
+            log.info(
+                "route=%s status=%d tokens=%d cached=%d seconds=%.3f",
+                *(route, status, binding.tokens_scored, binding.tokens_cached, seconds),
+            )
+
+    @staticmethod
+    async def _finish_headers(request: web.Request, response: web.StreamResponse) -> None:
+        if isinstance(response, Relayed):
+            response.drop_added_headers()
+        elif exchange := request.get(_EXCHANGE):
+            response.headers.update(exchange.reply_headers)
+
+
+def _find_route(exchange: Exchange) -> tuple[str, Handler]:
+    """The handler, and its name in logs and metrics, which is never a client's text."""
+    method = "GET" if exchange.request.method == "HEAD" else exchange.request.method
+    if engine := _ENGINE_ROUTE.fullmatch(exchange.path):
+        exchange.redirect("/v1/completions", model=engine[1])
+    if handler := _ROUTES.get((method, exchange.path)):
+        return exchange.path, handler
+    if exchange.path.startswith("/scoreproxy/") and method != "OPTIONS":
+        return "unknown", _unknown
+    return "passthrough", Exchange.relay
+
+
+async def _unknown(exchange: Exchange) -> web.StreamResponse:
+    await exchange.admit()
+    own = ", ".join(" ".join(route) for route in _ROUTES if route[1].startswith("/scoreproxy/"))
+    known = any(path == exchange.path for _, path in _ROUTES)
+    raise ApiError(405 if known else 404, f"no such route; scoreproxy's own are {own}")
+
+
+async def _answer(handler: Handler, exchange: Exchange) -> web.StreamResponse:
+    try:
+        return await handler(exchange)
+    except FAILURES as failure:
+        error = as_api_error(failure, exchange.state.upstream is not None)
+        if error.status == 500 and not isinstance(error, UpstreamError):
+            log.error("%s", error)
+        return error.response()
+    except ConnectionError:
+        return web.Response(status=_CLIENT_LEFT)
+    except Exception:
+        log.exception("a request failed unexpectedly")
+        if exchange.request.writer.output_size and exchange.request.transport:
+            exchange.request.transport.close()  # a reply has begun, and must not look whole
+        return ApiError(500, "scoreproxy failed unexpectedly; its log has the details").response()

@@ -1,0 +1,101 @@
+"""The process's life: listen, serve until told to stop, drain, and leave nothing behind."""
+
+import asyncio
+import contextlib
+import logging
+import resource
+import signal
+
+from aiohttp import web
+
+from proxy.config.addresses import Address
+from proxy.config.settings import Settings
+from proxy.config.sources import ConfigError
+from proxy.routes.state import ProxyState
+from proxy.server import systemd
+from proxy.server.app import Application
+from proxy.server.startup import start_up
+from proxy.upstream.client import MAX_HEADER_LINE
+from proxy.upstream.launcher import Launcher
+
+log = logging.getLogger(__name__)
+
+_DRAIN_SECONDS = 6.0  # leaves time to stop the children within ten
+_BACKLOG = 1024
+_OPEN_FILES = 10240  # each relayed request holds two sockets; macOS allows 256 by default
+
+
+async def serve(settings: Settings, launcher: Launcher | None) -> int:
+    """Returns the exit status."""
+    _raise_open_file_limit()
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+
+    async with contextlib.AsyncExitStack() as stack:
+        if launcher:
+            await launcher.start()
+            stack.push_async_callback(launcher.stop)
+        state = ProxyState(settings)
+        stack.push_async_callback(state.close)
+        application = Application(state)
+        runner = web.AppRunner(
+            application.app,
+            access_log=None,
+            auto_decompress=False,
+            handler_cancellation=True,  # a hang-up cancels the handler, and so its work
+            max_line_size=MAX_HEADER_LINE,
+            max_field_size=MAX_HEADER_LINE,
+            shutdown_timeout=0.5,
+        )
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        site, address = await _listen(runner, settings.listen)
+        log.info("listening on %s", address)
+        systemd.notify("READY=1")
+        stack.callback(asyncio.create_task(start_up(state, address)).cancel)
+
+        status = await _until_stopped(stop, launcher)
+        systemd.notify("STOPPING=1")
+        await site.stop()
+        if application.in_flight:
+            await asyncio.wait(application.in_flight, timeout=_DRAIN_SECONDS)
+    return status
+
+
+async def _listen(runner: web.AppRunner, address: Address) -> tuple[web.BaseSite, Address]:
+    site = (
+        web.UnixSite(runner, address.socket, backlog=_BACKLOG)
+        if address.socket
+        else web.TCPSite(runner, address.url.host, address.url.port, backlog=_BACKLOG)
+    )
+    try:
+        await site.start()
+    except OSError as error:
+        raise ConfigError(f"cannot listen on {address}: {error.strerror}; see --listen") from None
+    return site, address if address.socket else Address(
+        address.url.with_port(runner.addresses[0][1])
+    )
+
+
+async def _until_stopped(stop: asyncio.Event, launcher: Launcher | None) -> int:
+    if launcher is None:
+        await stop.wait()
+        return 0
+    stopping, exiting = (
+        asyncio.create_task(stop.wait()),
+        asyncio.create_task(launcher.exit_status()),
+    )
+    await asyncio.wait([stopping, exiting], return_when=asyncio.FIRST_COMPLETED)
+    if stop.is_set():
+        return 0
+    log.error("llama-server exited with status %d", exiting.result())
+    return exiting.result()
+
+
+def _raise_open_file_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

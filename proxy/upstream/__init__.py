@@ -1,0 +1,1 @@
+"""llama-server: reaching it, starting it, and reading what it says."""

@@ -1,0 +1,148 @@
+"""The connection to llama-server."""
+
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+import orjson
+from multidict import CIMultiDict, MultiMapping
+from yarl import URL
+
+from proxy.config.addresses import Address
+from proxy.http.errors import ApiError, UpstreamError
+
+# llama-server closes a connection after 5 idle seconds. Ours must be given up well before.
+_KEEP_ALIVE = 2.0
+_HOP_BY_HOP = frozenset(
+    {
+        "connection",
+        "expect",
+        "keep-alive",
+        "proxy-authenticate",
+        "proxy-authorization",
+        "proxy-connection",
+        "te",
+        "trailer",
+        "transfer-encoding",
+        "upgrade",
+    }
+)
+# These describe the client's own exchange. A conversation id keeps a stream alive past a hang-up.
+_NOT_FOR_OUR_CALLS = ("content-", "accept", "if-", "range", "x-conversation-id")
+MAX_HEADER_LINE = 2**16
+
+
+def end_to_end(headers: MultiMapping[str]) -> CIMultiDict[str]:
+    named = ",".join(headers.getall("Connection", ())).lower().replace(" ", "").split(",")
+    dropped = _HOP_BY_HOP.union(named)
+    return CIMultiDict(item for item in headers.items() if item[0].lower() not in dropped)
+
+
+@dataclass(frozen=True)
+class Caller:
+    """On whose behalf llama-server is asked, so that its guards judge the real client."""
+
+    headers: CIMultiDict[str] = field(default_factory=CIMultiDict)
+    model: str | None = None  # on a router
+    query: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def client(cls, headers: MultiMapping[str]) -> "Caller":
+        kept = end_to_end(headers).items()
+        return cls(CIMultiDict(i for i in kept if not i[0].lower().startswith(_NOT_FOR_OUR_CALLS)))
+
+    @classmethod
+    def proxy(cls, key: str | None) -> "Caller":
+        return cls(CIMultiDict({"Authorization": f"Bearer {key}"} if key else {}))
+
+
+class Upstream:
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        connector = (
+            aiohttp.UnixConnector(address.socket, limit=0, keepalive_timeout=_KEEP_ALIVE)
+            if address.socket
+            else aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE)
+        )
+        self.client = aiohttp.ClientSession(
+            connector=connector,
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=30),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+            skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
+            max_line_size=MAX_HEADER_LINE,
+            max_field_size=MAX_HEADER_LINE,
+        )
+
+    def url(self, target: str) -> URL:
+        """`target` is a path and query, already encoded."""
+        path, _, query = target.partition("?")
+        base = self.address.url
+        return URL.build(
+            scheme=base.scheme,
+            authority=base.raw_authority,
+            path=base.raw_path.rstrip("/") + path,
+            query_string=query,
+            encoded=True,
+        )
+
+    @contextmanager
+    def failures_as_502(self) -> Iterator[None]:
+        try:
+            yield
+        except (aiohttp.ClientError, TimeoutError) as error:
+            # Only the kind of error: its text can hold the URL, and so a key.
+            raise ApiError(
+                502,
+                f"scoreproxy got no answer from llama-server at {self.address} "
+                f"({type(error).__name__}); check that it runs and that --upstream names it",
+            ) from None
+
+    @asynccontextmanager
+    async def call(
+        self, path: str, caller: Caller, body: dict[str, Any] | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """A GET, or with a body a POST. Leaving early closes the socket, which stops generation."""
+        headers, query, data = caller.headers.copy(), dict(caller.query), None
+        named = {"model": caller.model} if caller.model else {}
+        if body is None:
+            query |= named
+        else:
+            data = orjson.dumps(body | named)
+            headers["Content-Type"] = "application/json"
+        url, method = self.url(path).with_query(query), "POST" if data else "GET"
+        with self.failures_as_502():
+            async with self.client.request(
+                method, url, headers=headers, data=data, allow_redirects=False
+            ) as response:
+                if response.status != 200:
+                    kept = end_to_end(response.headers)
+                    raise UpstreamError(response.status, await response.read(), kept)
+                yield response
+
+    async def json(self, path: str, caller: Caller, body: dict[str, Any] | None = None) -> Any:
+        async with self.call(path, caller, body) as response:
+            return self.parse(await response.read())
+
+    def parse(self, data: bytes) -> Any:
+        try:
+            return orjson.loads(data)
+        except ValueError:
+            raise ApiError(502, f"{self.address} did not answer as llama-server does") from None
+
+    async def events(self, response: aiohttp.ClientResponse) -> AsyncIterator[Any]:
+        """The JSON of each server-sent event. aiohttp's line reader fails on long ones."""
+        buffer = bytearray()
+        async for chunk in response.content.iter_any():
+            buffer += chunk
+            if b"\n" not in chunk:
+                continue
+            *lines, buffer = buffer.split(b"\n")
+            for line in lines:
+                if line.startswith(b"data:"):
+                    event = self.parse(bytes(line[5:]))
+                    if "error" in event:
+                        raise UpstreamError(event["error"].get("code", 500), bytes(line[5:]))
+                    yield event

@@ -1,0 +1,1 @@
+"""Spans in, scores out: the prefix cache, the scheduler and the batches, on any `Backend`."""

@@ -1,0 +1,95 @@
+"""Lays out a fill-in-the-middle prompt, in the order of llama-server's /infill."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from scorer.errors import TooLong
+from scorer.text.prompts import Framing, Prompt, Source, check_sources
+from scorer.text.vocabulary import FimTokens, Tokenizer
+
+
+class Layout(NamedTuple):
+    tokens: FimTokens
+    suffix_first: bool
+
+
+class ExtraFile(NamedTuple):
+    name: str
+    text: str
+
+
+class Infill(NamedTuple):
+    """All that surrounds a middle, but the prefix."""
+
+    layout: Layout
+    suffix: str
+    files: Sequence[ExtraFile] = ()
+
+
+def prepare(
+    tokenizer: Tokenizer,
+    framing: Framing,
+    prefixes: list[list[Source]],
+    infill: Infill,
+    reserved: int,
+    field: str,
+) -> list[Prompt]:
+    """For each prefix, the prompt up to and including MID."""
+    parts = [part for prefix in prefixes for part in prefix]
+    texts = [infill.suffix, *(file.text for file in infill.files)]
+    check_sources(tokenizer.vocabulary, framing, [*parts, *texts], field)
+    repository = _joined(tokenizer, _repository(infill.layout.tokens, infill.files))
+    suffix = _joined(tokenizer, [infill.suffix])
+    room, truncate = framing.max_length - reserved, framing.truncate
+    limit = None if truncate is None else room if truncate < 0 else min(truncate, room)
+    prompts = []
+    for prefix in prefixes:
+        sections = _Sections(repository, _joined(tokenizer, prefix), suffix)
+        ids = _lay_out(sections, infill.layout, framing.bos, limit)
+        if len(ids) > room:
+            raise TooLong.of(len(ids) + reserved, framing.max_length, field)
+        prompts.append(Prompt(ids))
+    return prompts
+
+
+class _Sections(NamedTuple):
+    repository: list[int]
+    prefix: list[int]
+    suffix: list[int]
+
+
+def _repository(tokens: FimTokens, files: Sequence[ExtraFile]) -> list[Source]:
+    # The two placeholder names are /infill's own.
+    parts: list[Source] = [] if tokens.rep is None else [[tokens.rep], "myproject\n"]
+    if tokens.sep is None:
+        return parts + [part for file in files for part in ("\n\n--- snippet ---\n\n", file.text)]
+    for file in files:
+        parts += [[tokens.sep], file.name + "\n", file.text]
+    return [*parts, [tokens.sep], "filename\n"]
+
+
+def _joined(tokenizer: Tokenizer, parts: Sequence[Source]) -> list[int]:
+    """Special tokens are not parsed, so that marker text in code stays text."""
+    encoded = (tokenizer.encode(part, False) if isinstance(part, str) else part for part in parts)
+    return [token for ids in encoded for token in ids]
+
+
+def _last(tokens: list[int], count: int) -> list[int]:
+    return tokens[max(len(tokens) - count, 0) :]
+
+
+def _lay_out(sections: _Sections, layout: Layout, bos: int | None, limit: int | None) -> list[int]:
+    """With a limit, the text nearest the cursor is kept."""
+    tokens = layout.tokens
+    assert tokens.pre is not None and tokens.suf is not None and tokens.mid is not None
+    repository, prefix, suffix = sections
+    start = [] if bos is None else [bos]
+    if limit is not None:
+        room = max(limit - len(start) - 3, 0)
+        # Three parts of prefix to one of suffix; each may use what the other leaves.
+        suffix = suffix[: max(room // 4, room - len(prefix))]
+        prefix = _last(prefix, room - len(suffix))
+        repository = _last(repository, room - len(suffix) - len(prefix))
+    sides = [tokens.pre, *prefix], [tokens.suf, *suffix]
+    first, second = reversed(sides) if layout.suffix_first else sides
+    return [*repository, *start, *first, *second, tokens.mid]

@@ -1,0 +1,107 @@
+"""From a user's text and ids to the tokens that the model sees."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from scorer.errors import InputError, TooLong
+from scorer.text.vocabulary import Tokenizer, Vocabulary
+from scorer.work import Span
+
+Source = str | list[int]
+
+
+class Framing(NamedTuple):
+    """How a sequence starts, and how long it may be."""
+
+    max_length: int
+    bos: int | None  # put in front of a sequence that lacks it
+    truncate: int | None = None  # keep this many tokens; -1 keeps what fits; None cuts nothing
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    added: int = 0  # 1 if `ids` starts with a BOS that the user did not send
+    text: str | None = None  # as sent, if it was one string
+
+    @property
+    def sent(self) -> list[int]:
+        return self.ids[self.added :]
+
+    def span(self, first: int = 1) -> Span:
+        return Span(np.array(self.ids, np.int32), first)
+
+
+def check_ids(vocabulary: Vocabulary, ids: list[int], field: str) -> None:
+    for token in (min(ids), max(ids)) if ids else ():
+        if not 0 <= token < len(vocabulary):
+            reason = f"token id {token} is outside the vocabulary, 0 to {len(vocabulary) - 1}"
+            raise InputError(reason, field)
+
+
+def check_sources(
+    vocabulary: Vocabulary, framing: Framing, sources: Sequence[Source], field: str
+) -> None:
+    """Checks ids, and refuses without tokenizing a text that cannot fit."""
+    for source in sources:
+        if not isinstance(source, str):
+            check_ids(vocabulary, source, field)
+        elif framing.truncate is None:
+            fewest = len(source) // vocabulary.longest_piece
+            if fewest > framing.max_length:
+                raise TooLong.of(f"at least {fewest}", framing.max_length, field)
+
+
+def fit(framing: Framing, ids: list[int], reserved: int, field: str) -> Prompt:
+    """Adds BOS, and leaves room for `reserved` more tokens. Cuts from the left only if asked to."""
+    bos = [] if framing.bos is None else [framing.bos]
+    room = framing.max_length - reserved
+    if (truncate := framing.truncate) is not None:
+        starts_right = ids[:1] == bos and len(ids) <= room
+        keep = room if starts_right else room - len(bos)
+        ids = ids[-max(keep if truncate < 0 else min(truncate, keep), 1) :]
+    added = [] if ids[:1] == bos else bos
+    if len(added) + len(ids) > room:
+        raise TooLong.of(len(added) + len(ids) + reserved, framing.max_length, field)
+    return Prompt(added + ids, len(added))
+
+
+def prepare(
+    tokenizer: Tokenizer, framing: Framing, prompts: list[list[Source]], reserved: int, field: str
+) -> list[Prompt]:
+    """Each prompt is a list of parts, which are tokenized apart and joined."""
+    every_part = [part for parts in prompts for part in parts]
+    check_sources(tokenizer.vocabulary, framing, every_part, field)
+    prepared = []
+    for parts in prompts:
+        ids: list[int] = []
+        for part in parts:
+            ids += tokenizer.encode(part) if isinstance(part, str) else part
+        if not ids:
+            raise InputError("the prompt is empty; it must hold at least one token", field)
+        fitted = fit(framing, ids, reserved, field)
+        whole = len(fitted.ids) - fitted.added == len(ids)
+        text = parts[0] if whole and len(parts) == 1 and isinstance(parts[0], str) else None
+        prepared.append(Prompt(fitted.ids, fitted.added, text))
+    return prepared
+
+
+def encode(tokenizer: Tokenizer, text: str, bos: int | None = None) -> list[int]:
+    """The ids of a text of any length. BOS is never doubled."""
+    ids = tokenizer.encode(text)
+    return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
+
+
+def encode_following(tokenizer: Tokenizer, source: Source, parse_special: bool) -> list[int]:
+    """The ids of what goes on from other tokens, so without SentencePiece's added space."""
+    if not isinstance(source, str):
+        return source
+    if tokenizer.vocabulary.adds_space:
+        # A line break takes the added space, and no piece joins it to what follows.
+        lead, led = (tokenizer.encode("\n" + text, parse_special) for text in ("", source))
+        if led[: len(lead)] == lead:
+            return led[len(lead) :]
+    return tokenizer.encode(source, parse_special)

@@ -1,0 +1,53 @@
+"""What the engine is asked, and what it answers."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from scorer.identity import Adapter
+from scorer.scores import Ids, Scores
+
+
+class Draws(NamedTuple):
+    """Samples of the token after a span: one for each uniform number in [0, 1)."""
+
+    temperature: float
+    uniforms: tuple[float, ...]
+
+
+class Span(NamedTuple):
+    """Tokens, of which those from index `first` (at least 1) on are to be scored."""
+
+    tokens: Ids
+    first: int
+    draws: Draws | None = None
+
+
+@dataclass(frozen=True)
+class Work:
+    """A scoring command. Its result is one `Scored` for each span."""
+
+    spans: list[Span]
+    top: int = 0
+    use_cache: bool = True
+    adapters: tuple[Adapter, ...] = ()
+    counted: bool = True  # the proxy's own checks stay out of `tokens_decoded`
+
+
+class Trial(NamedTuple):
+    """Short work to be done under changed settings, in a context of its own."""
+
+    work: Work
+    changes: dict[str, object]
+
+
+class Scored(NamedTuple):
+    scores: Scores
+    drawn: Scores
+    cached_tokens: int
+
+
+class Reply(NamedTuple):
+    """The result of a command, or the `ScorerError` that it ended in."""
+
+    id: int
+    value: object

@@ -1,0 +1,34 @@
+"""A child process's end of its socket to its parent."""
+
+import contextlib
+import os
+import pickle
+import queue
+import socket
+import sys
+import threading
+
+from scorer.worker.messages import HEADER, frame
+
+
+class Channel:
+    def __init__(self) -> None:
+        self.inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._socket = socket.socket(fileno=int(sys.argv[1]))
+        self._socket.setblocking(True)
+        self._sending = threading.Lock()
+        threading.Thread(target=self._receive, daemon=True).start()
+
+    def send(self, message: object) -> None:
+        data = frame(message)
+        with self._sending, contextlib.suppress(OSError):  # the receiver ends the process
+            self._socket.sendall(data)
+
+    def _receive(self) -> None:
+        # However the parent ends, its socket closes, and that ends this process even in mid-decode.
+        try:
+            stream = self._socket.makefile("rb")
+            while header := stream.read(HEADER.size):
+                self.inbox.put(pickle.loads(stream.read(*HEADER.unpack(header))))
+        finally:
+            os._exit(0)

@@ -1,0 +1,130 @@
+"""One life of a child process: calls go in, replies come out, and silence ends it."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import pickle
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+
+from scorer.errors import ScorerError
+from scorer.options import VARIABLE_PREFIX
+from scorer.tasks import spawn
+from scorer.work import Reply
+from scorer.worker.messages import HEADER, Call, Cancel, Progress, frame
+
+_LOAD_TIMEOUT = 1800.0
+_CHILD_DEFAULTS = {
+    "GGML_NO_BACKTRACE": "1",  # an abort would otherwise start a debugger
+    # By default idle OpenMP threads spin for milliseconds, and starve llama-server's.
+    "GOMP_SPINCOUNT": "10000",
+    "OPENBLAS_NUM_THREADS": "1",  # numpy's pool is never used
+}
+
+
+class Died(Exception):
+    """The message says how."""
+
+
+class Process:
+    def __init__(self, stall_timeout: float, on_progress: Callable[[Progress], None]) -> None:
+        self.hello: object = None
+        self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._stall_timeout = stall_timeout
+        self._on_progress = on_progress
+        self._ids = itertools.count(1)
+        self._pending: dict[int, asyncio.Future[object]] = {}
+        self._deadline: float | None = None
+        self._stalled = False
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    async def start(self, module: str, options: object) -> None:
+        ours, theirs = socket.socketpair()
+        environment = {k: v for k, v in os.environ.items() if not k.startswith(VARIABLE_PREFIX)}
+        with theirs:
+            # -P and the root folder keep the user's files from shadowing a module or a ggml
+            # plug-in. A session of its own keeps Ctrl-C for the parent.
+            self._process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", module, str(theirs.fileno())),
+                pass_fds=[theirs.fileno()],
+                stdin=asyncio.subprocess.DEVNULL,
+                env=_CHILD_DEFAULTS | environment,
+                cwd="/",
+                start_new_session=True,
+            )
+        self._reader, self._writer = await asyncio.open_connection(sock=ours, limit=2**24)
+        spawn(self._listen())
+        spawn(self._watch())
+        try:
+            self.hello = await self._exchange(0, options, _LOAD_TIMEOUT)
+        except BaseException:
+            await self.kill()
+            raise
+
+    async def call(self, command: object) -> object:
+        id = next(self._ids)
+        try:
+            return await self._exchange(id, Call(id, command), self._stall_timeout)
+        except asyncio.CancelledError:
+            if not self._writer.is_closing():
+                self._writer.write(frame(Cancel(id)))
+            raise
+
+    async def kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            self._process.kill()
+        await asyncio.shield(self.ended)
+
+    async def _exchange(self, id: int, message: object, timeout: float) -> object:
+        if self.ended.done():
+            raise Died(self.ended.result())
+        reply = self._pending[id] = asyncio.get_running_loop().create_future()
+        self._deadline = self._deadline or time.monotonic() + timeout
+        self._writer.write(frame(message))
+        try:
+            value = await reply
+        finally:
+            del self._pending[id]
+        if isinstance(value, ScorerError | Died):
+            raise value
+        return value
+
+    async def _listen(self) -> None:
+        with contextlib.suppress(asyncio.IncompleteReadError, OSError):
+            while True:
+                (size,) = HEADER.unpack(await self._reader.readexactly(HEADER.size))
+                self._take(pickle.loads(await self._reader.readexactly(size)))
+        status = await self._process.wait()
+        self._writer.close()
+        if self._stalled:
+            reason = "made no progress within scorer.stall_timeout"
+        elif status < 0:
+            reason = f"was ended by {signal.Signals(-status).name}"
+        else:
+            reason = f"exited with status {status}"
+        self.ended.set_result(reason)
+        for reply in self._pending.values():
+            if not reply.done():
+                reply.set_result(Died(reason))
+
+    def _take(self, message: Progress | Reply) -> None:
+        if isinstance(message, Progress):
+            self._on_progress(message)
+        elif (reply := self._pending.get(message.id)) and not reply.done():
+            reply.set_result(message.value)
+        waiting = any(not reply.done() for reply in self._pending.values())
+        self._deadline = time.monotonic() + self._stall_timeout if waiting else None
+
+    async def _watch(self) -> None:
+        while not self.ended.done():
+            await asyncio.wait([self.ended], timeout=min(self._stall_timeout / 4, 5))
+            if self._deadline and time.monotonic() > self._deadline:
+                self._stalled = True
+                await self.kill()

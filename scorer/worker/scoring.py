@@ -1,0 +1,47 @@
+"""The scoring process. Its first message is its options; it answers with its info, or an error."""
+
+from scorer.errors import ScorerError
+from scorer.llama.loading import LoadedScorer
+from scorer.options import ScorerOptions
+from scorer.work import Reply, Trial, Work
+from scorer.worker.channel import Channel
+from scorer.worker.messages import Call, Cancel, Progress
+
+
+def serve(channel: Channel, scorer: LoadedScorer) -> None:
+    engine = scorer.engine
+    while True:
+        # Take in all that has arrived, so that it shares the next batch.
+        for _ in range(channel.inbox.qsize() or int(not engine.busy)):
+            match channel.inbox.get():
+                case Call(id, Work() as work):
+                    engine.submit(id, work)
+                case Call(id, Trial() as trial):
+                    try:
+                        channel.send(Reply(id, scorer.try_out(trial)))
+                    except ScorerError as error:
+                        channel.send(Reply(id, error))
+                case Cancel(id):
+                    engine.cancel(id)
+        engine.tokens_decoded, engine.decode_seconds = 0, 0.0
+        replies = engine.step()
+        channel.send(Progress(engine.tokens_decoded, engine.decode_seconds, engine.tree.bytes))
+        for reply in replies:
+            channel.send(reply)
+
+
+def main() -> None:
+    channel = Channel()
+    options = channel.inbox.get()
+    assert isinstance(options, ScorerOptions)
+    try:
+        scorer = LoadedScorer(options)
+    except ScorerError as error:
+        channel.send(Reply(0, error))
+        return
+    channel.send(Reply(0, scorer.info))
+    serve(channel, scorer)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,159 @@
+"""Keeps a child process available: starts it on demand, restarts it, and lets it rest."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from scorer.errors import Crashed, LoadError, ScorerError, Unavailable, Unscorable
+from scorer.tasks import spawn
+from scorer.worker.messages import Progress
+from scorer.worker.process import Died, Process
+
+log = logging.getLogger(__name__)
+
+_FIRST_DELAY = 0.1
+_LONGEST_DELAY = 30.0
+_LONGEST_WAIT = 2.0  # a request sits out a shorter back-off, and is refused during a longer one
+_STEADY_AFTER = 60.0
+
+
+@dataclass
+class Supervisor:
+    name: str
+    module: str
+    options: object
+    stall_timeout: float
+    idle_timeout: float | None
+    on_start: Callable[[object], None] = lambda hello: None
+    on_progress: Callable[[Progress], None] = lambda progress: None
+    on_crash: Callable[[], None] = lambda: None
+
+    def __post_init__(self) -> None:
+        self.resting = False  # unloaded on purpose
+        self._process: Process | None = None
+        self._starting: asyncio.Task[Process] | None = None
+        self._calls = 0
+        self._idle_timer: asyncio.TimerHandle | None = None
+        self._retrying = asyncio.Lock()
+        self._delay = 0.0
+        self._not_before = 0.0
+        self._failure: ScorerError | None = None
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process else None
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._process or (self._starting and not self._starting.done()))
+
+    async def ready(self) -> object:
+        """What the process said once it had loaded."""
+        return (await self._running()).hello
+
+    async def call(self, command: object) -> object:
+        self._calls += 1
+        try:
+            try:
+                return await self._attempt(command)
+            except Died:
+                # One retry at a time, so that an input which kills the process takes no other
+                # request's last chance with it.
+                async with self._retrying:
+                    return await self._attempt(command)
+        except Died as death:
+            message = f"the {self.name} {death}, twice, while it worked on this request"
+            raise Crashed(message, retry_after=1) from None
+        finally:
+            self._calls -= 1
+            self.restart_idle_timer()
+
+    async def stop(self) -> None:
+        self.resting = True
+        if self._starting and not self._starting.done():
+            self._starting.cancel()
+            await asyncio.wait([self._starting])
+        elif self._starting:
+            self._starting = None  # its result holds the process's vocabulary
+        if process := self._process:
+            self._process = None
+            await process.kill()
+
+    def restart_idle_timer(self) -> None:
+        if self._idle_timer:
+            self._idle_timer.cancel()
+        if self.idle_timeout is not None:
+            self._idle_timer = asyncio.get_running_loop().call_later(
+                self.idle_timeout, lambda: spawn(self._stop_if_idle())
+            )
+
+    async def _stop_if_idle(self) -> None:
+        if self._process and not self._calls:
+            log.info("unloading the idle %s", self.name)
+            await self.stop()
+
+    async def _attempt(self, command: object) -> object:
+        result = await (await self._running()).call(command)
+        self._delay = 0.0
+        return result
+
+    async def _running(self) -> Process:
+        if self._process:
+            return self._process
+        wait = self._not_before - time.monotonic()
+        if self._failure and wait > 0:
+            raise self._failure.with_traceback(None)
+        if wait > _LONGEST_WAIT:
+            message = f"the {self.name} keeps failing and is being restarted"
+            raise Unavailable(message, retry_after=math.ceil(wait))
+        starting = self._start_soon()
+        await asyncio.wait([starting])
+        if starting.cancelled():
+            raise Unavailable(f"the {self.name} was unloaded meanwhile", retry_after=1)
+        return starting.result()
+
+    def _start_soon(self) -> asyncio.Task[Process]:
+        if self._starting is None or self._starting.done():
+            self._starting = spawn(self._start())
+        return self._starting
+
+    async def _start(self) -> Process:
+        self.resting = False
+        await asyncio.sleep(self._not_before - time.monotonic())
+        process, started = Process(self.stall_timeout, self.on_progress), time.monotonic()
+        try:
+            await process.start(self.module, self.options)
+        except ScorerError as error:
+            raise self._note_failure(error) from None
+        except (Died, OSError) as death:
+            message = f"the {self.name} {death} while loading; see the log, and the free memory"
+            raise self._note_failure(LoadError(message)) from None
+        self._process, self._failure = process, None
+        process.ended.add_done_callback(lambda _: self._note_end(process, started))
+        self.on_start(process.hello)
+        self.restart_idle_timer()
+        return process
+
+    def _note_end(self, process: Process, started: float) -> None:
+        if process is not self._process:  # it was stopped on purpose
+            return
+        log.error("the %s %s; restarting it", self.name, process.ended.result())
+        self._process = None
+        self.on_crash()
+        if time.monotonic() - started > _STEADY_AFTER:
+            self._delay = 0.0
+        self._back_off(_FIRST_DELAY)
+        self._start_soon()
+
+    def _note_failure(self, failure: ScorerError) -> ScorerError:
+        log.error("%s", failure)
+        self._failure = failure
+        self._back_off(math.inf if isinstance(failure, Unscorable) else _LONGEST_WAIT)
+        return failure
+
+    def _back_off(self, at_least: float) -> None:
+        self._delay = max(at_least, min(2 * self._delay, _LONGEST_DELAY))
+        self._not_before = time.monotonic() + self._delay

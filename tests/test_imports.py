@@ -1,0 +1,79 @@
+"""The direction of imports, which docs/architecture.md describes."""
+
+import ast
+import graphlib
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+SOURCES = [file for package in ("proxy", "scorer") for file in (ROOT / package).rglob("*.py")]
+
+
+def imported_by(file):
+    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{file} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def part(module):
+    """The folder or loose file of a package that holds a module."""
+    package, name, *_ = [*module.split("."), ""]
+    place = ROOT / package / name
+    is_file = place.is_dir() or place.with_suffix(".py").exists()
+    return f"{package}.{name if name and is_file else '__init__'}"
+
+
+def imports():
+    """For each part, the modules that it imports."""
+    found = {}
+    for file in SOURCES:
+        module = ".".join(file.relative_to(ROOT).with_suffix("").parts)
+        found.setdefault(part(module), set()).update(imported_by(file))
+    return found
+
+
+def importers_of(prefix):
+    return {
+        name
+        for name, modules in imports().items()
+        if any(f"{module}.".startswith(f"{prefix}.") for module in modules)
+    }
+
+
+def test_no_cycle_between_folders():
+    ours = ("proxy", "scorer")
+    graph = {
+        name: {part(module) for module in modules if module.startswith(ours)} - {name}
+        for name, modules in imports().items()
+    }
+    order = list(graphlib.TopologicalSorter(graph).static_order())
+    assert order.index("scorer.text") < order.index("proxy.routes") < order.index("proxy.cli")
+
+
+@pytest.mark.parametrize("module", ["proxy", "aiohttp"])
+def test_the_core_knows_nothing_of_the_proxy(module):
+    assert {name.partition(".")[0] for name in importers_of(module)} == {"proxy"}
+
+
+def test_only_the_child_processes_reach_libllama():
+    assert importers_of("llama_cpp") == {"scorer.llama"}
+    assert importers_of("scorer.llama") == {"scorer.llama", "scorer.worker"}
+
+
+def test_the_rules_of_text_and_the_engine_start_no_process():
+    assert not {"scorer.text", "scorer.engine"} & importers_of("scorer.worker")
+
+
+@pytest.mark.parametrize(
+    ("module", "absent"), [("proxy.cli", {"llama_cpp"}), ("scorer", {"llama_cpp", "aiohttp"})]
+)
+def test_what_an_import_really_loads(module, absent):
+    code = f"import sys, {module}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert module in loaded and not absent & set(loaded)
