@@ -1,1 +1,22 @@
-"""Tokens in, scores out. Knows no HTTP; only `scorer.llama` imports libllama."""
+"""Scores text with a GGUF. docs/python.md is the manual; what is not named here is internal."""
+
+import logging
+
+from scorer.errors import InputError, LoadError, ScorerError, TooLong, Unsupported
+from scorer.library.results import Alternative, Perplexity, Score, TokenScore
+from scorer.library.scorer import Scorer
+
+__all__ = [
+    "Alternative",
+    "InputError",
+    "LoadError",
+    "Perplexity",
+    "Score",
+    "Scorer",
+    "ScorerError",
+    "TokenScore",
+    "TooLong",
+    "Unsupported",
+]
+
+logging.getLogger(__name__).addHandler(logging.NullHandler())

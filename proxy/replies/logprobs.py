@@ -9,7 +9,7 @@ import orjson
 
 from proxy.replies.pacing import yield_to_loop
 from scorer.scores import Entry, Scores
-from scorer.text.offsets import locate, whole_characters
+from scorer.text.offsets import whole_characters
 from scorer.text.prompts import Prompt
 from scorer.text.vocabulary import Vocabulary
 
@@ -75,11 +75,11 @@ class ScoredPrompt:
 
     @cached_property
     def text(self) -> str:
-        return self.prompt.text or b"".join(self._pieces).decode(errors="replace")
+        return self.prompt.spelling(self._vocabulary)
 
     @cached_property
     def offsets(self) -> list[int]:
-        return locate(self.text, self._pieces, [False] * len(self._pieces))
+        return self.prompt.offsets(self._vocabulary)
 
     def _slices(self) -> Iterator[tuple[int, list[Entry]]]:
         assert self._scores is not None

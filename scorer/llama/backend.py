@@ -35,6 +35,7 @@ class LlamaBackend:
         self.cells = 0
         self._model = model
         self._settings = settings = options.settings
+        self._is_served = options.served_context is not None
         self._threads = options.threads
         self._batch = _Batch(batch_size, self.sequences)
         self._sizes = model.context_sizes(options.served_context or settings.max_context)
@@ -73,10 +74,11 @@ class LlamaBackend:
     def grow(self, cells: int) -> None:
         if cells > self._sizes[-1]:
             self.clear()
+            limit = "llama-server's -c" if self._is_served else "scorer.max_context"
             raise LoadError(
                 f"this prompt and a batch need {cells} tokens of context, but above "
                 f"{self._sizes[-1]} this model changes its RoPE factors; shorten the prompt, or "
-                "raise llama-server's -c so that both use the long factors"
+                f"raise {limit} so that the long factors are used"
             )
         before = self.cells
         self.close()

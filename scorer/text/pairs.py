@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from scorer.errors import InputError
+from scorer.errors import InputError, about_item
 from scorer.text import fim
 from scorer.text.fim import Infill
 from scorer.text.prompts import Framing, Prompt, Source, check_sources, encode_following, fit
@@ -26,7 +26,21 @@ class _Pair(NamedTuple):
 
 def spans(tokenizer: Tokenizer, framing: Framing, items: Sequence[Item]) -> list[Span]:
     """One span for each continuation, in order."""
-    return [span for item in items for span in _spans_of(tokenizer, framing, item)]
+    return [span for some in _spans_by_item(tokenizer, framing, items) for span in some]
+
+
+def check(tokenizer: Tokenizer, framing: Framing, items: Sequence[Item]) -> None:
+    """Fails as `spans` would, and keeps nothing."""
+    for _ in _spans_by_item(tokenizer, framing, items):
+        pass
+
+
+def _spans_by_item(
+    tokenizer: Tokenizer, framing: Framing, items: Sequence[Item]
+) -> Iterator[list[Span]]:
+    for index, item in enumerate(items):
+        with about_item(index):
+            yield list(_spans_of(tokenizer, framing, item))
 
 
 def _spans_of(tokenizer: Tokenizer, framing: Framing, item: Item) -> Iterator[Span]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from scorer.errors import InputError, TooLong
+from scorer.text.offsets import locate
 from scorer.text.vocabulary import Tokenizer, Vocabulary
 from scorer.work import Span
 
@@ -30,6 +31,14 @@ class Prompt:
     @property
     def sent(self) -> list[int]:
         return self.ids[self.added :]
+
+    def spelling(self, vocabulary: Vocabulary) -> str:
+        return self.text or vocabulary.prompt_text(self.sent)
+
+    def offsets(self, vocabulary: Vocabulary) -> list[int]:
+        """Where each token that was sent starts in the spelling."""
+        pieces = vocabulary.prompt_pieces(self.sent)
+        return locate(self.spelling(vocabulary), pieces, [False] * len(pieces))
 
     def span(self, first: int = 1) -> Span:
         return Span(np.array(self.ids, np.int32), first)

@@ -18,6 +18,10 @@ def start_token(vocabulary: Vocabulary) -> int:
     return vocabulary.start
 
 
+def count(length: int, window: int, stride: int) -> int:
+    return bool(length) + len(range(window, length, stride))
+
+
 def rolling(
     ids: list[int], start: int, window: int, stride: int
 ) -> Iterator[tuple[list[int], list[int]]]:

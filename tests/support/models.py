@@ -51,6 +51,11 @@ def vocabulary(name):
     return LLAMA_SOURCE / "models" / f"ggml-vocab-{name}.gguf"
 
 
+def template(name):
+    """One of the real chat templates that llama.cpp ships."""
+    return LLAMA_SOURCE / "models" / "templates" / f"{name}.jinja"
+
+
 @functools.cache
 def smol_folder():
     return smollm2.download(smollm2.BASE)
@@ -136,6 +141,20 @@ def _tiny_with(changes=(), renamed=()):
     return make
 
 
+def _with_template(template_name, renamed=()):
+    def make(name, target):
+        text = template(template_name).read_text(encoding="utf-8")
+        _tiny_with({"tokenizer.chat_template": text}, renamed)(name, target)
+
+    return make
+
+
+def _suppressing(name, target):
+    """`tiny`, which may draw no token but every hundredth."""
+    suppressed = [token for token in range(SHAPE["vocab_size"]) if token % 100]
+    _tiny_with({"tokenizer.ggml.suppress_tokens": suppressed})(name, target)
+
+
 def _fim_keys(*roles):
     return {f"tokenizer.ggml.fim_{role}_token_id": FIM_IDS[role] for role in roles}
 
@@ -166,10 +185,14 @@ def _lora(seed, invocation=()):
     return make
 
 
+def directions():
+    """For `tiny`'s layers from the second on, what a control vector adds to their output."""
+    return np.random.default_rng(0).normal(0, 0.5, (3, 128)).astype("f4")
+
+
 def _control_vector(name, target):
-    random = np.random.default_rng(0)
-    tensors = {f"direction.{n}": random.normal(0, 1, 576).astype("f4") for n in range(1, 30)}
-    metadata = {"controlvector.model_hint": "llama", "controlvector.layer_count": 29}
+    tensors = {f"direction.{layer}": row for layer, row in enumerate(directions(), 1)}
+    metadata = {"controlvector.model_hint": "llama", "controlvector.layer_count": len(tensors)}
     smollm2.write_gguf(target, metadata, tensors, arch="controlvector")
 
 
@@ -214,7 +237,15 @@ RECIPES = {
         "Lfm2Config", **ATTENTION, layer_types=["conv", "full_attention"] * 2, block_ff_dim=256
     ),
     "recurrent": _converted("MambaConfig", **SHAPE),
+    "moe": _converted(
+        "MixtralConfig",
+        **ATTENTION | {"hidden_size": 256, "initializer_range": 0.05},
+        num_local_experts=8,
+    ),
     "bert": _bert,
+    "gemma_chat": _with_template("google-gemma-4-31B-it"),
+    "thinker": _with_template("Qwen3.5-4B", {10: "<think>", 11: "</think>", 12: "<|done|>"}),
+    "suppressing": _suppressing,
     "pooled": _tiny_with({"llama.pooling_type": 3}),
     "broken": _broken,
     "longrope": _longrope,

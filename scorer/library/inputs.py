@@ -1,0 +1,100 @@
+"""Reads a caller's Python values as the core's, and says what is wrong with them."""
+
+import difflib
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+from pydantic import ValidationError
+
+from scorer import identity
+from scorer.errors import InputError, LoadError, about_item
+from scorer.identity import Adapter, FileVersion
+from scorer.options import ScorerSettings
+from scorer.text.prompts import Source, check_ids
+from scorer.text.templates import Chat, Message
+from scorer.text.vocabulary import Vocabulary
+
+Path = str | os.PathLike[str]
+Text = str | Sequence[int]
+Context = Text | Sequence[Message]
+Lora = Path | Mapping[Path, float]
+
+
+def model_files(model: Path) -> tuple[FileVersion, ...]:
+    path = _absolute(model)
+    if os.path.isdir(path):
+        raise LoadError(f"{path} is a folder; name a GGUF file")
+    return identity.versions(path)
+
+
+def adapters(lora: Lora | None) -> tuple[Adapter, ...]:
+    scales = lora if isinstance(lora, Mapping) else {} if lora is None else {lora: 1.0}
+    return tuple(Adapter.of(_absolute(path), scale) for path, scale in scales.items() if scale)
+
+
+def _absolute(path: Path) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def settings(given: Mapping[str, Any]) -> ScorerSettings:
+    try:
+        return ScorerSettings.model_validate(given)
+    except ValidationError as error:
+        problem = error.errors()[0]
+    name = str(problem["loc"][0])
+    if problem["type"] != "extra_forbidden":
+        raise InputError(f"{name}: {problem['msg'].removeprefix('Value error, ')}", name)
+    close = difflib.get_close_matches(name, ScorerSettings.model_fields, n=1)
+    hint = f" (did you mean {close[0]}?)" if close else ""
+    raise InputError(f"unknown setting {name}{hint}", name)
+
+
+def whole_number(value: Any, name: str, lowest: int, highest: int) -> int:
+    if _is_whole(type(value)) and lowest <= int(value) <= highest:
+        return int(value)
+    raise InputError(f"{name} must be a whole number from {lowest} to {highest}", name)
+
+
+def source(vocabulary: Vocabulary, value: Any, field: str) -> Source:
+    if isinstance(value, str):
+        try:
+            value.encode()
+        except UnicodeEncodeError as error:
+            reason = f"the {field} holds half of a surrogate pair, at character {error.start}"
+            raise InputError(reason, field) from None
+        return str(value)
+    ids = value.tolist() if hasattr(value, "tolist") else value  # an array or a tensor
+    if not isinstance(ids, list | tuple) or not all(map(_is_whole, set(map(type, ids)))):
+        found = type(value).__name__
+        raise InputError(f"the {field} must be text or token ids, and this {found} is not", field)
+    ids = list(map(int, ids))
+    check_ids(vocabulary, ids, field)
+    return ids
+
+
+def _is_whole(kind: type) -> bool:
+    return kind is not bool and issubclass(kind, Integral)
+
+
+def context(vocabulary: Vocabulary, value: Any, variables: Mapping[str, Any]) -> Source | Chat:
+    if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
+        return Chat(value, variables=variables)
+    return source(vocabulary, value, "context")
+
+
+def pairs(
+    vocabulary: Vocabulary, given: Iterable[Any], variables: Mapping[str, Any]
+) -> list[tuple[Source | Chat, Source]]:
+    read, contexts = [], {}
+    for index, pair in enumerate(given):
+        with about_item(index):
+            if not isinstance(pair, list | tuple) or len(pair) != 2:
+                raise InputError("expected a pair: (context, continuation)")
+            # A context that many pairs share is read, and held, once. Holding the caller's
+            # object keeps its id from being used again.
+            if id(pair[0]) not in contexts:
+                contexts[id(pair[0])] = context(vocabulary, pair[0], variables), pair[0]
+            read.append((contexts[id(pair[0])][0], source(vocabulary, pair[1], "continuation")))
+    return read

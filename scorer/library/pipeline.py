@@ -1,0 +1,102 @@
+"""Takes any number of pairs through the child processes, a few batches at a time."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from scorer.errors import Crashed, InputError
+from scorer.identity import Adapter
+from scorer.library.loop import BackgroundLoop
+from scorer.scores import Scores
+from scorer.text import pairs as rules
+from scorer.text import templates
+from scorer.text.batches import Batch, Pair, batches
+from scorer.text.pairs import Item
+from scorer.text.prompts import Framing, Source
+from scorer.text.templates import Chat
+from scorer.work import Scored, Work
+from scorer.worker.model import Model
+
+_BATCHES_IN_FLIGHT = 2  # so that the scorer never waits for the next
+_ITEMS_PER_CALL = 256
+_ADDED_TOKENS = 4  # at most: BOS, a stand-in for an empty context, SentencePiece's spaces
+
+
+@dataclass
+class Pipeline:
+    loop: BackgroundLoop
+    model: Model
+    adapters: tuple[Adapter, ...]
+    framing: Framing
+    top: int
+
+    def render(
+        self, given: Sequence[tuple[Source | Chat, Source]], template: str | None
+    ) -> list[Pair]:
+        """Replaces each chat by its text."""
+        firsts: dict[int, tuple[int, Chat]] = {}
+        for index, (context, _) in enumerate(given):
+            if isinstance(context, Chat):
+                firsts.setdefault(id(context), (index, context))
+        chats, texts = list(firsts.values()), []
+        for start in range(0, len(chats), _ITEMS_PER_CALL):
+            some = dict(chats[start : start + _ITEMS_PER_CALL])
+            texts += self.loop.run(self.model.apply(templates.render_all, template, some))
+        text_of = dict(zip(firsts, texts, strict=True))
+        return [(text_of[id(c)] if isinstance(c, Chat) else c, end) for c, end in given]
+
+    def score(self, pairs: Sequence[Pair]) -> Iterator[tuple[int, Scores]]:
+        """Each pair's index and scores. A pair that is too long fails before any is scored."""
+        doubtful = [index for index, pair in enumerate(pairs) if self._may_not_fit(*pair)]
+        for start in range(0, len(doubtful), _ITEMS_PER_CALL):
+            self._check(pairs, doubtful[start : start + _ITEMS_PER_CALL])
+        in_flight: deque[tuple[Batch, Future[list[Scored]]]] = deque()
+        try:
+            for batch in batches(pairs):
+                in_flight.append((batch, self.loop.submit(self._score(batch))))
+                if len(in_flight) == _BATCHES_IN_FLIGHT:
+                    yield from self._collect(pairs, *in_flight[0])
+                    in_flight.popleft()
+            for batch, future in in_flight:
+                yield from self._collect(pairs, batch, future)
+        finally:
+            for _, future in in_flight:
+                future.cancel()
+
+    async def _score(self, batch: Batch) -> list[Scored]:
+        spans = await self.model.apply(rules.spans, self.framing, batch.items)
+        return await self.model.score(Work(spans, self.top, adapters=self.adapters))
+
+    def _collect(
+        self, pairs: Sequence[Pair], batch: Batch, future: Future[list[Scored]]
+    ) -> Iterator[tuple[int, Scores]]:
+        try:
+            results = future.result()
+        except (InputError, Crashed):
+            self._check(pairs, batch.indices)  # names the pair, if its text is the cause
+            raise
+        return zip(batch.indices, (result.scores for result in results), strict=True)
+
+    def _may_not_fit(self, context: Source, continuation: Source) -> bool:
+        """A text has no more tokens than bytes."""
+        max_length, truncate = self.framing.max_length, self.framing.truncate
+        counted = (continuation,) if truncate else (context, continuation)
+        size = sum(len(part.encode() if isinstance(part, str) else part) for part in counted)
+        room = min(max_length, truncate) if truncate and truncate > 0 else max_length
+        return size + _ADDED_TOKENS > room
+
+    def _check(self, pairs: Sequence[Pair], indices: list[int]) -> None:
+        items = [Item(pairs[index][0], [pairs[index][1]]) for index in indices]
+        try:
+            self.loop.run(self.model.apply(rules.check, self.framing, items))
+        except InputError as error:
+            error.item = indices[error.item or 0]
+            raise error from None
+        except Crashed as crash:
+            if len(indices) == 1:
+                failure = InputError(f"libllama cannot tokenize this text: {crash}")
+                failure.item = indices[0]
+                raise failure from None
+            for index in indices:
+                self._check(pairs, [index])

@@ -1,0 +1,45 @@
+"""Orders many pairs so that shared prefixes meet, and cuts them into requests of bounded size."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from scorer.text.pairs import Item
+from scorer.text.prompts import Source
+
+Pair = tuple[Source, Source]
+
+# A batch ends at the first new context past these sizes, and anywhere at four times as much.
+_PAIRS = 128
+_CHARACTERS = 2**16
+_CHARACTERS_PER_ID = 4
+_REPEATS_PER_COPY = 64  # a repeated context is not decoded again, but its ids take memory
+
+
+class Batch(NamedTuple):
+    items: list[Item]
+    indices: list[int]  # of the pair that each continuation comes from
+
+
+def batches(pairs: Sequence[Pair]) -> Iterator[Batch]:
+    # Sorted, questions with the same preamble are neighbours, so a small cache is enough.
+    order = sorted(range(len(pairs)), key=lambda n: (isinstance(pairs[n][0], str), pairs[n][0]))
+    batch, size = Batch([], []), 0
+    endings: list[Source] = []
+    for index in order:
+        context, continuation = pairs[index]
+        repeats = bool(batch.items) and batch.items[-1].context == context
+        fill = max(len(batch.indices) / _PAIRS, size / _CHARACTERS)
+        if fill >= (4 if repeats else 1):
+            yield batch
+            batch, size, repeats = Batch([], []), 0, False
+        if not repeats:
+            batch.items.append(Item(context, endings := []))
+        endings.append(continuation)
+        batch.indices.append(index)
+        size += _size(context) // (_REPEATS_PER_COPY if repeats else 1) + _size(continuation)
+    if batch.items:
+        yield batch
+
+
+def _size(source: Source) -> int:
+    return len(source) * (1 if isinstance(source, str) else _CHARACTERS_PER_ID)
