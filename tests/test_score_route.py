@@ -87,6 +87,14 @@ def test_a_long_context_is_cut_only_on_request(tiny):
     )
 
 
+def test_an_overlong_item_is_named(tiny):
+    items = [{"context": "a", "continuations": [" b"]} for _ in range(2200)]
+    items[1234]["context"] = "word " * 3000
+    response = tiny.post("/scoreproxy/score", {"items": items})
+    assert_error(response, 400, "item 1234", "maximum context length")
+    assert response.json()["error"]["param"] == "items.1234"
+
+
 def test_a_small_body_cannot_stand_for_a_huge_request(tiny):
     item = {"context": "word " * 100_000, "continuations": ["a"] * 16_000}
     body = {"items": [item], "truncate_prompt_tokens": -1}

@@ -82,7 +82,9 @@ def as_api_error(error: ApiError | ScorerError, has_upstream: bool) -> ApiError:
             return error
         case InputError():
             cure = _how_to_fit(has_upstream) if isinstance(error, TooLong) else ""
-            return ApiError(400, f"{error}{cure}", error.field)
+            is_item = error.item is not None and error.field in ("items", "messages")
+            param = f"items.{error.item}" if is_item else error.field
+            return ApiError(400, f"{error}{cure}", param)
         case ModelMismatch():
             return ApiError(409, str(error))
         case Unsupported():
@@ -94,4 +96,6 @@ def as_api_error(error: ApiError | ScorerError, has_upstream: bool) -> ApiError:
 
 def _how_to_fit(has_upstream: bool) -> str:
     limit = "llama-server's -c (and scorer.max_context, if it is set)"
+    if not has_upstream:
+        limit = "scorer.max_context, if it is set below the model's trained context"
     return f" Shorten it, set truncate_prompt_tokens, or raise {limit}."

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, PlainValidator, field_validat
 
 from scorer.text.fim import ExtraFile
 from scorer.text.prompts import Source
+from scorer.text.templates import Chat
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Budget = Annotated[int, Field(ge=-1, lt=2**31)]
@@ -41,6 +42,12 @@ def split_prompts(value: Any) -> list[list[Source]]:
     return [_one_prompt(prompt) for prompt in (value if several else [value])]
 
 
+def _has_media(messages: list[dict[str, Any]]) -> bool:
+    lists = (m["content"] for m in messages if isinstance(m.get("content"), list))
+    parts = (part for content in lists for part in content if isinstance(part, dict))
+    return any(part.get("type", "text") != "text" for part in parts)
+
+
 class Fields(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
@@ -69,8 +76,42 @@ class ModelRequest(Fields):
     add_special_tokens: bool = True
 
 
-class TokenizeRequest(ModelRequest):
-    prompt: str
+class WithMessages(Fields):
+    """A chat in place of a text."""
+
+    messages: list[dict[str, Any]] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    tools: list[dict[str, Any]] | None = None
+
+    @field_validator("messages")
+    @classmethod
+    def _only_text(cls, messages: list[dict[str, Any]] | None) -> list[dict[str, Any]] | None:
+        if messages and _has_media(messages):
+            raise ValueError("images and audio cannot be scored or tokenized")
+        return messages
+
+    @property
+    def chat_fields(self) -> dict[str, Any]:
+        return self.model_dump(include={*WithMessages.model_fields}, exclude_none=True)
+
+    @property
+    def chat(self) -> Chat:
+        tools = {"tools": self.tools} if self.tools else {}
+        variables = (self.chat_template_kwargs or {}) | tools
+        flags = self.add_generation_prompt, self.continue_final_message
+        return Chat(self.messages or [], *flags, variables)
+
+
+class TokenizeRequest(ModelRequest, WithMessages):
+    prompt: str | None = None
+
+    @model_validator(mode="after")
+    def _one_text(self) -> Self:
+        if (self.prompt is None) == (self.messages is None):
+            raise ValueError("give either prompt or messages")
+        return self
 
 
 class DetokenizeRequest(ModelRequest):
@@ -91,11 +132,21 @@ class ScoringRequest(ModelRequest):
         return value
 
 
-class ScoreItem(WithFiles):
+class ScoreItem(WithFiles, WithMessages):
     model_config = ConfigDict(extra="forbid")
 
-    context: Annotated[Source, PlainValidator(_source)]
+    context: Annotated[Source, PlainValidator(_source)] = ""
     continuations: list[Annotated[Source, PlainValidator(_source)]]
+
+    @model_validator(mode="after")
+    def _one_context(self) -> Self:
+        if ("context" in self.model_fields_set) == (self.messages is not None):
+            raise ValueError("give either context or messages")
+        if self.messages is None and self.chat_fields:
+            raise ValueError(f"{next(iter(self.chat_fields))} applies only to messages")
+        if self.messages is not None and self.suffix is not None:
+            raise ValueError("a chat has no middle, so suffix cannot be combined with messages")
+        return self
 
 
 class ScoreRequest(ScoringRequest):
@@ -188,6 +239,4 @@ class ChatRequest(GeneratingRequest):
 
     @property
     def has_media(self) -> bool:
-        lists = (m["content"] for m in self.messages if isinstance(m.get("content"), list))
-        parts = (part for content in lists for part in content if isinstance(part, dict))
-        return any(part.get("type", "text") != "text" for part in parts)
+        return _has_media(self.messages)

@@ -9,6 +9,7 @@ from proxy.upstream.client import Caller, Upstream
 from proxy.upstream.props import Props
 from scorer import identity
 from scorer.tasks import Once
+from scorer.text import templates
 from scorer.text.vocabulary import Vocabulary
 
 
@@ -44,6 +45,13 @@ class ServedModel:
     @property
     def known_vocabulary(self) -> Vocabulary | None:
         return self._vocabulary.peek()
+
+    def chat_template(self, vocabulary: Vocabulary) -> str | None:
+        """The GGUF's template, or one that llama-server was given. Never its stand-in for none."""
+        own, served = vocabulary.chat_template, self.props.chat_template
+        if not served or not templates.is_jinja(served) or served.strip() == (own or "").strip():
+            return own
+        return None if own is None and self.props.has_fallback_template else served
 
     async def verify(self, caller: Caller, active: Active) -> None:
         """Raises unless the scorer, with these adapter files, agrees with llama-server."""

@@ -1,4 +1,4 @@
-"""Health, status and metrics. None of them wakes llama-server or loads a router's model."""
+"""Health, status, models and metrics. None of them wakes llama-server or loads a router's model."""
 
 import asyncio
 
@@ -7,6 +7,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from proxy.http.bodies import Json
 from proxy.http.errors import ApiError, UpstreamError, json_response
+from proxy.http.schemas import ModelRequest
 from proxy.metrics import value
 from proxy.models.served import ServedModel
 from proxy.routes.exchange import Exchange
@@ -52,10 +53,10 @@ async def admit_observer(exchange: Exchange) -> None:
 
 async def status(exchange: Exchange) -> web.Response:
     await admit_observer(exchange)
-    models, metrics = exchange.state.catalog.served, exchange.state.metrics
+    known, metrics = exchange.state.catalog.served, exchange.state.metrics
     name = exchange.pinned_model or exchange.request.query.get("model")
-    latest = next(reversed(models.values()), None)
-    served = models.get(name, models.get(None)) if name else latest
+    latest = next(reversed(known.values()), None)
+    served = known.get(name, known.get(None)) if name else latest
     counters = ("tokens_requested", "tokens_cached", "tokens_decoded", "cache_bytes", "queue_depth")
     return json_response(
         _describe(served)
@@ -79,6 +80,19 @@ def _describe(served: ServedModel | None) -> Json:
         "max_model_len": model.framing(vocabulary).max_length if model and vocabulary else None,
         "fim": fim,
     }
+
+
+async def models(exchange: Exchange) -> web.Response:
+    """For the scorer alone. With an upstream, the list is llama-server's."""
+    binding = await exchange.bind(ModelRequest())
+    model = {
+        "id": binding.served.props.name,
+        "object": "model",
+        "created": binding.model.options.files[0].modified // 10**9,
+        "owned_by": "scoreproxy",
+        "max_model_len": binding.framing.max_length,
+    }
+    return json_response({"object": "list", "data": [model]})
 
 
 async def metrics(exchange: Exchange) -> web.Response:

@@ -10,7 +10,9 @@ from proxy.http.schemas import ScoreItem, ScoreRequest
 from proxy.replies import logprobs
 from proxy.replies.logprobs import Key
 from proxy.replies.pacing import yield_to_loop
+from proxy.routes import rendering
 from proxy.routes.exchange import Exchange
+from scorer.errors import about_item
 from scorer.scores import Scores
 from scorer.text import pairs
 from scorer.text.offsets import locate_joined
@@ -31,17 +33,22 @@ async def score(exchange: Exchange) -> web.Response:
     binding = await exchange.bind(request)
     identity, vocabulary = await binding.identity(), binding.vocabulary
 
-    items = [
-        Item(item.context, item.continuations, await exchange.infill(binding, item))
-        for item in request.items
-    ]
+    items = []
+    for index, item in enumerate(request.items):
+        with about_item(index):
+            context = (
+                item.context
+                if item.messages is None
+                else await rendering.render(exchange, binding, item)
+            )
+        items.append(Item(context, item.continuations, await exchange.infill(binding, item)))
     spans = await binding.model.apply(pairs.spans, binding.framing, items)
     top = request.logprobs or 0
     limits.check_reply(bounds, sum(len(span.tokens) - span.first for span in spans), top)
     results = iter(await binding.score(spans, top))
 
     key, rendered = logprobs.keys(vocabulary, request.return_tokens_as_token_ids), []
-    for item in items:
+    for item in request.items:
         answers = [
             await _answer(vocabulary, key, next(results).scores, request.logprobs)
             for _ in item.continuations
@@ -58,6 +65,7 @@ async def score(exchange: Exchange) -> web.Response:
 def _estimated_tokens(item: ScoreItem) -> int:
     """A low estimate of the tokens that an item's contexts add up to."""
     texts = [item.suffix or "", *(file.text for file in item.input_extra)]
+    texts += [str(message.get("content", "")) for message in item.messages or ()]
     sizes = (
         len(source) // _CHARACTERS_PER_TOKEN if isinstance(source, str) else len(source)
         for source in (item.context, *texts)

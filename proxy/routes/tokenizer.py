@@ -4,8 +4,9 @@ from aiohttp import web
 
 from proxy.http.errors import FAILURES, UpstreamError, as_api_error, json_response
 from proxy.http.schemas import DetokenizeRequest, ModelRequest, TokenizeRequest
+from proxy.routes import rendering
 from proxy.routes.exchange import Exchange
-from scorer.text import prompts
+from scorer.text import prompts, templates
 
 
 async def tokenizer_info(exchange: Exchange) -> web.Response:
@@ -14,21 +15,23 @@ async def tokenizer_info(exchange: Exchange) -> web.Response:
     return json_response(
         {
             "tokenizer_class": f"llama.cpp:{vocabulary.kind}",
-            "bos_token": vocabulary.spelling(vocabulary.bos),
-            "eos_token": vocabulary.spelling(vocabulary.eos),
-            "pad_token": vocabulary.spelling(vocabulary.pad),
+            **templates.special_tokens_of(vocabulary),
             "chat_template": binding.served.props.chat_template or vocabulary.chat_template,
+            "model_chat_template": binding.served.chat_template(vocabulary),
         }
     )
 
 
 async def tokenize(exchange: Exchange) -> web.StreamResponse:
     fields = (await exchange.body()).fields
-    if "content" in fields or "prompt" not in fields:
+    if "content" in fields or not {"prompt", "messages"} & fields.keys():
         return await exchange.relay()
     request = await exchange.parse(TokenizeRequest)
     binding = await exchange.bind(request)
-    ids = await binding.model.apply(prompts.encode, request.prompt, binding.framing.bos)
+    text = request.prompt
+    if text is None:
+        text = await rendering.render(exchange, binding, request)
+    ids = await binding.model.apply(prompts.encode, text, binding.framing.bos)
     return json_response(
         {"tokens": ids, "count": len(ids), "max_model_len": binding.framing.max_length}
     )

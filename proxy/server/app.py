@@ -34,6 +34,11 @@ _ROUTES: dict[tuple[str, str], Handler] = {
     ("GET", "/scoreproxy/"): page.page,
     ("GET", "/scoreproxy"): page.to_page,
 }
+# Without an upstream, these are ours too.
+_ROUTES_ALONE: dict[tuple[str, str], Handler] = {
+    ("GET", "/v1/models"): monitoring.models,
+    ("GET", "/models"): monitoring.models,
+}
 _ENGINE_ROUTE = re.compile(r"/v1/engines/(.+)/completions")
 _EXCHANGE = web.RequestKey("exchange", Exchange)
 _CLIENT_LEFT = 499
@@ -84,7 +89,8 @@ def _find_route(exchange: Exchange) -> tuple[str, Handler]:
     method = "GET" if exchange.request.method == "HEAD" else exchange.request.method
     if engine := _ENGINE_ROUTE.fullmatch(exchange.path):
         exchange.redirect("/v1/completions", model=engine[1])
-    if handler := _ROUTES.get((method, exchange.path)):
+    routes = _ROUTES if exchange.state.upstream else _ROUTES | _ROUTES_ALONE
+    if handler := routes.get((method, exchange.path)):
         return exchange.path, handler
     if exchange.path.startswith("/scoreproxy/") and method != "OPTIONS":
         return "unknown", _unknown

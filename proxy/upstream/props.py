@@ -1,5 +1,6 @@
 """What llama-server's /props says."""
 
+import hashlib
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +9,8 @@ from proxy.http.errors import ApiError
 
 # llama-server draws its media marker at random when it starts.
 _RANDOM_MARKER = re.compile(r"<__media_\w{16,}__>")
+# The SHA-256, without whitespace, of the ChatML that llama-server gives a model with no template.
+_FALLBACK_TEMPLATE = "d805df67b616e59d"
 _NO_SEED = 2**32 - 1
 
 
@@ -45,6 +48,11 @@ class Props:
             )
         except (AttributeError, KeyError, TypeError):
             raise ApiError(502, "the upstream's /props is not that of a llama-server") from None
+
+    @property
+    def has_fallback_template(self) -> bool:
+        words = "".join((self.chat_template or "").split())
+        return hashlib.sha256(words.encode()).hexdigest().startswith(_FALLBACK_TEMPLATE)
 
     @property
     def shows_restarts(self) -> bool:
