@@ -137,11 +137,12 @@ def test_our_backend_retries_and_stops_when_the_model_changes():
             lm.loglikelihood(requests)
 
 
-def test_the_command_records_the_fingerprint(tiny, tmp_path):
+def test_the_command_records_what_it_really_scored(tiny, tmp_path):
     command = [f"{servers.SCOREPROXY}-eval", "--model", "scoreproxy", "--tasks", "own_choice"]
     command += [
+        "--trust_remote_code",
         "--model_args",
-        f"base_url={tiny.url}",
+        f"base_url={tiny.url},model=instruct-f16,enable_thinking=False",
         "--include_path",
         TASKS,
         "--output_path",
@@ -152,7 +153,26 @@ def test_the_command_records_the_fingerprint(tiny, tmp_path):
     assert "Scoring: 100%" in done.stderr
     (file,) = tmp_path.rglob("results*.json")
     fingerprint = tiny.complete("a", echo=True, max_tokens=0)["system_fingerprint"]
-    assert json.loads(file.read_text())["config"]["system_fingerprint"] == fingerprint
+    results = json.loads(file.read_text())
+    assert results["config"]["system_fingerprint"] == fingerprint
+    assert results["config"]["chat_template_args"] == {"enable_thinking": False}
+    assert results["model_name"] == file.parent.name == "tiny.gguf"
+    assert f"these will be the scores of {models.path('tiny')}" in done.stderr
+
+
+def test_a_wrong_port_is_named_at_once(tiny, caplog, monkeypatch):
+    def give_up(seconds):
+        raise KeyboardInterrupt
+
+    with pytest.raises(RuntimeError, match="is llama-server itself"):
+        ScoreproxyLM(tiny.upstream.url)
+    url = f"http://127.0.0.1:{servers.free_port()}"
+    with pytest.raises(OSError, match=f"nothing answers at {url}"):
+        ScoreproxyLM(url, max_retries=0)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("time.sleep", give_up)
+        ScoreproxyLM(url)
+    assert f"nothing answers at {url}" in caplog.text
 
 
 def test_the_entry_point_names_the_backend():

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from openai import OpenAI
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support import models, oracle, servers, wire
@@ -86,6 +87,11 @@ def test_alone_it_scores_and_refuses_generation():
             ("/v1/chat/completions", {}),
         ]:
             assert_error(proxy.post(path, {"prompt": "a"} | fields), 501, "upstream")
+        (listed,) = OpenAI(base_url=f"{proxy.url}/v1", api_key="none").models.list()
+        assert (listed.id, listed.max_model_len) == ("tiny.gguf", 16384)
+        too_long = proxy.post("/v1/completions", E | {"prompt": [5] * 20_000, "max_tokens": 0})
+        assert_error(too_long, 400, "maximum context length", "scorer.max_context")
+        assert "llama-server" not in too_long.text
 
 
 def test_an_idle_scorer_is_unloaded_and_comes_back():
@@ -186,3 +192,9 @@ def test_installed_outside_the_checkout(tiny, tmp_path, source):
     with servers.Server(command, port, cwd=tmp_path).wait_for() as proxy:
         assert proxy.scores("Owls hunt") == tiny.scores("Owls hunt")
         assert "function appendTokens" in proxy.get("/scoreproxy/").text
+
+    assert (packages / "scorer" / "py.typed").exists()
+    (tmp_path / "model.gguf").symlink_to(models.path("smol-Q8_0"))
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    right, wrong = (float(line.split()[0]) for line in run(python, "-c", example).splitlines())
+    assert 0 > right > wrong

@@ -1,1 +1,1 @@
-"""The lm-eval backend. It is a client of the proxy, and needs the extra `scoreproxy[eval]`."""
+"""The lm-eval backend, on a file or on a proxy. It needs the extra `scoreproxy[eval]`."""

@@ -1,179 +1,217 @@
-"""lm-eval's `--model scoreproxy`, on /scoreproxy/score."""
+"""lm-eval's `--model scoreproxy`. Importing this module registers it."""
 
+import hashlib
+import importlib
+import json
+import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
-from urllib.parse import quote
+from pathlib import Path
+from typing import Any
 
 from lm_eval.api.model import LM
+from lm_eval.api.registry import model_registry, register_model
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
-from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 
-from proxy.harness.client import Client
+from proxy.harness import sampling
+from proxy.harness.chat import ChatFormat
+from proxy.harness.local import LocalTarget
+from proxy.harness.remote import RemoteTarget
+from proxy.harness.target import Generation, Likelihood, Target
+from scorer.text import windows
+from scorer.text.templates import Message
 
-T = TypeVar("T")
-R = TypeVar("R")
+log = logging.getLogger(__name__)
 
-_QUESTIONS_PER_REQUEST = 32
-_CHOICES_PER_QUESTION = 256
-_WINDOWS_PER_REQUEST = 8
-
-
-def _chunks(items: Sequence[T], size: int) -> list[Sequence[T]]:
-    return [items[start : start + size] for start in range(0, len(items), size)]
+NAME = "scoreproxy"
+_DEFAULT_URL = "http://127.0.0.1:8081"
+_MAX_GEN_TOKS = 256
+_TEXTS_AT_ONCE = 32
 
 
 class ScoreproxyLM(LM):  # type: ignore[misc]
+    """docs/clients.md explains the arguments. `settings` are the library's, for `pretrained`."""
+
     def __init__(
         self,
-        base_url: str = "http://127.0.0.1:8081",
+        base_url: str | None = None,
         model: str | None = None,
         api_key: str | None = None,
         max_length: int | None = None,
-        max_gen_toks: int = 256,
+        max_gen_toks: int = _MAX_GEN_TOKS,
         num_concurrent: int = 2,
         max_retries: int = 8,
-        think_end_token: str | None = None,
+        think_end_token: str | int | None = None,
         batch_size: object = None,  # lm-eval passes these three to every backend
         max_batch_size: object = None,
         device: object = None,
+        *,
+        pretrained: str | os.PathLike[str] | None = None,
+        enable_thinking: bool | None = None,
+        chat_template_args: dict[str, Any] | str | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
+        trust_remote_code: object = None,  # meant for data sets; lm-eval passes it on to us
+        **settings: Any,
     ) -> None:
         super().__init__()
-        if model:
-            base_url = f"{base_url.rstrip('/')}/scoreproxy/models/{quote(str(model), safe='')}"
-        key = api_key or os.environ.get("OPENAI_API_KEY")
-        self._client = client = Client(base_url, key, max_retries, num_concurrent)
-        self._concurrency = num_concurrent
+        variables = _template_variables(chat_template_args, enable_thinking)
+        template = chat_template and Path(chat_template).expanduser().read_text("utf-8-sig")
+        self._target: Target
+        if pretrained and base_url:
+            raise ValueError("give either pretrained, to score a file, or base_url, not both")
+        if pretrained:
+            on_cpu = {"gpu_layers": 0} if device == "cpu" else {}
+            self._target = LocalTarget(str(pretrained), num_concurrent, on_cpu | settings)
+        elif settings:
+            raise TypeError(
+                f"unknown model argument {', '.join(settings)}; the scorer's settings apply only "
+                "with pretrained=MODEL.gguf, and a running scoreproxy has its own"
+            )
+        else:
+            key, name = api_key or os.environ.get("OPENAI_API_KEY"), model and str(model)
+            url = base_url or _DEFAULT_URL
+            self._target = RemoteTarget(url, name, key, max_retries, num_concurrent)
+        target = self._target
+        self._chat = ChatFormat(template or target.chat_template, target.special_tokens, variables)
         self._max_gen_toks = max_gen_toks
-        self._think_end_token = think_end_token
-
-        self._model = client.ask_model("/scoreproxy/score", {"items": []})["model"]
-        self._tokenizer = client.ask("/tokenizer_info")
-        empty = client.ask("/tokenize", {"prompt": ""})
+        by_id = str(think_end_token).isdecimal()
+        think_end = target.decode([int(str(think_end_token))]) if by_id else think_end_token
+        self._think_end = str(think_end) if think_end else None
         # As for `hf`, this counts the tokens fed; the last token of a request is only scored.
-        longest = empty["max_model_len"] - empty["count"] - 1
-        self.max_length = min(max_length or longest, longest)
+        self.max_length = min(max_length or target.longest_window, target.longest_window)
+
+    def close(self) -> None:
+        """Frees the model now, rather than when this object is collected."""
+        self._target.close()
 
     def get_model_info(self) -> dict[str, object]:
-        return {
-            "served_model": self._model,
-            "system_fingerprint": self._client.fingerprint,
-            "repeatable": self._client.ask("/scoreproxy/status")["repeatable"],
+        return self._target.describe() | {
+            "system_fingerprint": self._target.fingerprint,
             "max_length": self.max_length,
+            "enable_thinking": self._chat.variables.get("enable_thinking"),
+            "chat_template_args": self._chat.variables,
+            "think_end_token": self._think_end,
         }
 
     def set_cache_hook(self, cache_hook: Any) -> None:
         super().set_cache_hook(cache_hook)
+        if cache_hook.dbdict is None:
+            return
         # lm-eval keys its cache on the request alone, so another model would get these answers.
-        if cache_hook.dbdict is not None:
-            prefix = f"{self._client.fingerprint}:{self.max_length}:"
-            cache_hook.dbdict.encode_key = lambda key: prefix + key
+        prefix = f"{self._target.fingerprint}:{self.max_length}:"
+        arguments = [self._chat.variables, self._think_end, self._max_gen_toks]
+        if arguments != [{}, None, _MAX_GEN_TOKS]:
+            prefix += hashlib.sha256(json.dumps(arguments, sort_keys=True).encode()).hexdigest()
+        cache_hook.dbdict.encode_key = lambda key: prefix + key
 
-    def _map(self, function: Callable[[T], R], items: Sequence[T]) -> Iterator[tuple[T, R]]:
-        """A few requests at a time, so that the scorer never waits for the next."""
-        pool = ThreadPoolExecutor(self._concurrency)
-        try:
-            yield from zip(items, pool.map(function, items), strict=True)
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-
-    def _score(self, items: Sequence[tuple[Any, Sequence[Any]]]) -> list[list[dict[str, Any]]]:
-        body = {
-            "items": [{"context": context, "continuations": ends} for context, ends in items],
-            "truncate_prompt_tokens": self.max_length + 1,
-        }
-        return list(self._client.ask_model("/scoreproxy/score", body)["results"])
-
-    def loglikelihood(
-        self, requests: list[Any], disable_tqdm: bool = False
-    ) -> list[tuple[float, bool]]:
-        choices: dict[str, dict[str, None]] = {}
-        for request in requests:
-            choices.setdefault(request.args[0], {})[request.args[1]] = None
-        # Sorted, questions with the same preamble are neighbours, so a small cache is enough.
-        questions = [
-            (context, some)
-            for context in sorted(choices)
-            for some in _chunks(list(choices[context]), _CHOICES_PER_QUESTION)
-        ]
+    def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> list[Likelihood]:
+        pairs = list(dict.fromkeys((request.args[0], request.args[1]) for request in requests))
+        self._chat.warn_of_thinking(context for context, _ in pairs)
         answers = {}
-        total = sum(map(len, choices.values()))
-        with tqdm(total=total, desc="Scoring", disable=disable_tqdm) as progress:
-            for chunk, results in self._map(
-                self._score, _chunks(questions, _QUESTIONS_PER_REQUEST)
-            ):
-                for (context, endings), scores in zip(chunk, results, strict=True):
-                    for ending, score in zip(endings, scores, strict=True):
-                        answer = answers[context, ending] = score["logprob"], score["is_greedy"]
-                        self.cache_hook.add_partial("loglikelihood", (context, ending), answer)
-                    progress.update(len(endings))
+        scored = self._target.score(pairs, self.max_length + 1)
+        for index, answer in tqdm(scored, "Scoring", len(pairs), disable=disable_tqdm):
+            self.cache_hook.add_partial("loglikelihood", pairs[index], answer)
+            answers[pairs[index]] = answer
         return [answers[request.args[0], request.args[1]] for request in requests]
 
-    def _encode(self, text: str) -> list[int]:
-        body = {"prompt": text, "add_special_tokens": False}
-        return list(self._client.ask("/tokenize", body)["tokens"])
-
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
-        start = self._tokenizer["bos_token"] or self._tokenizer["eos_token"]
-        if start is None:
-            raise ValueError("rolling perplexity needs a BOS or an EOS, and this model has neither")
-        first = self._encode(start)[-1]
-
-        def likelihood(text: str) -> float:
-            rolling = get_rolling_token_windows(self._encode(text), first, self.max_length, 1)
-            windows = [(context, [ids]) for context, ids in map(make_disjoint_window, rolling)]
-            results = (
-                r for some in _chunks(windows, _WINDOWS_PER_REQUEST) for r in self._score(some)
-            )
-            return float(sum(score["logprob"] for (score,) in results))
-
-        answers = []
-        scored = self._map(likelihood, [request.args[0] for request in requests])
-        for text, answer in tqdm(scored, "Scoring", len(requests), disable=disable_tqdm):
-            self.cache_hook.add_partial("loglikelihood_rolling", (text,), answer)
-            answers.append(answer)
+        start, answers = self._target.encode(self._start())[-1], []
+        with tqdm(desc="Scoring", total=len(requests), disable=disable_tqdm) as progress:
+            for first in range(0, len(requests), _TEXTS_AT_ONCE):
+                texts = [request.args[0] for request in requests[first : first + _TEXTS_AT_ONCE]]
+                for text, answer in zip(texts, self._rolling(texts, start), strict=True):
+                    self.cache_hook.add_partial("loglikelihood_rolling", (text,), answer)
+                    answers.append(answer)
+                progress.update(len(texts))
         return answers
 
-    def _generate(self, arguments: tuple[str, dict[str, Any]]) -> str:
-        options = normalize_gen_kwargs(arguments[1], self._max_gen_toks)
-        stop, max_tokens = options.pop("until"), options.pop("max_gen_toks")
-        if max_tokens >= self.max_length:
-            raise ValueError(f"max_gen_toks leaves no room in a context of {self.max_length}")
-        if options.pop("do_sample"):
-            # Transformers' neutral values, where llama-server would apply defaults of its own.
-            options = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0} | options
-        else:
-            options["temperature"] = 0
-        body = options | {
-            "prompt": arguments[0] or self._tokenizer["bos_token"] or self._tokenizer["eos_token"],
-            "stop": [text for text in stop if text],
-            "max_tokens": max_tokens,
-            "truncate_prompt_tokens": self.max_length - max_tokens,
-        }
-        text = self._client.ask_model("/v1/completions", body)["choices"][0]["text"]
-        return str(postprocess_generated_text(text, stop, self._think_end_token))
+    def _rolling(self, texts: list[str], start: int) -> list[float]:
+        length, encode = self.max_length, self._target.encode
+        cuts = [list(windows.rolling(encode(text), start, length, length)) for text in texts]
+        scored = dict(self._target.score([pair for some in cuts for pair in some], length + 1))
+        in_order = (scored[index][0] for index in range(len(scored)))
+        return [float(sum(next(in_order) for _ in some)) for some in cuts]
+
+    def _start(self) -> str:
+        """What stands before a text that has no context."""
+        tokens = self._target.special_tokens
+        if start := tokens["bos_token"] or tokens["eos_token"]:
+            return start
+        raise ValueError("a text with no context needs a BOS or an EOS, and this model has neither")
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        answers = []
-        generated = self._map(self._generate, [request.args for request in requests])
-        for arguments, text in tqdm(generated, "Generating", len(requests), disable=disable_tqdm):
-            self.cache_hook.add_partial("generate_until", arguments, text)
-            answers.append(text)
+        think_end, target = self._think_end, self._target
+        # llama-server leaves a special token out of the text, unless it is named.
+        preserved = [target.decode([token]) for token in target.encode(think_end or "")]
+        planned = [self._plan(request.args[0], request.args[1], preserved) for request in requests]
+        texts = target.generate([generation for generation, _ in planned])
+        answers, unfinished = [], 0
+        for text, request, (_, until) in zip(
+            tqdm(texts, "Generating", len(requests), disable=disable_tqdm),
+            requests,
+            planned,
+            strict=True,
+        ):
+            unfinished += think_end is not None and think_end not in text
+            answers.append(str(postprocess_generated_text(text, until, think_end)))
+            self.cache_hook.add_partial("generate_until", request.args, answers[-1])
+        if unfinished:
+            log.warning(
+                "%d of %d replies hold no think_end_token, so their thinking counts as the answer; "
+                "max_gen_toks may be too low",
+                *(unfinished, len(requests)),
+            )
         return answers
+
+    def _plan(
+        self, prompt: str, arguments: dict[str, Any], preserved: list[str]
+    ) -> tuple[Generation, list[str]]:
+        """The request, and the strings that end its answer."""
+        options = normalize_gen_kwargs(arguments, self._max_gen_toks)
+        until, max_tokens = options.pop("until"), options.pop("max_gen_toks")
+        if max_tokens >= self.max_length:
+            raise ValueError(f"max_gen_toks leaves no room in a context of {self.max_length}")
+        more = options.pop("stop_strings", None) or []
+        until = [text for text in (*until, *([more] if isinstance(more, str) else more)) if text]
+        # The server cannot tell thinking from the answer, so then the answer is cut afterwards.
+        # With no stop string at all, it would apply those of its own command line.
+        stop = [] if self._think_end else until
+        stop = stop or [self._target.special_tokens["eos_token"] or self._start()]
+        fields = {"preserved_tokens": preserved} | sampling.fields(options, self.max_length + 1)
+        fields |= {"stop": stop, "max_tokens": max_tokens}
+        return Generation(prompt or self._start(), self.max_length - max_tokens, fields), until
 
     @property
     def tokenizer_name(self) -> str:
-        return str(self._client.fingerprint)
+        """lm-eval's key for the prompts that it caches."""
+        return f"{self._target.fingerprint}-{self._chat.digest()}"
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
-        return self._tokenizer["chat_template"] if chat_template else None
+        return self._chat.require() if chat_template else None
 
     def apply_chat_template(
-        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+        self, chat_history: list[Message], add_generation_prompt: bool = True
     ) -> str:
-        body: dict[str, Any] = {"messages": chat_history}
-        if not add_generation_prompt:  # the last message is an answer's start, and stays open
-            body |= {"add_generation_prompt": False, "continue_final_message": True}
-        return str(self._client.ask("/apply-template", body)["prompt"])
+        return self._chat.render(chat_history, add_generation_prompt)
+
+
+def _template_variables(given: dict[str, Any] | str | None, thinking: object) -> dict[str, Any]:
+    try:
+        variables = json.loads(given) if isinstance(given, str) else given or {}
+    except ValueError:
+        variables = None
+    if not isinstance(variables, dict):
+        raise ValueError(
+            "chat_template_args must be a JSON object. If it holds a comma, give all of "
+            "--model_args as JSON"
+        )
+    variables = variables | ({} if thinking is None else {"enable_thinking": thinking})
+    if not isinstance(variables.get("enable_thinking", False), bool):
+        raise ValueError("enable_thinking must be True or False")
+    return variables
+
+
+# lm-eval lists its own backends only while the registry is empty.
+importlib.import_module("lm_eval.models")
+if NAME not in model_registry:
+    register_model(NAME)(ScoreproxyLM)

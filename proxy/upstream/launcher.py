@@ -22,11 +22,12 @@ class Launcher:
                 "and clients connect to scoreproxy's --listen"
             )
         with socket.create_server(("127.0.0.1", 0)) as free:
-            self._port = free.getsockname()[1]
-        self._command = [*command, "--host", "127.0.0.1", "--port", str(self._port)]
+            port = free.getsockname()[1]
+        self.url = f"http://127.0.0.1:{port}"
+        self.command = [*command, "--host", "127.0.0.1", "--port", str(port)]
 
     def _option(self, flag: str, variable: str) -> str | None:
-        pairs = zip(self._command, self._command[1:], strict=False)
+        pairs = zip(self.command, self.command[1:], strict=False)
         return next((value for word, value in pairs if word == flag), os.environ.get(variable))
 
     def settings(self) -> dict[str, Value]:
@@ -34,7 +35,7 @@ class Launcher:
         prefix = self._option("--api-prefix", "LLAMA_ARG_API_PREFIX") or ""
         keys = self._option("--api-key", "LLAMA_API_KEY")
         found = {
-            "upstream": f"http://127.0.0.1:{self._port}{prefix}",
+            "upstream": self.url + prefix,
             "upstream_api_key": keys and keys.split(",")[0],
             "upstream_api_key_file": self._option("--api-key-file", "LLAMA_ARG_API_KEY_FILE"),
         }
@@ -43,10 +44,10 @@ class Launcher:
     async def start(self) -> None:
         try:
             self._process = await asyncio.create_subprocess_exec(
-                *self._command, stdin=asyncio.subprocess.DEVNULL, preexec_fn=_end_with_parent
+                *self.command, stdin=asyncio.subprocess.DEVNULL, preexec_fn=end_with_parent
             )
         except OSError as error:
-            raise ConfigError(f"cannot run {self._command[0]}: {error.strerror}") from None
+            raise ConfigError(f"cannot run {self.command[0]}: {error.strerror}") from None
 
     async def exit_status(self) -> int:
         status = await self._process.wait()
@@ -62,7 +63,7 @@ class Launcher:
         await self._process.wait()
 
 
-def _end_with_parent() -> None:
+def end_with_parent() -> None:
     """Covers a proxy that is killed outright. Only Linux offers it."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -6,10 +6,9 @@ from pathlib import Path
 import lm_eval
 from lm_eval.tasks import TaskManager
 
-from proxy.harness.cli import register
+import proxy.harness.backend  # noqa: F401  (registers it)
 
 TASKS = Path(__file__).parents[1] / "tasks"
-register()
 
 
 @functools.cache

@@ -1,0 +1,87 @@
+"""A model behind a running scoreproxy."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from urllib.parse import quote
+
+from proxy.harness.client import Client
+from proxy.harness.target import Generation, Likelihood, concurrently
+from scorer.text.batches import Batch, Pair, batches
+
+log = logging.getLogger(__name__)
+
+
+class RemoteTarget:
+    def __init__(
+        self, base_url: str, model: str | None, key: str | None, retries: int, concurrency: int
+    ) -> None:
+        base_url = base_url.rstrip("/").removesuffix("/completions").removesuffix("/v1")
+        if model:
+            base_url += f"/scoreproxy/models/{quote(model, safe='')}"
+        self._client = client = Client(base_url, key, retries, concurrency)
+        self._concurrency = concurrency
+
+        self._served: str = client.ask_model("/scoreproxy/score", {"items": []})["model"]
+        self._path: str = client.ask("/scoreproxy/status")["model_path"]
+        self._name = self._checked_name(model)
+        info = client.ask("/tokenizer_info")
+        self.chat_template: str | None = info.get("model_chat_template", info["chat_template"])
+        self.special_tokens = {name: info[name] for name in ("bos_token", "eos_token", "pad_token")}
+        empty = client.ask("/tokenize", {"prompt": ""})
+        self.longest_window: int = empty["max_model_len"] - empty["count"] - 1
+
+    def _checked_name(self, model: str | None) -> str:
+        """Only a router reads `model`. Any other server would let results carry a wrong name."""
+        file = os.path.basename(self._path)
+        if model in (self._served, self._path, file, file.removesuffix(".gguf")):
+            assert model
+            return model
+        if model:
+            log.warning(
+                "model=%s does not name what is served: these will be the scores of %s",
+                *(model, self._path),
+            )
+        return file
+
+    @property
+    def fingerprint(self) -> str:
+        return str(self._client.fingerprint)
+
+    def describe(self) -> dict[str, object]:
+        status = self._client.ask("/scoreproxy/status")
+        return {
+            "scored_name": self._name,
+            "served_model": self._served,
+            "model_path": self._path,
+            "repeatable": status["repeatable"],
+        }
+
+    def encode(self, text: str) -> list[int]:
+        body = {"prompt": text, "add_special_tokens": False}
+        return list(self._client.ask("/tokenize", body)["tokens"])
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._client.ask("/detokenize", {"tokens": ids})["prompt"])
+
+    def score(self, pairs: Sequence[Pair], truncate: int) -> Iterator[tuple[int, Likelihood]]:
+        def ask(batch: Batch) -> list[tuple[int, Likelihood]]:
+            items = [{"context": i.context, "continuations": i.continuations} for i in batch.items]
+            body = {"items": items, "truncate_prompt_tokens": truncate}
+            results = self._client.ask_model("/scoreproxy/score", body)["results"]
+            answers = ((score["logprob"], score["is_greedy"]) for some in results for score in some)
+            return list(zip(batch.indices, answers, strict=True))
+
+        for answers in concurrently(ask, list(batches(pairs)), self._concurrency):
+            yield from answers
+
+    def generate(self, generations: Sequence[Generation]) -> Iterator[str]:
+        def ask(generation: Generation) -> str:
+            prompt = {"prompt": generation.prompt, "truncate_prompt_tokens": generation.truncate}
+            reply = self._client.ask_model("/v1/completions", generation.fields | prompt)
+            return str(reply["choices"][0]["text"])
+
+        return concurrently(ask, generations, self._concurrency)
+
+    def close(self) -> None:
+        self._client.close()

@@ -1,0 +1,61 @@
+"""From a task's generation arguments to llama-server's, leaving none to the server's defaults."""
+
+import logging
+import random
+from typing import Any
+
+from lm_eval.utils import warning_once
+
+log = logging.getLogger(__name__)
+
+# Every sampler, doing nothing. The order is Transformers', which tempers before it cuts.
+_NEUTRAL: dict[str, Any] = {
+    "samplers": [
+        *("penalties", "dry", "temperature", "top_n_sigma"),
+        *("top_k", "top_p", "min_p", "typ_p", "xtc"),
+    ],
+    **dict.fromkeys(("temperature", "top_p", "typical_p", "repeat_penalty"), 1),
+    **dict.fromkeys(("top_k", "min_p", "frequency_penalty", "presence_penalty"), 0),
+    **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"), 0),
+    **dict.fromkeys(("top_n_sigma", "adaptive_target"), -1),
+    "logit_bias": [],
+    "ignore_eos": False,
+}
+_ALSO_KNOWN = {
+    *("seed", "grammar", "json_schema", "repeat_last_n", "min_keep", "cache_prompt", "lora"),
+    *("dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"),
+    *("xtc_threshold", "dynatemp_exponent", "mirostat_tau", "mirostat_eta", "adaptive_decay"),
+    "preserved_tokens",
+}
+_RENAMED = {"repetition_penalty": "repeat_penalty", "min_tokens_to_keep": "min_keep"}
+# Transformers' and vLLM's arguments that llama-server lacks, with the value that does nothing.
+_MISSING = {
+    **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences", "guidance_scale"), 1),
+    **dict.fromkeys(("no_repeat_ngram_size", "min_length", "min_new_tokens", "min_tokens"), 0),
+    **dict.fromkeys(("penalty_alpha", "epsilon_cutoff", "eta_cutoff"), 0),
+    **dict.fromkeys(("bad_words_ids", "force_words_ids", "sequence_bias", "stop_token_ids"), None),
+    **dict.fromkeys(("begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id"), None),
+    "encoder_repetition_penalty": 1,
+}
+
+
+def fields(options: dict[str, Any], length: int) -> dict[str, Any]:
+    """`options` come from `normalize_gen_kwargs`. `length` is the most that a sequence holds."""
+    given = {
+        _RENAMED.get(name, name): value for name, value in options.items() if value is not None
+    }
+    samples = given.pop("do_sample")
+    if banned := given.pop("suppress_tokens", None):
+        given["logit_bias"] = [[token, False] for token in banned]
+    for name in sorted(given.keys() - _NEUTRAL.keys() - _ALSO_KNOWN):
+        if name not in _MISSING:
+            warning_once(log, f"the generation argument {name} is unknown, and may be ignored")
+        elif (value := given.pop(name)) not in (_MISSING[name], []):
+            raise ValueError(f"llama-server cannot generate with {name}={value}")
+
+    # Transformers penalises the whole sequence, and llama-server by default its last 64 tokens.
+    result = _NEUTRAL | {"repeat_last_n": length} | given
+    if not samples:
+        return result | {"temperature": 0}
+    # The server's --seed would make a task's repeats all alike. lm-eval seeds `random`.
+    return {"seed": random.getrandbits(31)} | result

@@ -1,0 +1,169 @@
+"""Our lm-eval backend on a file, its chat templates, and its generation."""
+
+import json
+import os
+import subprocess
+from contextlib import closing
+
+import psutil
+import pytest
+from lm_eval.api.instance import Instance
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from proxy.harness import llama_server
+from proxy.harness.backend import ScoreproxyLM
+from scorer import InputError
+from tests.support import models, oracle, servers
+from tests.support.harness import TASKS, evaluate, responses
+from tests.support.replies import spelled
+
+QUESTION = [{"role": "user", "content": "Which gas?"}]
+
+
+def on_file(name, **arguments):
+    return closing(ScoreproxyLM(pretrained=models.path(name), threads=1, **arguments))
+
+
+def generate(lm, prompt="The list: a a a a", count=1, **arguments):
+    request = Instance("generate_until", {}, (prompt, {"max_gen_toks": 12} | arguments), 0)
+    texts = lm.generate_until([request] * count, disable_tqdm=True)
+    return texts if count > 1 else texts[0]
+
+
+def command(tasks, *flags, **variables):
+    words = [f"{servers.SCOREPROXY}-eval", "--model", "scoreproxy", "--include_path", TASKS]
+    words += ["--tasks", tasks, "--model_args", f"pretrained={models.path('tiny')}", *flags]
+    return subprocess.run(words, capture_output=True, text=True, env=os.environ | variables)
+
+
+@pytest.mark.parametrize("name", ["smol", "spm"])
+def test_a_file_gives_the_values_of_the_proxy(request, name):
+    remote = ScoreproxyLM(request.getfixturevalue(name).url, max_length=24)
+    with on_file(name, max_length=24) as local:
+        for task in ("own_choice", "own_rolling", *(["own_generate"] if name == "smol" else [])):
+            assert responses(local, None, task) == responses(remote, None, task)
+        assert local.tokenizer_name.split("-")[1] == remote.tokenizer_name.split("-")[1]
+
+
+def test_one_copy_of_the_weights_is_loaded_at_a_time(monkeypatch):
+    before, seen, running = set(psutil.Process().children()), [], llama_server.running
+
+    def children():
+        lines = (" ".join(c.cmdline()) for c in set(psutil.Process().children()) - before)
+        return sorted(w for line in lines for w in ("scoring", "--port") if w in line)
+
+    def watched(*arguments):
+        seen.append(children())
+        return running(*arguments)
+
+    monkeypatch.setattr(llama_server, "running", watched)
+    with on_file("tiny") as lm:
+        assert children() == []
+        first = responses(lm, None, "own_choice")
+        assert children() == ["scoring"]
+        assert generate(lm, grammar=spelled("yes")) == "yes"
+        assert seen == [[]] and children() == []
+        assert responses(lm, None, "own_choice") == first
+    assert set(psutil.Process().children()) == before
+
+
+def test_the_command_needs_llama_server_only_to_generate(tmp_path):
+    done = command("own_choice,own_rolling", "--output_path", tmp_path, LLAMA_SERVER="absent")
+    assert done.returncode == 0, done.stderr[-2000:]
+    results = json.loads(next(tmp_path.rglob("results*.json")).read_text())
+    assert results["model_name"] == results["config"]["model_path"] == str(models.path("tiny"))
+    assert results["config"]["repeatable"] is True
+
+    done = command("own_choice,own_generate", LLAMA_SERVER="absent")
+    assert done.returncode == 1 and "generation tasks need llama-server" in done.stderr
+    assert "Scoring" not in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("thinking", [{}, {"enable_thinking": True}])
+def test_gemma_4_is_rendered_as_transformers_does_with_or_without_llama_server(thinking):
+    tokenizer = AutoTokenizer.from_pretrained(models.smol_folder())
+    tokenizer.chat_template = models.template("google-gemma-4-31B-it").read_text()
+    expected = tokenizer.apply_chat_template(
+        QUESTION, tokenize=False, add_generation_prompt=True, **thinking
+    )
+    assert ("<|think|>" in expected) == bool(thinking)
+    with (
+        servers.pair(models.path("gemma_chat")) as served,
+        servers.scorer_alone(models.path("gemma_chat")) as alone,
+        on_file("gemma_chat", **thinking) as local,
+    ):
+        lms = [local, *(ScoreproxyLM(proxy.url, **thinking) for proxy in (served, alone))]
+        assert [lm.apply_chat_template(QUESTION) for lm in lms] == [expected] * 3
+        first, *others = (responses(lm, None, "own_choice", apply_chat_template=True) for lm in lms)
+        assert others == [first, first]
+
+
+def test_a_model_without_a_template_is_refused_unless_it_is_given_one(spm, tmp_path):
+    with pytest.raises(InputError, match="no chat template"):
+        evaluate("scoreproxy", f"base_url={spm.url}", "own_choice", apply_chat_template=True)
+    file = tmp_path / "own.jinja"
+    file.write_bytes("Q: {{ messages[0].content }}\r\nA:\r\n".encode("utf-8-sig"))
+    lm = ScoreproxyLM(spm.url, chat_template=file)
+    assert lm.apply_chat_template(QUESTION) == "Q: Which gas?\nA:"
+
+
+def test_thinking_is_recorded_warned_of_and_keeps_both_caches_apart(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("lm_eval.caching.cache.PATH", str(tmp_path))
+
+    def run(arguments):
+        caplog.clear()
+        options = {"use_cache": str(tmp_path / "answers"), "cache_requests": True}
+        arguments = f"pretrained={models.path('thinker')},{arguments}"
+        results = evaluate(
+            "scoreproxy", arguments, "own_choice", apply_chat_template=True, **options
+        )
+        context = results["samples"]["own_choice"][0]["arguments"][0][0]
+        warned = "open thinking block" in caplog.text
+        return results["config"]["enable_thinking"], context.endswith("<think>\n"), warned
+
+    assert run("") == (None, True, True)
+    assert run("enable_thinking=False") == (False, False, False)
+    assert run('chat_template_args={"enable_thinking": true}') == (True, True, True)
+    assert len(list(tmp_path.glob("*requests-*"))) == 3
+
+
+@pytest.mark.parametrize("think_end", ["</think>", "<|done|>", 12])
+def test_stop_strings_apply_only_to_the_answer(think_end, caplog):
+    # In this vocabulary both are control tokens, which llama-server leaves out of a text.
+    end = "<[11]>" if think_end == "</think>" else "<[12]>"
+    with on_file("thinker", think_end_token=think_end) as lm:
+        grammar = rf'root ::= "a\nb" {end} "blue\nmore"'
+        assert generate(lm, until=["\n"], grammar=grammar, max_gen_toks=30) == "blue"
+        assert "think_end_token" not in caplog.text
+        assert generate(lm, until=["\n"], grammar=spelled("a\nb")) == "a"
+        assert "1 of 1 replies hold no think_end_token" in caplog.text
+
+
+def test_stop_strings_apply_only_to_the_answer_over_http(tiny):
+    lm, grammar = (
+        ScoreproxyLM(tiny.url, think_end_token="</think>"),
+        spelled("<think>a\nb</think>blue\nmore"),
+    )
+    assert generate(lm, until=["\n"], grammar=grammar, max_gen_toks=40) == "blue"
+
+
+def test_the_servers_samplers_never_leak_and_transformers_names_are_translated():
+    prompt = "The list: a a a a"
+    model = AutoModelForCausalLM.from_pretrained(models.smol_folder(), dtype="float32")
+    tokenizer = AutoTokenizer.from_pretrained(models.smol_folder())
+    ids = tokenizer(prompt, return_tensors="pt")
+
+    def expected(**arguments):
+        drawn = model.generate(**ids, max_new_tokens=12, do_sample=False, **arguments)[0]
+        return tokenizer.decode(drawn[len(oracle.encode(prompt)) :], skip_special_tokens=True)
+
+    assert expected() != expected(repetition_penalty=1.8)
+    flags = ["--repeat-penalty", 2, "--presence-penalty", 2, "--dry-multiplier", 2, "--top-k", 1]
+    flags += ["--logit-bias", "278+100", "--mirostat", 2, "--seed", 1, "-r", " a", "-n", 100]
+    with servers.pair(models.path("smol"), *flags) as proxy:
+        lm = ScoreproxyLM(proxy.url)
+        assert generate(lm, prompt) == expected()
+        assert generate(lm, prompt, repetition_penalty=1.8) == expected(repetition_penalty=1.8)
+        assert len(set(generate(lm, "Once", 3, do_sample=True, temperature=1.0))) == 3
+        with pytest.raises(ValueError, match="num_beams=4"):
+            generate(lm, num_beams=4)
