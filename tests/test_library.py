@@ -115,10 +115,10 @@ def test_shuffled_pairs_decode_each_prefix_once_in_a_small_cache():
     preambles = [random_ids(f"preamble{n}", 60) for n in range(5)]
     pairs = [(preambles[n % 5] + [700 + n % 100], [500 + n // 100, 9]) for n in range(400)]
     decoded = []
-    with opened(cache_size="500 kB") as scorer:
+    with opened(cache_size="500 kB", lazy=True) as scorer:
         scorer._model.scorer.on_progress = lambda progress: decoded.append(progress.decoded)
         scorer.score(pairs)
-    assert sum(decoded) <= 1.1 * distinct_prefixes([(a + b)[:-1] for a, b in pairs])
+    assert 1 <= sum(decoded) / distinct_prefixes([(a + b)[:-1] for a, b in pairs]) <= 1.1
 
 
 def test_a_batch_is_bounded_however_many_pairs_there_are():
@@ -208,14 +208,14 @@ def test_ctrl_c_drops_the_work_and_leaves_it_usable(scorer, request):
     # A shell's background job starts with SIGINT ignored.
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
-    pairs, decoded = [([5], random_ids(n, 200)) for n in range(2000)], []
+    pairs, decoded = [([5], random_ids(n, 200)) for n in range(300)], []
 
     def interrupt_once(progress):
         decoded.append(progress.decoded)
         if len(decoded) == 2:
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
-    with opened() as interrupted:
+    with opened(lazy=True) as interrupted:
         interrupted._model.scorer.on_progress = interrupt_once
         with pytest.raises(KeyboardInterrupt):
             interrupted.score(pairs)
