@@ -4,6 +4,7 @@
 upstream: null               # llama-server: :8080, host:port, a URL or a unix socket
 listen: 127.0.0.1:8081       # host:port or a unix socket
 model: null                  # the GGUF; null takes the one that llama-server names
+upstream_flags: null         # llama-server's flags, if its process cannot be seen
 upstream_api_key: null       # llama-server's key, for the proxy's own checks only
 upstream_api_key_file: null
 api_key: null                # what clients must send when there is no upstream
@@ -13,12 +14,36 @@ verify_model: true           # compare the scorer's model with llama-server's
 log_level: info              # debug, info, warning or error
 
 scorer:
-  rope_scaling: null         # none, linear or yarn; these four mirror llama-server's flags
+  # What changes scores. Null mirrors llama-server's flag of that name, or keeps the GGUF's value.
+  rope_scaling: null         # none, linear or yarn
   rope_freq_base: null
   rope_freq_scale: null
   yarn_orig_ctx: null
+  yarn_ext_factor: null
+  yarn_attn_factor: null
+  yarn_beta_fast: null
+  yarn_beta_slow: null
+  longrope: null             # short or long; null goes by the size of llama-server's context
+  cache_type_k: null         # f16, q8_0, q4_0 and the others that llama-server takes
+  cache_type_v: null
+  cache_rotation: null       # false for a quantised cache under LLAMA_ATTN_ROT_DISABLE
+  override_kv: null          # KEY=TYPE:VALUE,...
+  control_vector: null       # FILE or FILE:SCALE,...
+  control_vector_layer_range: null  # FIRST LAST
+
+  # Where the weights go. Null mirrors llama-server's flag of that name.
+  device: null               # CUDA0,CUDA1 or none
+  split_mode: null           # none, layer, row or tensor
+  tensor_split: null         # 3,1
+  main_gpu: null
+  cpu_moe: null
+  n_cpu_moe: null
+  override_tensor: null      # PATTERN=CPU,...
+
+  rpc: null                  # HOST:PORT,... of ggml-rpc-servers that only the scorer uses
+  gpu_layers: null           # null takes as many as fit; -1 all; 0 opens no device
+  device_margin: 1 GiB       # what fitting leaves free on each device
   threads: null              # null takes the physical cores that the process may use
-  gpu_layers: null           # null takes all layers if the build finds a GPU
   cache_size: 2 GiB          # host memory for the scores and KV of prefixes
   fast: false                # larger batches; scores then move slightly from run to run
   batch_size: 512            # tokens in a batch; repeatable scoring uses 56 at most
@@ -26,6 +51,7 @@ scorer:
   max_context: null          # null takes llama-server's, or without one the model's
   repack: true               # faster kernels for some formats, on a private copy of the weights
   idle_timeout: null         # seconds until an unused scorer is unloaded
+  load_timeout: 1800         # seconds that loading may take
   stall_timeout: 600         # seconds without a finished batch until it is restarted
   max_loaded: 1              # scorers kept loaded behind a router
 

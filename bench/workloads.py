@@ -6,8 +6,8 @@ from pathlib import Path
 
 from lm_eval.tasks import TaskManager
 
-from scorer.identity import FileVersion
 from scorer.llama.tokenizer import LlamaTokenizer
+from scorer.options import ScorerOptions, ScorerSettings
 from scorer.text import pairs, windows
 from scorer.text.prompts import Framing
 from scorer.work import Span
@@ -46,7 +46,7 @@ class Workload:
 def load(folder, model, limits):
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
     manager = TaskManager(include_path=str(Path(folder).resolve()), include_defaults=False)
-    tokenizer = LlamaTokenizer(FileVersion.of(str(model)))
+    tokenizer = LlamaTokenizer(ScorerOptions.of(str(model), ScorerSettings()))
     vocabulary = tokenizer.vocabulary
     framing = Framing(2**31, vocabulary.bos if vocabulary.asks_for_bos else None)
     for name, limit in limits.items():

@@ -1,18 +1,25 @@
 """Which weights a score comes from: versions of files, their digests, and the fingerprint."""
 
 import asyncio
+import contextlib
 import hashlib
+import logging
 import os
 import re
 import threading
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
 import numpy as np
 
+from scorer import memo
 from scorer.errors import LoadError
 
+log = logging.getLogger(__name__)
+
+_COARSEST_CLOCK = 2 * 10**9
 _FIRST_SHARD = re.compile(r"-00001-of-(\d{5})\.gguf$")
 
 
@@ -23,6 +30,8 @@ class FileVersion(NamedTuple):
     inode: int
     size: int
     modified: int
+    changed: int = 0  # the inode's time, which a copy that keeps its times cannot set
+    device: int = 0
 
     @classmethod
     def of(cls, path: str) -> "FileVersion":
@@ -30,13 +39,45 @@ class FileVersion(NamedTuple):
             stat = os.stat(path)
         except OSError as error:
             raise _unreadable(error) from None
-        return cls(path, stat.st_ino, stat.st_size, stat.st_mtime_ns)
+        return cls(path, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_dev)
 
     def is_current(self) -> bool:
         try:
             return self == FileVersion.of(self.path)
         except LoadError:
             return False
+
+    def require_current(self) -> None:
+        if not self.is_current():
+            raise LoadError(f"{self.path} changed while it was read; try again", retry_after=1)
+
+    def is_settled(self) -> bool:
+        """False while another write could still leave the same times on a coarse clock."""
+        return time.time_ns() - self.changed > _COARSEST_CLOCK
+
+
+class OpenFile:
+    """Tells a write to a file from its removal or replacement, which harm no reader."""
+
+    def __init__(self, version: FileVersion) -> None:
+        self._version = version
+        try:
+            self._descriptor = os.open(version.path, os.O_RDONLY)
+        except OSError as error:
+            raise _unreadable(error) from None
+
+    def require_unchanged(self) -> None:
+        version, now = self._version, os.fstat(self._descriptor)
+        is_written = (now.st_size, now.st_mtime_ns) != (version.size, version.modified)
+        if not is_written and now.st_ctime_ns != version.changed:
+            with contextlib.suppress(OSError):  # a rename changes that time too
+                is_written = os.path.samestat(now, os.stat(version.path))
+        if is_written:
+            raise LoadError(
+                f"{version.path} was changed while it was loaded, so its scores would mix two "
+                "models; load it again, in llama-server too if that serves it",
+                retry_after=1,
+            )
 
 
 class Adapter(NamedTuple):
@@ -46,7 +87,12 @@ class Adapter(NamedTuple):
     @classmethod
     def of(cls, path: str, scale: float) -> "Adapter":
         # libllama holds a float32, so a listed and a requested 0.1 are one scale.
-        return cls(FileVersion.of(path), float(np.float32(scale)))
+        return cls(FileVersion.of(absolute(path)), float(np.float32(scale)))
+
+
+def absolute(path: str | os.PathLike[str]) -> str:
+    """Child processes have another working directory."""
+    return os.path.abspath(os.path.expanduser(path))
 
 
 def versions(path: str) -> tuple[FileVersion, ...]:
@@ -62,11 +108,16 @@ async def fingerprint(
     weights: Sequence[FileVersion], adapters: Iterable[Adapter], overrides: Mapping[str, object]
 ) -> str:
     """Starts with the GGUF's SHA-256, so that it can be checked against a download page."""
-    changes = [f"{await digest([adapter.file])}*{adapter.scale}" for adapter in adapters]
+    changes = await describe(adapters)
     if overrides:
         changes.append(",".join(f"{name}={value}" for name, value in overrides.items()))
     tail = "-" + hashlib.sha256(" ".join(changes).encode()).hexdigest()[:8] if changes else ""
     return f"sp-{(await digest(weights))[:16]}{tail}"
+
+
+async def describe(adapters: Iterable[Adapter]) -> list[str]:
+    """By content, so that a path makes no difference."""
+    return [f"{await digest([adapter.file])}*{adapter.scale}" for adapter in adapters]
 
 
 async def digest(files: Sequence[FileVersion]) -> str:
@@ -99,14 +150,19 @@ def start_hashing(file: FileVersion) -> Future[str]:
 
 
 def _sha256(file: FileVersion) -> str:
+    key, is_settled = ("sha256", file), file.is_settled()
+    if known := memo.recall(key):
+        return known
+    log.info("hashing %s for its fingerprint, once", file.path)
     try:
         with open(file.path, "rb") as stream:
-            hasher = hashlib.file_digest(stream, "sha256")
+            found = hashlib.file_digest(stream, "sha256").hexdigest()
     except OSError as error:
         raise _unreadable(error) from None
-    if not file.is_current():
-        raise LoadError(f"{file.path} changed while it was read", retry_after=1)
-    return hasher.hexdigest()
+    file.require_current()
+    if is_settled:
+        memo.remember(key, found)
+    return found
 
 
 def _unreadable(error: OSError) -> LoadError:

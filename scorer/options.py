@@ -1,19 +1,35 @@
 """A scorer's settings: the library's keyword arguments, and the config file's section `scorer`."""
 
 import contextlib
+import csv
 import math
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import psutil
-from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    StringConstraints,
+)
 
-from scorer.identity import FileVersion
+from scorer import identity
+from scorer.identity import Adapter, FileVersion
 
 VARIABLE_PREFIX = "SCOREPROXY_"
+DEFAULT_CACHE_TYPE = "f16"
+
+_KV_OVERRIDE = re.compile(r"[^=\0]+=(int:[-+]?\d{1,18}|float:[-+.\deE]+|bool:(true|false)|str:.*)")
+_KV_TYPES: dict[str, Any] = {"int": int, "float": float, "str": str, "bool": "true".__eq__}
+_LONGEST_KV_TEXT = 127
 
 
 def _whole_size(value: object) -> object:
@@ -23,9 +39,59 @@ def _whole_size(value: object) -> object:
     return value
 
 
+def comma_separated(text: str) -> list[str]:
+    """As llama-server reads a list: an item that holds a comma is quoted."""
+    return next(csv.reader([text], skipinitialspace=True))
+
+
+def _listed(value: object) -> object:
+    return comma_separated(os.fspath(value)) if isinstance(value, str | os.PathLike) else value
+
+
+def _numbers(value: object) -> object:
+    return re.split(r"[,/\s]+", value.strip()) if isinstance(value, str) else value
+
+
+class KvOverride(NamedTuple):
+    key: str
+    value: bool | int | float | str
+
+    @classmethod
+    def parse(cls, text: str) -> "KvOverride":
+        if not _KV_OVERRIDE.fullmatch(text):
+            raise ValueError("expected KEY=TYPE:VALUE, where TYPE is int, float, bool or str")
+        key, _, typed = text.partition("=")
+        kind, _, value = typed.partition(":")
+        if max(len(key.encode()), len(value.encode())) > _LONGEST_KV_TEXT:
+            raise ValueError(f"a key or a value may take {_LONGEST_KV_TEXT} bytes at most")
+        return cls(key, _KV_TYPES[kind](value))
+
+
+def _kv_override(text: str) -> str:
+    KvOverride.parse(text)
+    return text
+
+
+def scaled_path(text: str) -> tuple[str, float]:
+    """Of `FILE` or `FILE:SCALE`."""
+    path, colon, scale = text.rpartition(":")
+    with contextlib.suppress(ValueError):
+        if colon and math.isfinite(float(scale)):
+            return path, float(scale)
+    return text, 1.0
+
+
 Size = Annotated[ByteSize, BeforeValidator(_whole_size)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Factor = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
+Index = Annotated[int, Field(ge=0, lt=2**31)]
+CacheType = Literal[
+    "f32", "f16", "bf16", "f8_e4m3", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"
+]
+Listed = BeforeValidator(_listed)
+Endpoint = Annotated[str, StringConstraints(pattern=r"^[\w.-]+:\d{1,5}$")]
+TensorRule = Annotated[str, StringConstraints(pattern=r"^.+=CPU$")]
 
 
 class Section(BaseModel):
@@ -35,18 +101,67 @@ class Section(BaseModel):
 class Overrides(Section):
     """What makes the same GGUF give other scores. None keeps the file's or libllama's value."""
 
+    # The order is part of the fingerprint.
     rope_scaling: Literal["none", "linear", "yarn"] | None = None
     rope_freq_base: Positive | None = None
     rope_freq_scale: Positive | None = None
     yarn_orig_ctx: Count | None = None
+    yarn_ext_factor: Factor | None = None
+    yarn_attn_factor: Factor | None = None
+    yarn_beta_fast: Factor | None = None
+    yarn_beta_slow: Factor | None = None
+    longrope: Literal["short", "long"] | None = None
+    cache_type_k: CacheType | None = None
+    cache_type_v: CacheType | None = None
+    cache_rotation: bool | None = None
+    override_kv: (
+        Annotated[tuple[Annotated[str, AfterValidator(_kv_override)], ...], Listed] | None
+    ) = None
+    control_vector: Annotated[tuple[str, ...], Listed] | None = None
+    control_vector_layer_range: Annotated[tuple[Index, Index], BeforeValidator(_numbers)] | None = (
+        None
+    )
+
+    @property
+    def cache_types(self) -> tuple[str, str]:
+        return self.cache_type_k or DEFAULT_CACHE_TYPE, self.cache_type_v or DEFAULT_CACHE_TYPE
+
+    @property
+    def quantises_cache(self) -> bool:
+        return any("q" in kind for kind in self.cache_types)
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """What libllama takes only from its environment."""
+        return {"LLAMA_ATTN_ROT_DISABLE": str(int(self.cache_rotation is False))}
 
     def overrides(self) -> dict[str, object]:
-        return self.model_dump(include={*Overrides.model_fields}, exclude_none=True)
+        """Those that are set to something that has an effect."""
+        values = {name: getattr(self, name) for name in Overrides.model_fields}
+        if self.cache_rotation or not self.quantises_cache:
+            del values["cache_rotation"]
+        if not self.control_vector:
+            del values["control_vector_layer_range"]
+        return {k: v for k, v in values.items() if v not in (None, (), DEFAULT_CACHE_TYPE)}
 
 
-class ScorerSettings(Overrides):
-    threads: Annotated[int, Field(ge=1, le=512)] | None = None
+class Placement(Section):
+    """Where the weights go, as llama-server's flags of these names say."""
+
+    device: Annotated[tuple[str, ...], Listed] | None = None
+    split_mode: Literal["none", "layer", "row", "tensor"] | None = None
+    tensor_split: Annotated[tuple[NonNegativeFloat, ...], BeforeValidator(_numbers)] | None = None
+    main_gpu: Index | None = None
+    cpu_moe: bool | None = None
+    n_cpu_moe: Annotated[int, Field(ge=0, le=4096)] | None = None
+    override_tensor: Annotated[tuple[TensorRule, ...], Listed] | None = None
+
+
+class ScorerSettings(Placement, Overrides):
+    rpc: Annotated[tuple[Endpoint, ...], Listed] | None = None
     gpu_layers: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
+    device_margin: Size = ByteSize(2**30)
+    threads: Annotated[int, Field(ge=1, le=512)] | None = None
     cache_size: Size = ByteSize(2 * 2**30)
     fast: bool = False
     batch_size: int = Field(512, ge=8, le=16384, multiple_of=8)
@@ -54,7 +169,21 @@ class ScorerSettings(Overrides):
     max_context: Count | None = None
     repack: bool = True
     idle_timeout: Positive | None = None
+    load_timeout: Positive = 1800
     stall_timeout: Positive = 600
+
+    @property
+    def is_cpu_only(self) -> bool:
+        return self.gpu_layers == 0 or self.device == ("none",)
+
+
+class Neighbour(NamedTuple):
+    """The llama-server that a scorer runs beside."""
+
+    n_ctx: int  # the most tokens that it takes in a request
+    rope_n_ctx: int  # the size by which it picks LongRoPE's factors
+    placement: Placement = Placement()  # followed as far as our build has the same devices
+    is_asleep: bool = False  # its devices then look free, but it will need them back
 
 
 @dataclass(frozen=True)
@@ -64,11 +193,29 @@ class ScorerOptions:
     files: tuple[FileVersion, ...]
     settings: ScorerSettings
     add_bos: bool | None = None  # None follows the GGUF
-    served_context: int | None = None  # llama-server's n_ctx, if there is one
+    neighbour: Neighbour | None = None
+    control_vectors: tuple[Adapter, ...] = ()
+
+    @classmethod
+    def of(
+        cls,
+        path: str,
+        settings: ScorerSettings,
+        add_bos: bool | None = None,
+        neighbour: Neighbour | None = None,
+    ) -> "ScorerOptions":
+        """With the files as they are now."""
+        vectors = tuple(Adapter.of(*scaled_path(text)) for text in settings.control_vector or ())
+        return cls(identity.versions(path), settings, add_bos, neighbour, vectors)
 
     @property
     def threads(self) -> int:
         return self.settings.threads or usable_cores()
+
+    def longrope(self, switch: int) -> str:
+        """Which factors apply. libllama picks them by the size of a context, not of a prompt."""
+        size = self.neighbour.rope_n_ctx if self.neighbour else self.settings.max_context
+        return self.settings.longrope or ("short" if size and size <= switch else "long")
 
 
 @dataclass(frozen=True)
@@ -79,6 +226,8 @@ class ScorerInfo:
     tensor_bytes: int
     rope_freq_base: float | None
     repeatable: bool
+    gpu_layers: int
+    devices: tuple[str, ...]
     warnings: tuple[str, ...]
 
 

@@ -38,6 +38,7 @@ class Trial(NamedTuple):
 
     work: Work
     changes: dict[str, object]
+    batch_size: int
 
 
 class Scored(NamedTuple):

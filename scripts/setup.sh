@@ -47,11 +47,12 @@ use_environment() {
         "$python" -m venv "$venv"
     fi
     export PATH=$venv/bin:$PATH
-    if ! python -c "import importlib.metadata as m; assert m.version('llama-cpp-python') == '$binding'" 2>/dev/null; then
+    if ! python -c "import llama_cpp as l; assert l.__version__ == '$binding' and l.llama_supports_rpc()" 2>/dev/null; then
         command -v c++ >/dev/null || fail "a C++ compiler is needed (build-essential, or xcode-select --install)"
+        with_progress pip uninstall -y llama-cpp-python
         say "Compiling llama-cpp-python $binding (once; some minutes)"
-        CMAKE_ARGS="-DLLAVA_BUILD=OFF -DLLAMA_OPENSSL=OFF ${CMAKE_ARGS:-}" \
-            with_progress pip install -v "llama-cpp-python==$binding"
+        CMAKE_ARGS="-DLLAVA_BUILD=OFF -DLLAMA_OPENSSL=OFF -DGGML_RPC=ON ${CMAKE_ARGS:-}" \
+            with_progress pip install -v --no-cache-dir "llama-cpp-python==$binding"
     fi
     wanted="$root $extra $(cksum <"$root/pyproject.toml")"
     if [ "$(cat "$venv/installed" 2>/dev/null)" != "$wanted" ]; then
@@ -84,8 +85,14 @@ build_llama() {
     say "Compiling $* (once; some minutes)"
     # shellcheck disable=SC2086
     with_progress cmake -S "$llama_source" -B "${built%/bin}" -DCMAKE_BUILD_TYPE=Release \
-        -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_TESTS=OFF ${CMAKE_ARGS:-}
+        -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_TESTS=OFF -DGGML_RPC=ON ${CMAKE_ARGS:-}
     with_progress cmake --build "${built%/bin}" -j "$cores" --target "$@"
+}
+
+# Exports GGML_RPC_SERVER. Its protocol must be that of the binding's own llama.cpp.
+use_rpc_server() {
+    build_llama ggml-rpc-server
+    export GGML_RPC_SERVER=$built/ggml-rpc-server
 }
 
 # Exports LLAMA_SERVER: the user's, else conda-forge's, else one built from source.

@@ -4,8 +4,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from scorer.identity import FileVersion
 from scorer.llama.tokenizer import LlamaTokenizer
+from scorer.options import ScorerOptions, ScorerSettings
 from scorer.text.vocabulary import FimTokens
 from tests.support import models, oracle, servers, wire
 from tests.support.models import FIM_IDS
@@ -76,7 +76,7 @@ def test_ids_and_output_equal_those_of_infill(name, order):
 )
 def test_detection(file, expected):
     path = models.path(file) if file in models.RECIPES else models.vocabulary(file)
-    vocabulary = LlamaTokenizer(FileVersion.of(str(path))).vocabulary
+    vocabulary = LlamaTokenizer(ScorerOptions.of(str(path), ScorerSettings())).vocabulary
     found = vocabulary.fim[: len(expected)]
     assert expected in (found, tuple(map(vocabulary.spelling, found)))
 

@@ -41,8 +41,6 @@ def test_a_restart_with_another_file_or_a_replaced_one(tmp_path):
             assert_error(proxy.post("/v1/completions", SCORING), 409, "file was replaced")
         with servers.llama_server(file, port=port):
             assert_serves(proxy, "tiny")
-        with servers.llama_server(file, "--rope-freq-base", 500000, port=port):
-            assert_error(proxy.post("/v1/completions", SCORING), 409, "RoPE")
 
 
 def test_a_split_gguf(tmp_path):
@@ -85,6 +83,7 @@ def test_a_router(tmp_path):
         }
 
         assert_serves(proxy, "tiny", model="tiny")
+        assert proxy.status()["settings_source"] == "read" and "probed" not in proxy.log
         first = proxy.status()["scorer_pid"]
         assert_serves(proxy, "other", "/scoreproxy/models/other/v1/completions")
         assert not is_running(first)
@@ -141,45 +140,3 @@ def test_the_check_can_be_turned_off(tiny):
         tiny.upstream, "--model", models.path("other"), verify_model="false"
     ) as proxy:
         assert_serves(proxy, "other")
-
-
-def test_a_rope_override_is_a_409_until_it_is_mirrored():
-    yarn = ("--rope-scaling", "yarn", "--rope-scale", 4)
-    with servers.pair(models.path(Q8), *yarn, wait=None) as proxy:
-        assert_error(proxy.post("/v1/completions", SCORING), 409, "YaRN", "scorer.rope_scaling")
-        with servers.proxy(
-            proxy.upstream, scorer_rope_scaling="yarn", scorer_rope_freq_scale=0.25
-        ) as mended:
-            assert mended.ask("/v1/completions", **SCORING)["system_fingerprint"].count("-") == 2
-
-
-def test_longrope_stays_on_llama_servers_side_of_its_switch():
-    model, short_factors = models.path("longrope"), oracle.scores("tiny", IDS)
-    with servers.pair(model, "-np", 1, scorer_initial_context=256) as proxy:
-        long_factors = proxy.scores(IDS)
-        assert abs(long_factors - short_factors).max() > 0.1
-        assert proxy.scores(IDS + [700] * 900, cache_prompt=False)[: len(IDS) - 1] == long_factors
-    with servers.pair(model, "-np", 1, "-c", 512) as proxy:
-        too_near = SCORING | {"prompt": [700] * 500}
-        assert_error(proxy.post("/v1/completions", too_near), 503, "RoPE factors", "-c")
-        oracle.assert_close(proxy.scores(IDS), short_factors)
-
-
-def test_a_control_vector_is_a_409():
-    with servers.pair(
-        models.path(Q8), "--control-vector", models.path("control"), wait=None
-    ) as proxy:
-        assert_error(proxy.post("/v1/completions", SCORING), 409, "control vector")
-
-
-def test_an_overridden_bos_is_a_409():
-    override = ("--override-kv", "tokenizer.ggml.add_bos_token=bool:false")
-    with servers.pair(models.path("spm"), *override, wait=None) as proxy:
-        assert_error(proxy.post("/v1/completions", SCORING), 409, "add_bos: false")
-
-
-def test_quantised_weights_and_cache_raise_no_alarm():
-    with servers.pair(
-        models.path("smol-Q4_K_M"), "-ctk", "q4_0", "-ctv", "q4_0", wait=None
-    ) as proxy:
-        assert len(proxy.scores(IDS)) == len(IDS) - 1

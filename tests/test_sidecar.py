@@ -1,4 +1,4 @@
-"""Running it: one command for both halves, alone, under systemd, and from a wheel."""
+"""Running it: one command for both, alone, under systemd, and from a wheel."""
 
 import os
 import pty
@@ -25,7 +25,7 @@ from tests.support.texts import random_ids
 ROOT = Path(__file__).parents[1]
 
 
-def both_halves(*flags, **options):
+def launched(*flags, **options):
     command = [servers.llama_server_program(), "-m", models.path("tiny"), "-c", 2048, "-t", 1]
     return servers.proxy(None, "--", *command, *flags, **options)
 
@@ -43,7 +43,7 @@ def test_sigterm_drains_and_leaves_nothing_behind():
     ):
         systemd.bind(f"{folder}/notify")
         systemd.settimeout(30)
-        with both_halves("--context-shift", env={"NOTIFY_SOCKET": f"{folder}/notify"}) as proxy:
+        with launched("--context-shift", env={"NOTIFY_SOCKET": f"{folder}/notify"}) as proxy:
             assert systemd.recv(100) == b"READY=1"
             family, scoring = children(proxy), pool.submit(proxy.scores, ids)
             wait_until(lambda: proxy.status()["queue_depth"])
@@ -60,8 +60,8 @@ def test_sigterm_drains_and_leaves_nothing_behind():
 
 
 def test_it_passes_the_log_and_exit_status_of_llama_server_through():
-    with both_halves("--api-key", "k") as proxy:
-        assert "model loaded" in proxy.log
+    with launched("--api_key", "k") as proxy:
+        assert "model loaded" in proxy.log and "refuses" not in proxy.log
         (llama,) = (child for child in children(proxy) if "llama" in child.name())
         llama.kill()
         assert proxy.process.wait(30) == 128 + signal.SIGKILL
@@ -104,10 +104,8 @@ def test_an_idle_scorer_is_unloaded_and_comes_back():
 
 
 def test_gpu_layers_warn_exactly_when_the_build_has_no_gpu():
-    import llama_cpp
-
     with servers.scorer_alone(models.path("tiny"), scorer_gpu_layers=10) as proxy:
-        assert ("finds no GPU" in proxy.log) != llama_cpp.llama_supports_gpu_offload()
+        assert ("finds no GPU" in proxy.log) != bool(proxy.status()["devices"])
 
 
 def test_metrics(tiny):
@@ -158,6 +156,7 @@ def test_systemd_accepts_the_units(tmp_path):
     units = sorted(tmp_path.iterdir())
     done = subprocess.run(["systemd-analyze", "verify", *units], capture_output=True, text=True)
     assert (len(units), done.returncode) == (2, 0), done.stderr
+    assert all("EnvironmentFile=/etc/scoreproxy/llama-server.env" in u.read_text() for u in units)
     assert not [line for line in done.stderr.splitlines() if any(u.name in line for u in units)]
 
 

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from scorer.identity import FileVersion
 from scorer.llama.tokenizer import LlamaTokenizer
+from scorer.options import ScorerOptions, ScorerSettings
 from scorer.text.offsets import locate
 from tests.support import models, oracle
 from tests.support.replies import E, as_bytes, assert_error
@@ -61,7 +61,7 @@ def test_lossy_tokenizers_still_give_offsets_in_the_text(tiny, spm):
 
 @pytest.mark.parametrize("name", ["llama-spm", "llama-bpe", "gemma-4", "qwen2", "phi-3"])
 def test_no_two_ids_share_a_key_in_real_vocabularies(name):
-    tokenizer = LlamaTokenizer(FileVersion.of(str(models.vocabulary(name))))
+    tokenizer = LlamaTokenizer(ScorerOptions.of(str(models.vocabulary(name)), ScorerSettings()))
     vocabulary, text = tokenizer.vocabulary, " naïve 東京 🦩\nA  b"
     assert len(set(vocabulary.keys)) == len(vocabulary)
     assert vocabulary.prompt_text(tokenizer.encode(text, True)) == text

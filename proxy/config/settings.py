@@ -1,6 +1,7 @@
 """Every setting with its default. `config.yaml` explains them."""
 
 import os
+import shlex
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -59,6 +60,7 @@ class Settings(Section):
     upstream: AnyAddress | None = None
     listen: AnyAddress = parse_address("127.0.0.1:8081")
     model: UserPath | None = None
+    upstream_flags: SecretStr | None = None  # they may hold a key
     upstream_api_key: SecretStr | None = None
     upstream_api_key_file: UserPath | None = None
     api_key: SecretStr | None = None
@@ -76,6 +78,12 @@ class Settings(Section):
         if address.url.scheme != "http" or address.url.path != "/":
             raise ValueError("expected :PORT, HOST:PORT or the path of a unix socket")
         return address
+
+    @field_validator("upstream_flags")
+    @classmethod
+    def _splits_into_words(cls, flags: SecretStr | None) -> SecretStr | None:
+        shlex.split(flags.get_secret_value() if flags else "")
+        return flags
 
     @field_validator("upstream_api_key_file", "api_key_file")
     @classmethod

@@ -11,7 +11,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from proxy.config.settings import Settings
-from scorer.options import VARIABLE_PREFIX
+from scorer.options import VARIABLE_PREFIX, comma_separated
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ def load_settings(
     except ValidationError as error:
         problems = []
         for problem in error.errors():
-            name = ".".join(map(str, problem["loc"]))
+            name = ".".join(part for part in problem["loc"] if isinstance(part, str))
             place = f"{values[name].origin}: {name}: " if name in values else ""
             problems.append(place + problem["msg"].removeprefix("Value error, "))
         raise ConfigError("\n".join(problems)) from None
@@ -92,6 +92,9 @@ def _from_file(file: Path) -> dict[str, Value]:
             raise ConfigError(f"{value.origin}: {name} is set twice")
         if name in _PATH_KEYS and value.text:
             value = value._replace(text=str(file.parent / os.path.expanduser(value.text)))
+        if name == "scorer.control_vector" and value.text:
+            paths = (file.parent / os.path.expanduser(p) for p in comma_separated(value.text))
+            value = value._replace(text=",".join(f'"{path}"' for path in paths))
         values[name] = value
     return values
 

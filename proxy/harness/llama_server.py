@@ -12,9 +12,11 @@ import requests
 
 from proxy.harness.client import Client
 from proxy.upstream.launcher import Launcher, end_with_parent
-from scorer import LoadError, Scorer, Unsupported
+from scorer import Scorer, Unsupported
+from scorer.options import Placement
 
 _POLL_SECONDS = 0.1
+_PLACEMENT = {*Placement.model_fields, "rpc"}
 
 
 def find() -> str:
@@ -30,12 +32,13 @@ def find() -> str:
 
 @contextlib.contextmanager
 def running(program: str, scorer: Scorer, slots: int, slot_length: int) -> Iterator[Client]:
-    if not all(file.is_current() for file in scorer.options.files):
-        raise LoadError(f"{scorer.path} has changed since this run began")
+    for file in scorer.options.files:
+        file.require_current()
     sizes = ["-np", str(slots), "-c", str(slots * slot_length)]
     launcher = Launcher([program, "-m", scorer.path, *sizes, *_flags(scorer)])
     # The user's variables would give this server settings that the results do not record.
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("LLAMA_A", "AIP_"))}
+    environment |= scorer.options.settings.variables
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
         subprocess.Popen(
@@ -61,14 +64,30 @@ def running(program: str, scorer: Scorer, slots: int, slot_length: int) -> Itera
             process.kill()  # it holds nothing that needs saving
 
 
-def _flags(scorer: Scorer) -> list[str]:
-    settings = scorer.options.settings
-    values = settings.overrides() | {"threads": scorer.options.threads}
+def _flags(scorer: Scorer) -> Iterator[str]:
+    options, settings = scorer.options, scorer.options.settings
+    values = settings.overrides() | settings.model_dump(include=_PLACEMENT, exclude_none=True)
+    values["threads"] = options.threads
+    if values.pop("cpu_moe", False):
+        yield "--cpu-moe"
+    if not settings.repack:
+        yield "--no-repack"
+    if values.pop("control_vector_layer_range", None):
+        yield from (
+            "--control-vector-layer-range",
+            *map(str, settings.control_vector_layer_range or ()),
+        )
     if settings.gpu_layers is not None:
         values["gpu_layers"] = 999 if settings.gpu_layers < 0 else settings.gpu_layers
-    if scorer.adapters:
-        values["lora_scaled"] = ",".join(f"{a.file.path}:{a.scale}" for a in scorer.adapters)
-    flags = [] if settings.repack else ["--no-repack"]
+    if longrope := scorer.vocabulary.longrope:
+        key, size = longrope.forced(options.longrope(longrope.switch))
+        values["override_kv"] = (f"{key}=int:{size}", *(settings.override_kv or ()))
+    for name in ("longrope", "cache_rotation", "control_vector"):  # these have no flag of that name
+        values.pop(name, None)
+    for name, files in (("lora", scorer.adapters), ("control_vector", options.control_vectors)):
+        if files:
+            values[f"{name}_scaled"] = tuple(f"{file.path}:{scale}" for file, scale in files)
     for name, value in values.items():
-        flags += ["--" + name.replace("_", "-"), str(value)]
-    return flags
+        items = value if isinstance(value, tuple) else (value,)
+        quoted = (f'"{item}"' if "," in str(item) else str(item) for item in items)
+        yield from ("--" + name.replace("_", "-"), ",".join(quoted))

@@ -22,7 +22,12 @@ class LocalTarget:
         self.fingerprint = scorer.fingerprint
 
     def describe(self) -> dict[str, object]:
-        return {"model_path": self._scorer.path, "repeatable": self._scorer.repeatable}
+        return {
+            "model_path": self._scorer.path,
+            "repeatable": self._scorer.repeatable,
+            "scorer_settings": self._scorer.settings,
+            "settings_source": "given",
+        }
 
     def encode(self, text: str) -> list[int]:
         return self._scorer.tokenize(text)

@@ -55,6 +55,8 @@ class RemoteTarget:
             "served_model": self._served,
             "model_path": self._path,
             "repeatable": status["repeatable"],
+            "scorer_settings": status.get("settings"),
+            "settings_source": status.get("settings_source"),
         }
 
     def encode(self, text: str) -> list[int]:

@@ -1,12 +1,16 @@
 """One request, bound to the model that llama-server served when it arrived."""
 
+import contextlib
 from dataclasses import dataclass
 
+from proxy.http.errors import FAILURES
 from proxy.http.schemas import ModelRequest, ScoringRequest
 from proxy.models.adapters import Active
+from proxy.models.pool import PooledModel
 from proxy.models.queue import ScoringQueue
 from proxy.models.served import ServedModel
 from proxy.upstream.client import Caller
+from scorer.errors import Unavailable
 from scorer.tasks import Once
 from scorer.text.vocabulary import Vocabulary
 from scorer.work import Scored, Span, Work
@@ -22,7 +26,7 @@ class Binding:
     asleep: bool
 
     def __post_init__(self) -> None:
-        self.model = self.served.model
+        self._named: PooledModel | None = None
         self.tokens_scored = self.tokens_cached = 0
         scoring = self.request if isinstance(self.request, ScoringRequest) else ScoringRequest()
         self._scoring = scoring
@@ -33,6 +37,10 @@ class Binding:
             truncate=scoring.truncate_prompt_tokens,
         )
 
+    @property
+    def model(self) -> PooledModel:
+        return self.served.model
+
     async def adapters(self) -> Active:
         requested = {entry.id: entry.scale for entry in self._scoring.lora}
         return await self._adapters.get(
@@ -41,7 +49,12 @@ class Binding:
 
     async def identity(self) -> dict[str, str]:
         """The fields that say which model a reply comes from."""
-        adapters = (await self.adapters()).values()
+        active = await self.adapters()
+        if self.served.may_change_settings:
+            # A request that needs no scorer does not fail with it, and any other fails in `score`.
+            with contextlib.suppress(*FAILURES):
+                await self.served.verify(self.caller, active)
+        self._named, adapters = self.model, active.values()
         return {
             "model": self.caller.model or self.served.props.name,
             "system_fingerprint": await self.model.fingerprint(self.vocabulary, adapters),
@@ -52,6 +65,8 @@ class Binding:
         with self.queue.place_for(tokens):
             active = await self.adapters()
             await self.served.verify(self.caller, active)
+            if self._named not in (None, self.model):
+                raise Unavailable("llama-server's settings were only just found; try again", 1)
             metrics.tokens_requested.inc(tokens)
             work = Work(spans, top, self._scoring.cache_prompt, tuple(active.values()))
             results = await self.model.score(work)

@@ -6,12 +6,13 @@ from proxy.config.settings import Settings
 from proxy.http.errors import UpstreamError
 from proxy.metrics import Metrics
 from proxy.models import files
+from proxy.models.mirror import Mirror, read_mirror
 from proxy.models.pool import PooledModel, ScorerSlots
 from proxy.models.served import ServedModel
 from proxy.upstream.client import Caller, Upstream
 from proxy.upstream.props import Props
-from scorer import identity
 from scorer.errors import LoadError
+from scorer.identity import FileVersion
 from scorer.options import ScorerOptions
 from scorer.tasks import spawn
 
@@ -24,6 +25,7 @@ class Catalog:
         self._metrics = metrics
         self._slots = ScorerSlots(settings.scorer.max_loaded)
         self._models: list[PooledModel] = []
+        self._reading = asyncio.Lock()
         self._preparing: asyncio.Task[None] | None = None
         metrics.cache_bytes.set_function(lambda: sum(m.cache_bytes for m in self._models))
 
@@ -33,38 +35,50 @@ class Catalog:
         assert self._settings.model
         return Props(str(self._settings.model), self._settings.model.name)
 
-    async def find(self, name: str | None, props: Props) -> ServedModel:
-        known = self.served.get(name)
-        same_run = known is not None and known.props == props
-        path = known.model.path if known and same_run else await self._locate(name, props)
-        try:
-            options = ScorerOptions(
-                identity.versions(path),
-                self._settings.scorer,
-                self._settings.add_bos,
-                props.n_ctx or None,
-            )
-        except LoadError as error:
-            raise LoadError(f"{error}; name the GGUF with --model") from None
+    async def find(self, caller: Caller, props: Props) -> ServedModel:
+        name = caller.model
+        if (known := self.served.get(name)) and known.is_run(props):
+            path, mirror = known.model.path, known.mirror
+        else:
+            # One at a time, so that the requests which meet a new run share one reading of it.
+            async with self._reading:
+                if (known := self.served.get(name)) and known.is_run(props):
+                    return known
+                path = await self._locate(name, props)
+                mirror = await self._read(caller, props, path)
+        return self._keep(name, props, path, mirror)
 
+    async def _read(self, caller: Caller, props: Props, path: str) -> Mirror:
+        if self._upstream is None:
+            return Mirror(self._settings.scorer)
+        return await read_mirror(
+            self._settings, self._upstream, caller, props, FileVersion.of(path)
+        )
+
+    def _keep(self, name: str | None, props: Props, path: str, mirror: Mirror) -> ServedModel:
+        settings = self._settings
+        options = ScorerOptions.of(path, mirror.settings, settings.add_bos, mirror.neighbour)
         known = self.served.pop(name, None)
-        if known and known.props == props and known.model.options == options:
+        same_run = known is not None and known.mirror is mirror
+        if known and same_run and known.options == options:
             served = known
         else:
-            model = self._model(known, options)
+            model = self._reopen(known.model if known else None, options)
             # A file that changed under a running llama-server is probably not what it holds.
-            replaced = known is not None and known.props == props
-            served = ServedModel(self._settings, self._upstream, props, model, replaced)
+            served = ServedModel(
+                settings, self._upstream, props, mirror, model, self._reopen, replaced=same_run
+            )
+        served.model.note_sleep(props.sleeping)
         self.served[name] = served
         if name is not None:
             self._rest_spare_tokenizers()
         return served
 
-    def _model(self, known: ServedModel | None, options: ScorerOptions) -> PooledModel:
-        if known and known.model.options == options:
-            return known.model
-        if known:
-            known.model.retire()
+    def _reopen(self, old: PooledModel | None, options: ScorerOptions) -> PooledModel:
+        if old and old.options == options:
+            return old
+        if old:
+            old.retire()
         in_use = [served.model for served in self.served.values()]
         self._models = [model for model in self._models if model.is_running or model in in_use]
         self._models.append(PooledModel(options, self._slots, self._metrics))
@@ -112,7 +126,7 @@ class Catalog:
             await known.warm_up(caller, asleep=True)
             return
         if not props.is_router:
-            await (await self.find(None, props)).warm_up(caller, props.sleeping)
+            await (await self.find(caller, props)).warm_up(caller, props.sleeping)
 
     async def close(self) -> None:
         if self._preparing:

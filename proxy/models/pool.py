@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
+from dataclasses import replace
 
 from proxy.metrics import Metrics
 from scorer.options import ScorerInfo, ScorerOptions
@@ -25,6 +26,13 @@ class PooledModel(Model):
     async def score(self, work: Work | Trial) -> list[Scored]:
         async with self._slots.hold(self):
             return await super().score(work)
+
+    def note_sleep(self, asleep: bool) -> None:
+        """For the scorer's next start, which must leave a sleeping llama-server its memory."""
+        if neighbour := self.options.neighbour:
+            self.scorer.options = replace(
+                self.options, neighbour=neighbour._replace(is_asleep=asleep)
+            )
 
     def retire(self) -> None:
         """Ends the processes as soon as the requests that still use them are done."""

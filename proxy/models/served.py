@@ -1,43 +1,74 @@
 """One run of llama-server, if there is one, paired with our copy of its model."""
 
+from collections.abc import Callable
+from dataclasses import replace
+
 from proxy.config.settings import Settings
 from proxy.models.adapters import Active, AdapterMirror
 from proxy.models.infill import InfillSupport
+from proxy.models.mirror import Mirror
 from proxy.models.pool import PooledModel
 from proxy.models.verification import Verifier
 from proxy.upstream.client import Caller, Upstream
 from proxy.upstream.props import Props
 from scorer import identity
-from scorer.tasks import Once
+from scorer.options import ScorerOptions
+from scorer.tasks import Once, together
 from scorer.text import templates
 from scorer.text.vocabulary import Vocabulary
 
 
 class ServedModel:
+    """`model` changes once if the probe finds another type of cache. `options` stays as read."""
+
     def __init__(
         self,
         settings: Settings,
         upstream: Upstream | None,
         props: Props,
+        mirror: Mirror,
         model: PooledModel,
+        reopen: Callable[[PooledModel, ScorerOptions], PooledModel],
         replaced: bool,
     ) -> None:
         self.props = props
+        self.mirror = mirror
         self.model = model
+        self.options = model.options
         self.adapters = AdapterMirror(upstream, props, model.path)
         self.infill = InfillSupport(settings.fim, upstream)
-        verifies = upstream and settings.verify_model
-        self._verifier = (
-            Verifier(upstream, props, model, replaced) if upstream and verifies else None
-        )
+        self._reopen = reopen
+        self._verifier = None
+        if upstream and settings.verify_model:
+            self._verifier = Verifier(upstream, props, mirror, replaced)
         self._verified = False
         self._vocabulary: Once[Vocabulary] = Once()
+
+    def is_run(self, props: Props) -> bool:
+        """Whether this is still the llama-server that answered with these."""
+        process = self.mirror.process
+        return props == self.props and (process is None or process.is_running())
+
+    @property
+    def settings_source(self) -> str | None:
+        """How the scorer's settings are known to be the served ones. None until they are."""
+        if self.mirror.neighbour is None:
+            return "given"
+        if self.mirror.theirs is not None and self.model.options == self.options:
+            return "read"
+        if self._verifier is None:
+            return "unchecked"
+        return "probed" if self._verified else None
+
+    @property
+    def may_change_settings(self) -> bool:
+        return bool(self._verifier and self._verifier.tries_caches)
 
     async def vocabulary(self, caller: Caller) -> Vocabulary:
         async def load() -> Vocabulary:
             vocabulary = await self.model.vocabulary()
             if self._verifier:
-                await self._verifier.check_vocabulary(caller, vocabulary)
+                await self._verifier.check_vocabulary(caller, self.model, vocabulary)
             return vocabulary
 
         return await self._vocabulary.get(load)
@@ -56,20 +87,28 @@ class ServedModel:
     async def verify(self, caller: Caller, active: Active) -> None:
         """Raises unless the scorer, with these adapter files, agrees with llama-server."""
         if self._verifier:
-            await self._verifier.check_weights(caller, await self.vocabulary(caller), active)
+            vocabulary = await self.vocabulary(caller)
+            changes = await self._verifier.check_weights(caller, self.model, vocabulary, active)
+            if changes and self.model.options == self.options:
+                settings = self.options.settings.model_copy(update=changes)
+                self.model = self._reopen(self.model, replace(self.options, settings=settings))
         self._verified = True
 
     async def warm_up(self, caller: Caller, asleep: bool) -> None:
         """Does ahead of time what the first request would wait for, without waking the server."""
-        vocabulary = await self.vocabulary(caller)
-        if not self.model.scorer.resting:
-            await self.model.load()
-            await identity.digest(self.model.options.files)
-        if self._verified:
-            return
         if self._verifier:
             self._verifier.raise_known_mismatch()
-        if not asleep:
+        for file in self.options.files:
+            identity.start_hashing(file)
+        await together([self.vocabulary(caller), self._load()])
+        if not (self._verified or asleep):
             await self.verify(caller, await self.adapters.active(caller, {}, asleep))
+            await self._load()
+            vocabulary = await self.vocabulary(caller)
             if not self.infill.tokens(vocabulary).missing():
                 await self.infill.layout(caller, vocabulary)
+        await identity.digest(self.options.files)
+
+    async def _load(self) -> None:
+        if not self.model.scorer.resting:
+            await self.model.load()

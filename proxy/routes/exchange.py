@@ -93,7 +93,7 @@ class Exchange:
         """Binds this request to the model that llama-server serves at this moment."""
         caller, catalog = await self.model_caller(request), self.state.catalog
         props = await (catalog.props(caller) if caller.model else self.admit())
-        served = await catalog.find(caller.model, props)
+        served = await catalog.find(caller, props)
         vocabulary, queue = await served.vocabulary(caller), self.state.queue
         self.binding = Binding(served, vocabulary, queue, caller, request, props.sleeping)
         return self.binding

@@ -67,6 +67,7 @@ async def status(exchange: Exchange) -> web.Response:
 
 def _describe(served: ServedModel | None) -> Json:
     model = served.model if served else None
+    info = model.info if model else None
     vocabulary = served.known_vocabulary if served else None
     fim = None
     if served and vocabulary:
@@ -76,8 +77,12 @@ def _describe(served: ServedModel | None) -> Json:
         "model": served.props.name if served else None,
         "model_path": model.path if model else None,
         "scorer_pid": model.scorer.pid if model else None,
-        "repeatable": model.info.repeatable if model and model.info else None,
+        "repeatable": info.repeatable if info else None,
         "max_model_len": model.framing(vocabulary).max_length if model and vocabulary else None,
+        "settings": model.effective_settings(vocabulary) if model and vocabulary else None,
+        "settings_source": served.settings_source if served else None,
+        "gpu_layers": info.gpu_layers if info else None,
+        "devices": info.devices if info else None,
         "fim": fim,
     }
 

@@ -4,11 +4,14 @@ import asyncio
 import contextlib
 import ctypes
 import os
+import shlex
 import signal
 import socket
 import sys
 
 from proxy.config.sources import ConfigError, Value
+from proxy.upstream.flags import Flags
+from scorer.options import comma_separated
 
 _STOP_TIMEOUT = 2.0
 _PR_SET_PDEATHSIG = 1
@@ -26,18 +29,15 @@ class Launcher:
         self.url = f"http://127.0.0.1:{port}"
         self.command = [*command, "--host", "127.0.0.1", "--port", str(port)]
 
-    def _option(self, flag: str, variable: str) -> str | None:
-        pairs = zip(self.command, self.command[1:], strict=False)
-        return next((value for word, value in pairs if word == flag), os.environ.get(variable))
-
     def settings(self) -> dict[str, Value]:
-        """What the command says about how to reach the server."""
-        prefix = self._option("--api-prefix", "LLAMA_ARG_API_PREFIX") or ""
-        keys = self._option("--api-key", "LLAMA_API_KEY")
+        """What the command says of the server."""
+        flags = Flags(self.command[1:], os.environ, with_keys=True)
+        keys = flags.last("api-key")
         found = {
-            "upstream": self.url + prefix,
-            "upstream_api_key": keys and keys.split(",")[0],
-            "upstream_api_key_file": self._option("--api-key-file", "LLAMA_ARG_API_KEY_FILE"),
+            "upstream": self.url + (flags.last("api-prefix") or ""),
+            "upstream_flags": shlex.join(self.command[1:]),
+            "upstream_api_key": keys and comma_separated(keys)[0],
+            "upstream_api_key_file": flags.last("api-key-file"),
         }
         return {name: Value(text, "llama-server's command") for name, text in found.items() if text}
 

@@ -1,4 +1,4 @@
-"""What llama-server's /props says."""
+"""What llama-server's /props and /v1/models say."""
 
 import hashlib
 import re
@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from proxy.http.errors import ApiError
+from proxy.upstream.client import Caller, Upstream
 
 # llama-server draws its media marker at random when it starts.
 _RANDOM_MARKER = re.compile(r"<__media_\w{16,}__>")
@@ -57,3 +58,11 @@ class Props:
     @property
     def shows_restarts(self) -> bool:
         return bool(_RANDOM_MARKER.fullmatch(self.marker))
+
+
+async def listing(upstream: Upstream, caller: Caller) -> dict[str, Any]:
+    """The entry of the caller's model, which on a router may be named by an alias."""
+    for entry in (await upstream.json("/v1/models", caller))["data"]:
+        if caller.model in (None, entry["id"], *entry.get("aliases", ())):
+            return dict(entry)
+    return {}

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from scorer import identity
 from scorer.errors import InputError, LoadError, about_item
-from scorer.identity import Adapter, FileVersion
+from scorer.identity import Adapter
 from scorer.options import ScorerSettings
 from scorer.text.prompts import Source, check_ids
 from scorer.text.templates import Chat, Message
@@ -22,20 +22,16 @@ Context = Text | Sequence[Message]
 Lora = Path | Mapping[Path, float]
 
 
-def model_files(model: Path) -> tuple[FileVersion, ...]:
-    path = _absolute(model)
+def model_path(model: Path) -> str:
+    path = identity.absolute(model)
     if os.path.isdir(path):
         raise LoadError(f"{path} is a folder; name a GGUF file")
-    return identity.versions(path)
+    return path
 
 
 def adapters(lora: Lora | None) -> tuple[Adapter, ...]:
     scales = lora if isinstance(lora, Mapping) else {} if lora is None else {lora: 1.0}
-    return tuple(Adapter.of(_absolute(path), scale) for path, scale in scales.items() if scale)
-
-
-def _absolute(path: Path) -> str:
-    return os.path.abspath(os.path.expanduser(path))
+    return tuple(Adapter.of(os.fspath(path), scale) for path, scale in scales.items() if scale)
 
 
 def settings(given: Mapping[str, Any]) -> ScorerSettings:

@@ -46,7 +46,9 @@ class Scorer:
         lazy: bool = False,
         **settings: Any,
     ) -> None:
-        self.options = ScorerOptions(inputs.model_files(model), inputs.settings(settings), add_bos)
+        self.options = ScorerOptions.of(
+            inputs.model_path(model), inputs.settings(settings), add_bos
+        )
         self.adapters = inputs.adapters(lora)
         self._model = Model(self.options)
         self._info: ScorerInfo | None = None
@@ -91,6 +93,11 @@ class Scorer:
     def fingerprint(self) -> str:
         """The HTTP routes' `system_fingerprint`. The first use reads the whole file."""
         return self._loop.run(self._model.fingerprint(self.vocabulary, self.adapters))
+
+    @property
+    def settings(self) -> dict[str, object]:
+        """Those that the scores depend on: the cache's types, and any other that is set."""
+        return self._model.effective_settings(self.vocabulary)
 
     @property
     def repeatable(self) -> bool | None:

@@ -11,14 +11,21 @@ from numpy.typing import NDArray
 from scorer.engine.backend import Feed, State
 from scorer.errors import LoadError, ScorerError
 from scorer.identity import Adapter
-from scorer.llama.model import LlamaModel, last_errors
+from scorer.llama import control, ggml
+from scorer.llama.log import last_errors
+from scorer.llama.model import LlamaModel
 from scorer.options import ScorerOptions
 from scorer.scores import Floats
 
 _ROPE_SCALING = {None: -1, "none": 0, "linear": 1, "yarn": 2}
+_SAME_NAMES = (
+    *("rope_freq_base", "rope_freq_scale", "yarn_orig_ctx", "yarn_ext_factor"),
+    *("yarn_attn_factor", "yarn_beta_fast", "yarn_beta_slow"),
+)
 _MAX_SEQUENCES = 128
 _RECURRENT_SEQUENCES = 5  # each holds a whole state
 _BYTES = ctypes.POINTER(ctypes.c_uint8)
+_FLOATS = ctypes.POINTER(ctypes.c_float)
 
 
 class LlamaBackend:
@@ -35,62 +42,78 @@ class LlamaBackend:
         self.cells = 0
         self._model = model
         self._settings = settings = options.settings
-        self._is_served = options.served_context is not None
         self._threads = options.threads
         self._batch = _Batch(batch_size, self.sequences)
-        self._sizes = model.context_sizes(options.served_context or settings.max_context)
+        layers, width = llama.llama_model_n_layer(handle), llama.llama_model_n_embd(handle)
+        self._directions = control.directions(options.control_vectors, layers, width)
         self._adapters: tuple[Adapter, ...] = ()
         self._handle: Any = None
         self._memory: Any = None
         cells = max(settings.initial_context, 2 * batch_size)
-        if not self._allocate(cells):
+        if reason := self._allocate(cells):
             raise LoadError(
-                f"could not allocate a context of {cells} tokens ({last_errors()}); lower "
-                "scorer.initial_context, scorer.batch_size or scorer.gpu_layers"
+                f"could not allocate a context of {cells} tokens ({reason}); if memory is short, "
+                "lower scorer.initial_context, scorer.batch_size or scorer.gpu_layers"
             )
 
-    def _allocate(self, cells: int) -> bool:
+    def _allocate(self, cells: int) -> str | None:
+        """Returns the reason if it fails."""
+        self._handle = llama.llama_init_from_model(self._model.handle, self._params(cells))
+        if not self._handle:
+            return last_errors()
+        if not self._model.layout.keeps_margin():
+            self.close()
+            return "it would leave too little of scorer.device_margin"
+        if self._settings.control_vector:
+            self._steer()
+        self._memory = llama.llama_get_memory(self._handle)
+        self.cells = llama.llama_n_ctx(self._handle)
+        self._adapters = ()
+        return None
+
+    def _params(self, cells: int) -> Any:
         params, settings = llama.llama_context_default_params(), self._settings
-        params.n_ctx = min(max(cells, self._sizes.start), self._sizes[-1])
+        params.n_ctx = cells
         params.n_batch = params.n_ubatch = self.batch_size
         params.n_seq_max = self.sequences
         params.n_threads = params.n_threads_batch = self._threads
         params.kv_unified = params.swa_full = params.no_perf = True
+        params.type_k, params.type_v = (ggml.TYPES[kind] for kind in settings.cache_types)
         params.rope_scaling_type = _ROPE_SCALING[settings.rope_scaling]
-        params.rope_freq_base = settings.rope_freq_base or 0
-        params.rope_freq_scale = settings.rope_freq_scale or 0
-        params.yarn_orig_ctx = settings.yarn_orig_ctx or 0
-        self._handle = llama.llama_init_from_model(self._model.handle, params)
-        if not self._handle:
-            return False
-        self._memory = llama.llama_get_memory(self._handle)
-        self.cells = llama.llama_n_ctx(self._handle)
-        self._adapters = ()
-        return True
+        if longrope := self._model.longrope:
+            params.yarn_orig_ctx = longrope.switch  # the model was loaded with another value
+        for name in _SAME_NAMES:
+            if (value := getattr(settings, name)) is not None:
+                setattr(params, name, value)
+        return params
+
+    def _steer(self) -> None:
+        layers, width = self._directions.shape
+        first, last = self._settings.control_vector_layer_range or (0, 0)
+        data, size = self._directions.ctypes.data_as(_FLOATS), self._directions.size
+        if llama.llama_set_adapter_cvec(
+            self._handle, data, size, width, first or 1, last or layers
+        ):
+            raise LoadError(f"could not apply the control vector: {last_errors()}")
 
     def close(self) -> None:
         llama.llama_free(self._handle)
 
     def grow(self, cells: int) -> None:
-        if cells > self._sizes[-1]:
-            self.clear()
-            limit = "llama-server's -c" if self._is_served else "scorer.max_context"
-            raise LoadError(
-                f"this prompt and a batch need {cells} tokens of context, but above "
-                f"{self._sizes[-1]} this model changes its RoPE factors; shorten the prompt, or "
-                f"raise {limit} so that the long factors are used"
-            )
         before = self.cells
         self.close()
-        if self._allocate(max(cells, before * 3 // 2)) or self._allocate(cells):
+        if not (self._allocate(max(cells, before * 3 // 2)) and (reason := self._allocate(cells))):
             return
-        reason = last_errors()
-        if not self._allocate(before):
-            raise MemoryError(reason)  # ends the process, which the proxy starts again
+        if self._allocate(before):
+            raise MemoryError(reason)  # ends the process, which is started again
+        cure = (
+            "raise scorer.initial_context, so that room for it is kept on the device"
+            if self._model.layout.margin
+            else "free memory with scorer.cache_size or scorer.gpu_layers"
+        )
         raise LoadError(
             f"could not grow the scorer's context to {cells} tokens ({reason}); shorten the "
-            "prompt, or free memory with scorer.cache_size or scorer.gpu_layers. "
-            "scorer.max_context refuses such prompts at once"
+            f"prompt, or {cure}. scorer.max_context refuses such prompts at once"
         )
 
     def clear(self, wipe: bool = False) -> None:
@@ -111,6 +134,7 @@ class LlamaBackend:
     def decode(self, batch: Sequence[Feed]) -> Floats:
         if code := llama.llama_decode(self._handle, self._batch.fill(batch)):
             raise ScorerError(f"llama_decode failed with code {code}: {last_errors()}")
+        llama.llama_synchronize(self._handle)  # so that a device's work counts as decoding
         shape = (sum(feed.wants_row for feed in batch), self.vocabulary)
         if not shape[0]:
             return np.empty(shape, np.float32)

@@ -1,6 +1,7 @@
 """From a GGUF and options to a ready engine."""
 
-from contextlib import closing
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 import llama_cpp as llama
@@ -8,68 +9,121 @@ import llama_cpp as llama
 from scorer.engine import repeatability
 from scorer.engine.engine import Engine
 from scorer.errors import LoadError, Unscorable
+from scorer.identity import OpenFile
+from scorer.llama import placement, verdicts
 from scorer.llama.backend import LlamaBackend
+from scorer.llama.header import Header
 from scorer.llama.model import LlamaModel
+from scorer.llama.placement import Layout
 from scorer.options import ScorerInfo, ScorerOptions
 from scorer.work import Scored, Trial
 
-_ALL_LAYERS = -1
-_TRIAL_BATCH = 64
-
 
 class LoadedScorer:
-    def __init__(self, options: ScorerOptions) -> None:
+    """`announce` is told of each step that may take long."""
+
+    def __init__(
+        self, options: ScorerOptions, announce: Callable[[str], None] = lambda step: None
+    ) -> None:
         self._options = options
+        self._announce = announce
         self._warnings: list[str] = []
-        self._model = model = self._load_model()
-        _refuse_unscorable(model)
-        self.backend, multiple = self._open_backend()
+        self._files = [OpenFile(file) for file in options.files]
+        header = Header.of_model(options)
+        planned = placement.plan(options, header)
+        multiple = self._load_as_many_layers_as_fit(header, planned)
+        self._explain(planned, placement.total_layers(header))
         self.engine = Engine(self.backend, options.settings.cache_size, options.threads, multiple)
+        model = self._model
         base = model.architecture_metadata("rope.freq_base")
         self.info = ScorerInfo(
             parameters=llama.llama_model_n_params(model.handle),
             tensor_bytes=llama.llama_model_size(model.handle),
             rope_freq_base=float(base) if base else None,
             repeatable=multiple is not None,
+            gpu_layers=model.layout.layers,
+            devices=tuple(device.name for device in model.layout.devices),
             warnings=tuple(self._warnings),
         )
 
-    def _load_model(self) -> LlamaModel:
-        settings = self._options.settings
-        layers = _ALL_LAYERS if settings.gpu_layers is None else settings.gpu_layers
-        on_gpu = bool(layers and llama.llama_supports_gpu_offload())
-        if settings.gpu_layers and not on_gpu:
-            self._warnings.append(
-                "scorer.gpu_layers is set, but this build of llama-cpp-python finds no GPU, so "
-                "scoring runs on the CPU; docs/deployment.md has the GPU installs"
-            )
-        try:
-            return LlamaModel(
-                self._options.files[0], n_gpu_layers=layers, use_extra_bufts=settings.repack
-            )
-        except LoadError as error:
-            cure = "lower scorer.gpu_layers" if on_gpu else "set scorer.repack to false"
-            raise LoadError(f"{error}. If memory is short, {cure}") from None
+    def require_unchanged(self) -> None:
+        """The weights are mapped, so a write to the file is a write to the model."""
+        for file in self._files:
+            file.require_unchanged()
 
-    def _open_backend(self) -> tuple[LlamaBackend, int | None]:
-        options, settings = self._options, self._options.settings
+    def try_out(self, trial: Trial) -> list[Scored]:
+        longest = max(len(span.tokens) for span in trial.work.spans)
+        changes = trial.changes | {"initial_context": longest + trial.batch_size}
+        options = replace(self._options, settings=self._options.settings.model_copy(update=changes))
+        with closing(LlamaBackend(self._model, options, trial.batch_size)) as backend:
+            return Engine(backend, 0, options.threads, None).run(trial.work)
+
+    def _load_as_many_layers_as_fit(self, header: Header, planned: Layout) -> int | None:
+        """A device may have less memory than it reports, so a failure is met with fewer layers."""
+        layers = planned.layers
+        while True:
+            try:
+                return self._load(header, planned.with_layers(layers))
+            except LoadError:
+                if not layers or self._options.settings.gpu_layers is not None:
+                    raise
+            layers = layers * 3 // 4
+
+    def _load(self, header: Header, layout: Layout) -> int | None:
+        options, names = self._options, ", ".join(device.name for device in layout.devices)
+        self._announce(f"loading {layout.layers} layers on {names}" if names else "loading")
+        try:
+            self._model = LlamaModel(options, header, layout)
+        except LoadError as error:
+            cure = "lower scorer.gpu_layers" if layout.layers else "set scorer.repack to false"
+            raise LoadError(f"{error}. If memory is short, {cure}") from None
+        with ExitStack() as on_failure:
+            on_failure.callback(self._model.close)
+            _refuse_unscorable(self._model)
+            multiple = self._open_backend()
+            on_failure.pop_all()
+        return multiple
+
+    def _open_backend(self) -> int | None:
+        """Returns what batches are padded to, if that makes scores repeat."""
+        options, settings, model = self._options, self._options.settings, self._model
         if not settings.fast:
             batch_size = min(repeatability.BATCH_SIZE, settings.batch_size)
-            backend = LlamaBackend(self._model, options, batch_size)
-            if multiple := repeatability.find_multiple(backend, options.threads):
-                return backend, multiple
-            backend.close()
+            self.backend = LlamaBackend(model, options, batch_size)
+            on_cpu = not model.layout.layers
+            if multiple := verdicts.find_multiple(self.backend, options, on_cpu, self._announce):
+                return multiple
+            self.backend.close()
+        self.backend = LlamaBackend(model, options, settings.batch_size)
+        if not settings.fast:
             self._warnings.append(
                 "with this model and hardware, scores move slightly with the shape of a batch, "
                 "so the fast settings are used; cache_prompt: false still gives repeatable scores"
             )
-        return LlamaBackend(self._model, options, settings.batch_size), None
+        return None
 
-    def try_out(self, trial: Trial) -> list[Scored]:
-        settings = self._options.settings.model_copy(update=trial.changes | {"initial_context": 1})
-        options = replace(self._options, settings=settings)
-        with closing(LlamaBackend(self._model, options, _TRIAL_BATCH)) as backend:
-            return Engine(backend, 0, options.threads, None).run(trial.work)
+    def _explain(self, planned: Layout, total: int) -> None:
+        settings, neighbour = self._options.settings, self._options.neighbour
+        layers = self._model.layout.layers
+        if settings.gpu_layers and not (planned.devices or settings.is_cpu_only):
+            self._warnings.append(
+                "scorer.gpu_layers is set, but this build of llama-cpp-python finds no GPU, so "
+                "scoring runs on the CPU; docs/deployment.md has the GPU installs"
+            )
+        elif planned.devices and settings.gpu_layers is None and layers < total:
+            names = ", ".join(device.name for device in planned.devices)
+            cause = "no more fit in the free memory"
+            cure = "lower scorer.device_margin or scorer.initial_context, or add scorer.rpc"
+            if neighbour:
+                cause = "llama-server sleeps, and will need it" if neighbour.is_asleep else cause
+                cure = (
+                    "score without llama-server (scoreproxy --model FILE, or lm-eval's "
+                    "pretrained=FILE), or give llama-server a smaller -c or -ngl"
+                )
+            self._warnings.append(
+                f"{layers} of {total} layers are on {names} and the rest on the CPU, which is "
+                f"slower: {cause}. For the whole device, {cure}"
+            )
 
 
 def _refuse_unscorable(model: LlamaModel) -> None:

@@ -1,55 +1,73 @@
-"""Loads a GGUF, and keeps libllama's reasons for failing."""
+"""Loads a GGUF."""
 
 import ctypes
-from collections import deque
+import os
 from typing import Any
 
 import llama_cpp as llama
 
 from scorer.errors import LoadError
 from scorer.identity import FileVersion
+from scorer.llama import ggml
+from scorer.llama.header import Header
+from scorer.llama.log import last_errors
+from scorer.llama.placement import Layout
+from scorer.options import KvOverride, ScorerOptions
 
-_MOST_CELLS = 2**31
-_LOG_LEVEL_ERROR = 4
-_errors: deque[str] = deque(maxlen=4)
-
-
-def _keep_errors(level: int, text: bytes, data: object) -> None:
-    if level == _LOG_LEVEL_ERROR:
-        _errors.append(text.decode(errors="replace").strip())
-
-
-# The binding's own callback hides errors. This one must live as long as the process.
-_log_callback = llama.llama_log_callback(_keep_errors)
-llama.llama_log_set(_log_callback, None)
-llama.llama_backend_init()
-
-
-def last_errors() -> str:
-    """What libllama has logged as errors since the last call."""
-    reason = "; ".join(_errors) or "libllama gave no reason"
-    _errors.clear()
-    return reason
-
-
-def _check_unchanged(file: FileVersion) -> None:
-    if not file.is_current():
-        raise LoadError(f"{file.path} was replaced or removed; send the request again")
+_SPLIT_MODES = {"layer": 1, "row": 2, "tensor": 3}
+_OVERRIDE_FIELDS = {int: (0, "i64"), float: (1, "f64"), bool: (2, "bool"), str: (3, "str")}
 
 
 class LlamaModel:
-    def __init__(self, file: FileVersion, **params: object) -> None:
-        settings = llama.llama_model_default_params()
-        for name, value in params.items():
-            setattr(settings, name, value)
-        self.handle: Any = llama.llama_model_load_from_file(file.path.encode(), settings)
+    """With no layout, it holds only the vocabulary."""
+
+    def __init__(self, options: ScorerOptions, header: Header, layout: Layout | None) -> None:
+        self.layout = layout or Layout()
+        self.longrope = header.longrope
+        self._overrides = [KvOverride.parse(text) for text in options.settings.override_kv or ()]
+        if self.longrope:
+            self._overrides.insert(0, self.longrope.forced(options.longrope(self.longrope.switch)))
+        self._params = params = llama.llama_model_default_params()  # it keeps the arrays alive
+        params.vocab_only = layout is None
+        params.use_extra_bufts = options.settings.repack
+        params.kv_overrides = _override_array(self._overrides)
+        self._place(params)
+        file = options.files[0]
+        self.handle: Any = llama.llama_model_load_from_file(os.fsencode(file.path), params)
+        for part in options.files:
+            part.require_current()
         if not self.handle:
             raise LoadError(f"could not load {file.path}: {last_errors()}")
-        _check_unchanged(file)
         self._adapters: dict[FileVersion, Any] = {}
         self.vocab: Any = llama.llama_model_get_vocab(self.handle)
 
+    def _place(self, params: Any) -> None:
+        layout = self.layout
+        params.n_gpu_layers = layout.layers
+        params.split_mode = _SPLIT_MODES[layout.split_mode]
+        params.tensor_split = (ctypes.c_float * llama.llama_max_devices())(*layout.shares)
+        # Each list ends with a null. Given no list of devices, libllama would open them all.
+        handles = (ctypes.c_void_p * (len(layout.devices) + 1))(*(d.handle for d in layout.devices))
+        params.devices = ctypes.cast(handles, ctypes.c_void_p)
+        self._arrays: list[object] = [handles]
+        if layout.cpu_tensors:
+            rules = (ggml.TensorOverride * (len(layout.cpu_tensors) + 1))(
+                *(
+                    ggml.TensorOverride(text.encode(), ggml.cpu_buffer_type())
+                    for text in layout.cpu_tensors
+                )
+            )
+            params.tensor_buft_overrides = ctypes.cast(rules, ctypes.c_void_p)
+            self._arrays.append(rules)
+
+    def close(self) -> None:
+        llama.llama_model_free(self.handle)
+
     def metadata(self, key: str) -> str | None:
+        for override in self._overrides:
+            if override.key == key:
+                value = override.value
+                return str(value).lower() if isinstance(value, bool) else str(value)
         size = llama.llama_model_meta_val_str(self.handle, key.encode(), None, 0)
         if size < 0:
             return None
@@ -57,27 +75,24 @@ class LlamaModel:
         llama.llama_model_meta_val_str(self.handle, key.encode(), buffer, len(buffer))
         return buffer.value.decode(errors="replace")
 
+    def architecture_metadata(self, key: str) -> str | None:
+        return self.metadata(f"{self.metadata('general.architecture')}.{key}")
+
     def adapter(self, file: FileVersion) -> Any:
         """A LoRA adapter, which lives as long as the model."""
         if file not in self._adapters:
-            handle = llama.llama_adapter_lora_init(self.handle, file.path.encode())
+            handle = llama.llama_adapter_lora_init(self.handle, os.fsencode(file.path))
             if not handle:
                 raise LoadError(f"could not load the LoRA adapter {file.path}: {last_errors()}")
-            _check_unchanged(file)
+            file.require_current()
             self._adapters[file] = handle
         return self._adapters[file]
 
-    def context_sizes(self, served: int | None) -> range:
-        """The sizes of context that compute what llama-server's does.
 
-        LongRoPE (Phi-3.5, Phi-4-mini) switches its factors by the size of the context, not of the
-        prompt, so ours must stay on the same side of the switch.
-        """
-        trained = llama.llama_model_n_ctx_train(self.handle)
-        switch = int(self.architecture_metadata("rope.scaling.original_context_length") or trained)
-        if switch >= trained or self.architecture_metadata("rope.scaling.type") == "yarn":
-            return range(_MOST_CELLS)
-        return range(switch + 1, _MOST_CELLS) if (served or trained) > switch else range(switch + 1)
-
-    def architecture_metadata(self, key: str) -> str | None:
-        return self.metadata(f"{self.metadata('general.architecture')}.{key}")
+def _override_array(overrides: list[KvOverride]) -> Any:
+    array = (llama.llama_model_kv_override * (len(overrides) + 1))()  # it ends with an empty key
+    for entry, (key, value) in zip(array, overrides, strict=False):
+        entry.key = key.encode()
+        entry.tag, field = _OVERRIDE_FIELDS[type(value)]
+        setattr(entry.value, f"val_{field}", value.encode() if isinstance(value, str) else value)
+    return array

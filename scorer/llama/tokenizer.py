@@ -5,8 +5,9 @@ import ctypes
 import llama_cpp as llama
 
 from scorer.errors import LoadError
-from scorer.identity import FileVersion
+from scorer.llama.header import Header
 from scorer.llama.model import LlamaModel
+from scorer.options import ScorerOptions
 from scorer.text.vocabulary import FimTokens, Vocabulary
 
 _NO_TOKEN = -1
@@ -15,11 +16,11 @@ _SPECIAL = _CONTROL | llama.LLAMA_TOKEN_ATTR_USER_DEFINED
 
 
 class LlamaTokenizer:
-    def __init__(self, file: FileVersion) -> None:
-        self._model = LlamaModel(file, vocab_only=True, n_gpu_layers=0)
+    def __init__(self, options: ScorerOptions) -> None:
+        self._model = LlamaModel(options, Header.of_model(options), layout=None)
         self._vocab = self._model.vocab
         if llama.llama_vocab_type(self._vocab) == llama.LLAMA_VOCAB_TYPE_NONE:
-            raise LoadError(f"{file.path} holds no vocabulary")
+            raise LoadError(f"{options.files[0].path} holds no vocabulary")
         self.vocabulary = self._read_vocabulary()
 
     def encode(self, text: str, parse_special: bool = True) -> list[int]:
@@ -40,6 +41,11 @@ class LlamaTokenizer:
         buffer = ctypes.create_string_buffer(size)
         llama.llama_token_to_piece(self._vocab, token, buffer, size, 0, True)
         return buffer.raw
+
+    def _suppressed(self) -> tuple[int, ...]:
+        count = ctypes.c_int32()
+        tokens = llama.llama_vocab_get_suppress_tokens(self._vocab, ctypes.byref(count))
+        return tuple(tokens[: count.value]) if count.value else ()
 
     def _read_vocabulary(self) -> Vocabulary:
         vocab, model = self._vocab, self._model
@@ -73,4 +79,6 @@ class LlamaTokenizer:
             fim=FimTokens(*(find(f"fim_{role}") for role in FimTokens._fields)),
             chat_template=model.metadata("tokenizer.chat_template"),
             trained_context=int(model.architecture_metadata("context_length") or 0),
+            longrope=model.longrope,
+            suppressed=self._suppressed(),
         )

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from scorer.options import KvOverride
+
 
 class FimTokens(NamedTuple):
     pre: int | None = None
@@ -18,6 +20,17 @@ class FimTokens(NamedTuple):
 
     def enders(self) -> list[int]:
         return [token for token in (self.pad, self.rep, self.sep) if token is not None]
+
+
+class LongRope(NamedTuple):
+    """Phi-3.5 and Phi-4-mini have two sets of RoPE factors, for contexts up to and past a size."""
+
+    key: str  # of that size, in the GGUF
+    switch: int
+
+    def forced(self, side: str) -> KvOverride:
+        """Moves the switch so far that a context of any size is on this side of it."""
+        return KvOverride(self.key, 2**31 - 1 if side == "short" else 1)
 
 
 @dataclass
@@ -36,6 +49,8 @@ class Vocabulary:
     fim: FimTokens
     chat_template: str | None
     trained_context: int
+    longrope: LongRope | None
+    suppressed: tuple[int, ...]  # llama-server never draws these
     keys: list[str] = field(init=False)  # a distinct string for each id
     longest_piece: int = field(init=False)
 

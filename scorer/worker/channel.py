@@ -7,12 +7,16 @@ import queue
 import socket
 import sys
 import threading
+from pathlib import Path
 
 from scorer.worker.messages import HEADER, frame
 
 
 class Channel:
     def __init__(self) -> None:
+        # If memory runs out, the kernel is to end this process and not llama-server or the parent.
+        with contextlib.suppress(OSError):
+            Path("/proc/self/oom_score_adj").write_text("1000")
         self.inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._socket = socket.socket(fileno=int(sys.argv[1]))
         self._socket.setblocking(True)

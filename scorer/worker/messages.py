@@ -34,6 +34,12 @@ class Progress(NamedTuple):
     cache_bytes: int
 
 
+class Step(NamedTuple):
+    """A part of loading has begun."""
+
+    description: str
+
+
 class Apply(NamedTuple):
     """A tokenizer command: a function of `scorer.text`, called with the tokenizer first."""
 

@@ -19,6 +19,13 @@ log = logging.getLogger(__name__)
 P = ParamSpec("P")
 T = TypeVar("T")
 
+# A GPU build opens its devices as it starts, which takes memory on each.
+_NO_DEVICES = {
+    "CUDA_VISIBLE_DEVICES": "-1",
+    "HIP_VISIBLE_DEVICES": "-1",
+    "GGML_DISABLE_VULKAN": "1",
+}
+
 
 class Model:
     """Each process starts when it is first needed."""
@@ -30,13 +37,13 @@ class Model:
         self._cache_bytes = 0
         settings = options.settings
         self.tokenizer = Supervisor(
-            "tokenizer", "scorer.worker.tokenizing", options, settings.stall_timeout, None
+            "tokenizer", "scorer.worker.tokenizing", options, _NO_DEVICES, None
         )
         self.scorer = Supervisor(
             "scorer",
             "scorer.worker.scoring",
             options,
-            settings.stall_timeout,
+            (_NO_DEVICES if settings.is_cpu_only else {}) | settings.variables,
             settings.idle_timeout,
             on_start=self._note_start,
             on_progress=self._note_progress,
@@ -70,18 +77,34 @@ class Model:
 
     def framing(self, vocabulary: Vocabulary) -> Framing:
         options, settings = self.options, self.options.settings
-        limits = (options.served_context or vocabulary.trained_context, settings.max_context)
+        served = options.neighbour.n_ctx if options.neighbour else None
+        limits = (served or vocabulary.trained_context, settings.max_context)
         adds_bos = vocabulary.asks_for_bos if options.add_bos is None else options.add_bos
         return Framing(
             max_length=min(filter(None, limits), default=settings.initial_context),
             bos=vocabulary.bos if adds_bos else None,
         )
 
+    def effective_settings(self, vocabulary: Vocabulary) -> dict[str, object]:
+        key, value = self.options.settings.cache_types
+        return {"cache_type_k": key, "cache_type_v": value} | self._overrides(vocabulary)
+
     async def fingerprint(self, vocabulary: Vocabulary, adapters: Iterable[Adapter]) -> str:
-        overrides = self.options.settings.overrides()
-        if self.options.add_bos not in (None, vocabulary.asks_for_bos):
-            overrides["add_bos"] = self.options.add_bos
+        overrides = self._overrides(vocabulary)
+        if overrides.get("longrope") == "long":  # the side of a model's own context
+            del overrides["longrope"]
+        if vectors := self.options.control_vectors:
+            overrides["control_vector"] = await identity.describe(vectors)
         return await identity.fingerprint(self.options.files, adapters, overrides)
+
+    def _overrides(self, vocabulary: Vocabulary) -> dict[str, object]:
+        options, overrides = self.options, self.options.settings.overrides()
+        overrides.pop("longrope", None)
+        if vocabulary.longrope:
+            overrides["longrope"] = options.longrope(vocabulary.longrope.switch)
+        if options.add_bos not in (None, vocabulary.asks_for_bos):
+            overrides["add_bos"] = options.add_bos
+        return overrides
 
     def _note_start(self, hello: object) -> None:
         first, self.info, self._cache_bytes = self.info is None, cast(ScorerInfo, hello), 0

@@ -3,21 +3,23 @@
 import asyncio
 import contextlib
 import itertools
+import logging
 import os
 import pickle
 import signal
 import socket
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from scorer.errors import ScorerError
-from scorer.options import VARIABLE_PREFIX
+from scorer.options import VARIABLE_PREFIX, ScorerOptions
 from scorer.tasks import spawn
 from scorer.work import Reply
-from scorer.worker.messages import HEADER, Call, Cancel, Progress, frame
+from scorer.worker.messages import HEADER, Call, Cancel, Progress, Step, frame
 
-_LOAD_TIMEOUT = 1800.0
+log = logging.getLogger(__name__)
+
 _CHILD_DEFAULTS = {
     "GGML_NO_BACKTRACE": "1",  # an abort would otherwise start a debugger
     # By default idle OpenMP threads spin for milliseconds, and starve llama-server's.
@@ -31,21 +33,23 @@ class Died(Exception):
 
 
 class Process:
-    def __init__(self, stall_timeout: float, on_progress: Callable[[Progress], None]) -> None:
+    def __init__(self, options: ScorerOptions, on_progress: Callable[[Progress], None]) -> None:
         self.hello: object = None
         self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        self._stall_timeout = stall_timeout
+        self._options = options
+        self._stall_timeout = options.settings.stall_timeout
         self._on_progress = on_progress
         self._ids = itertools.count(1)
         self._pending: dict[int, asyncio.Future[object]] = {}
         self._deadline: float | None = None
         self._stalled = False
+        self._check_interval = min(self._stall_timeout / 4, options.settings.load_timeout / 4, 5)
 
     @property
     def pid(self) -> int:
         return self._process.pid
 
-    async def start(self, module: str, options: object) -> None:
+    async def start(self, module: str, variables: Mapping[str, str]) -> None:
         ours, theirs = socket.socketpair()
         environment = {k: v for k, v in os.environ.items() if not k.startswith(VARIABLE_PREFIX)}
         with theirs:
@@ -55,7 +59,7 @@ class Process:
                 *(sys.executable, "-P", "-m", module, str(theirs.fileno())),
                 pass_fds=[theirs.fileno()],
                 stdin=asyncio.subprocess.DEVNULL,
-                env=_CHILD_DEFAULTS | environment,
+                env={**_CHILD_DEFAULTS, **environment, **variables},
                 cwd="/",
                 start_new_session=True,
             )
@@ -63,7 +67,7 @@ class Process:
         spawn(self._listen())
         spawn(self._watch())
         try:
-            self.hello = await self._exchange(0, options, _LOAD_TIMEOUT)
+            self.hello = await self._exchange(0, self._options, self._options.settings.load_timeout)
         except BaseException:
             await self.kill()
             raise
@@ -105,6 +109,8 @@ class Process:
         self._writer.close()
         if self._stalled:
             reason = "made no progress within scorer.stall_timeout"
+            if self.hello is None:
+                reason = "took longer than scorer.load_timeout"
         elif status < 0:
             reason = f"was ended by {signal.Signals(-status).name}"
         else:
@@ -114,7 +120,10 @@ class Process:
             if not reply.done():
                 reply.set_result(Died(reason))
 
-    def _take(self, message: Progress | Reply) -> None:
+    def _take(self, message: Progress | Step | Reply) -> None:
+        if isinstance(message, Step):
+            log.info("scorer %s is %s", self.pid, message.description)
+            return
         if isinstance(message, Progress):
             self._on_progress(message)
         elif (reply := self._pending.get(message.id)) and not reply.done():
@@ -124,7 +133,7 @@ class Process:
 
     async def _watch(self) -> None:
         while not self.ended.done():
-            await asyncio.wait([self.ended], timeout=min(self._stall_timeout / 4, 5))
+            await asyncio.wait([self.ended], timeout=self._check_interval)
             if self._deadline and time.monotonic() > self._deadline:
                 self._stalled = True
                 await self.kill()

@@ -5,11 +5,19 @@ from scorer.llama.loading import LoadedScorer
 from scorer.options import ScorerOptions
 from scorer.work import Reply, Trial, Work
 from scorer.worker.channel import Channel
-from scorer.worker.messages import Call, Cancel, Progress
+from scorer.worker.messages import Call, Cancel, Progress, Step
 
 
 def serve(channel: Channel, scorer: LoadedScorer) -> None:
     engine = scorer.engine
+
+    def send(reply: Reply) -> None:
+        try:
+            scorer.require_unchanged()
+        except ScorerError as error:
+            reply = Reply(reply.id, error)
+        channel.send(reply)
+
     while True:
         # Take in all that has arrived, so that it shares the next batch.
         for _ in range(channel.inbox.qsize() or int(not engine.busy)):
@@ -18,16 +26,16 @@ def serve(channel: Channel, scorer: LoadedScorer) -> None:
                     engine.submit(id, work)
                 case Call(id, Trial() as trial):
                     try:
-                        channel.send(Reply(id, scorer.try_out(trial)))
+                        send(Reply(id, scorer.try_out(trial)))
                     except ScorerError as error:
-                        channel.send(Reply(id, error))
+                        send(Reply(id, error))
                 case Cancel(id):
                     engine.cancel(id)
         engine.tokens_decoded, engine.decode_seconds = 0, 0.0
         replies = engine.step()
         channel.send(Progress(engine.tokens_decoded, engine.decode_seconds, engine.tree.bytes))
         for reply in replies:
-            channel.send(reply)
+            send(reply)
 
 
 def main() -> None:
@@ -35,7 +43,7 @@ def main() -> None:
     options = channel.inbox.get()
     assert isinstance(options, ScorerOptions)
     try:
-        scorer = LoadedScorer(options)
+        scorer = LoadedScorer(options, lambda step: channel.send(Step(step)))
     except ScorerError as error:
         channel.send(Reply(0, error))
         return

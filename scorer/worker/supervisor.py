@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from scorer.errors import Crashed, LoadError, ScorerError, Unavailable, Unscorable
+from scorer.options import ScorerOptions
 from scorer.tasks import spawn
 from scorer.worker.messages import Progress
 from scorer.worker.process import Died, Process
@@ -24,8 +25,8 @@ _STEADY_AFTER = 60.0
 class Supervisor:
     name: str
     module: str
-    options: object
-    stall_timeout: float
+    options: ScorerOptions
+    variables: dict[str, str]  # for its environment
     idle_timeout: float | None
     on_start: Callable[[object], None] = lambda hello: None
     on_progress: Callable[[Progress], None] = lambda progress: None
@@ -123,9 +124,9 @@ class Supervisor:
     async def _start(self) -> Process:
         self.resting = False
         await asyncio.sleep(self._not_before - time.monotonic())
-        process, started = Process(self.stall_timeout, self.on_progress), time.monotonic()
+        process, started = Process(self.options, self.on_progress), time.monotonic()
         try:
-            await process.start(self.module, self.options)
+            await process.start(self.module, self.variables)
         except ScorerError as error:
             raise self._note_failure(error) from None
         except (Died, OSError) as death:

@@ -32,7 +32,7 @@ def main() -> None:
     options = channel.inbox.get()
     assert isinstance(options, ScorerOptions)
     try:
-        tokenizer = LlamaTokenizer(options.files[0])
+        tokenizer = LlamaTokenizer(options)
     except ScorerError as error:
         channel.send(Reply(0, error))
         return

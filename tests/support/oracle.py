@@ -41,6 +41,18 @@ def rows(name, ids, lora=()):
         return _model(name, lora)(torch.tensor([ids])).logits[0].log_softmax(-1).numpy()
 
 
+def changed_scores(ids, steering=0.0, layers=(1, 2, 3), **config):
+    """Of `tiny` with other values in its config, and its control vector at this scale."""
+    folder = models.hf_folder("tiny")
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **config)
+    for layer in layers:
+        added = steering * torch.from_numpy(models.directions()[layer - 1])
+        model.model.layers[layer].register_forward_hook(lambda _, __, out, added=added: out + added)
+    with torch.no_grad():
+        logprobs = model(torch.tensor([ids])).logits[0].log_softmax(-1).numpy()
+    return logprobs[np.arange(len(ids) - 1), ids[1:]]
+
+
 def scores(name, ids, lora=()):
     """Of every token but the first."""
     return rows(name, ids, lora)[np.arange(len(ids) - 1), ids[1:]]

@@ -1,5 +1,6 @@
 """Real llama-servers and real proxies, as processes on loopback."""
 
+import asyncio
 import os
 import shutil
 import socket
@@ -7,11 +8,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import psutil
 import requests
+
+from scorer.library.loop import BackgroundLoop
 
 SCOREPROXY = str(Path(sys.executable).with_name("scoreproxy"))
 
@@ -157,6 +160,52 @@ def proxy(upstream, *flags, wait="/health", env=(), cwd=None, **settings):
     server = Server(command, port, variables | dict(env), cwd)
     server.upstream = upstream
     return server.wait_for(wait) if wait else server.wait_for("/scoreproxy", range(600))
+
+
+@contextmanager
+def tunnel(server):
+    """A port that leads to a server whose process cannot be seen, as a container's does."""
+
+    async def pump(reader, writer):
+        with suppress(OSError), closing(writer):
+            while data := await reader.read(2**16):
+                writer.write(data)
+
+    async def connect(reader, writer):
+        with suppress(OSError), closing(writer):
+            theirs = await asyncio.open_connection("127.0.0.1", server.port)
+            await asyncio.gather(pump(reader, theirs[1]), pump(theirs[0], writer))
+
+    async def close():
+        listener.close()
+
+    loop = BackgroundLoop(close)
+    listener = loop.run(asyncio.start_server(connect, "127.0.0.1", port := free_port()))
+    try:
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        loop.close()
+
+
+@contextmanager
+def unseen_pair(model, /, *flags, **settings):
+    """As `pair`, but the proxy can only probe its llama-server."""
+    with llama_server(model, *flags) as upstream, tunnel(upstream) as url:
+        with proxy(url, **settings) as server:
+            server.upstream = upstream
+            yield server
+
+
+@contextmanager
+def rpc_server():
+    """llama.cpp's RPC backend, which to libllama is a GPU with memory of its own."""
+    program = os.environ.get("GGML_RPC_SERVER") or shutil.which("ggml-rpc-server")
+    assert program, "no ggml-rpc-server: set GGML_RPC_SERVER, or use scripts/test"
+    port = free_port()
+    with Server([program, "--host", "127.0.0.1", "--port", port], port) as server:
+        server.endpoint = f"127.0.0.1:{port}"
+        wait_until(psutil.Process(server.process.pid).net_connections)
+        yield server
 
 
 def scorer_alone(model, *flags, **settings):

@@ -1,0 +1,191 @@
+"""Reads the settings that llama-server runs with, and makes them the scorer's."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import shlex
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ValidationError
+
+from proxy.config.addresses import parse_address
+from proxy.config.settings import Settings
+from proxy.models import files
+from proxy.upstream.client import Caller, Upstream
+from proxy.upstream.flags import Flags
+from proxy.upstream.process import ServerProcess
+from proxy.upstream.props import Props, listing
+from scorer.errors import Unsupported
+from scorer.identity import FileVersion
+from scorer.options import (
+    Neighbour,
+    Overrides,
+    Placement,
+    ScorerSettings,
+    comma_separated,
+    scaled_path,
+)
+
+log = logging.getLogger(__name__)
+
+_NOT_MIRRORED = {
+    "shard": "--shard, whose files the scorer cannot load",
+    "grp-attn-n": "--grp-attn-n, which the scorer cannot do",
+    "LLAMA_MOE_RANDOM_ROUTING": "LLAMA_MOE_RANDOM_ROUTING, which picks experts at random",
+}
+# How llama-server spells "the model's own value".
+_UNSET_AT_ZERO = ("rope_freq_base", "rope_freq_scale", "yarn_orig_ctx")
+_UNSET_BELOW_ZERO = ("yarn_ext_factor", "yarn_attn_factor", "yarn_beta_fast", "yarn_beta_slow")
+_OFF = {"grp-attn-n": "1", "LLAMA_MOE_RANDOM_ROUTING": "0"}
+
+
+@dataclass(frozen=True)
+class Mirror:
+    settings: ScorerSettings  # ours, and where those are silent, llama-server's
+    neighbour: Neighbour | None = None
+    theirs: Overrides | None = None  # None if nothing could be read
+    process: ServerProcess | None = None
+    refusal: str = ""  # names what cannot be mirrored
+
+    @property
+    def is_certain(self) -> bool:
+        """Flags alone leave out the variables and the config file that a server may have."""
+        return bool(self.process and self.process.flags_are_certain)
+
+    def require_faithful(self) -> None:
+        if self.refusal:
+            raise Unsupported(
+                f"llama-server runs with {self.refusal}, so the scores would not be its own. To "
+                "score anyway, set verify_model: false"
+            )
+
+
+async def read_mirror(
+    settings: Settings, upstream: Upstream, caller: Caller, props: Props, model: FileVersion
+) -> Mirror:
+    address, flags = upstream.address, None
+    if caller.model:
+        arguments = (await listing(upstream, caller)).get("status", {}).get("args")
+        flags = Flags(arguments[1:], {}) if arguments else None
+    elif settings.upstream_flags:
+        flags = Flags(shlex.split(settings.upstream_flags.get_secret_value()), os.environ)
+    port = flags.last("port") if flags and caller.model and address.is_local else None
+    process = None
+    if port or not caller.model:  # a router's own process holds no model
+        address = parse_address(port) if port else address
+        process = await asyncio.to_thread(ServerProcess.behind, address, model)
+    flags = process.flags if process else flags
+    if flags is None:
+        return Mirror(settings.scorer, Neighbour(props.n_ctx, props.n_ctx))
+    return await asyncio.to_thread(mirror_of, settings.scorer, flags, process, props, model.path)
+
+
+def mirror_of(
+    own: ScorerSettings, flags: Flags, process: ServerProcess | None, props: Props, model: str
+) -> Mirror:
+    neighbour = Neighbour(props.n_ctx, _rope_n_ctx(flags, props), _placement(flags))
+    try:
+        theirs = _overrides(flags, process, model, needs_files=own.control_vector is None)
+        _refuse_the_rest(flags)
+    except Unsupported as error:
+        return Mirror(own, neighbour, None, process, str(error))
+    mirrored = {name: value for name, value in theirs if getattr(own, name) is None}
+    settings = own.model_copy(update=mirrored)
+    ours, served = settings.overrides(), theirs.overrides()
+    for name in sorted(ours.keys() | served.keys()):
+        if name != "longrope" and ours.get(name) != served.get(name):
+            log.warning(
+                "scorer.%s differs from llama-server's and wins, so scores are not those of the "
+                "model that generates",
+                name,
+            )
+    shared = set(own.rpc or ()) & set((flags.last("rpc") or "").split(","))
+    if shared:
+        log.warning("llama-server uses %s too, which serves one client at a time", min(shared))
+    return Mirror(settings, neighbour, theirs, process)
+
+
+def _overrides(
+    flags: Flags, process: ServerProcess | None, model: str, needs_files: bool
+) -> Overrides:
+    values: dict[str, Any] = {name: flags.last(_flag(name)) for name in Overrides.model_fields}
+    for name, value in flags.all("rope-scale", "rope-freq-scale"):
+        with contextlib.suppress(ValueError, ZeroDivisionError):
+            values["rope_freq_scale"] = 1 / float(value) if name == "rope-scale" else value
+    for name in (*_UNSET_AT_ZERO, *_UNSET_BELOW_ZERO):
+        with contextlib.suppress(ValueError, TypeError):
+            if (number := float(values[name])) < 0 or (number == 0 and name in _UNSET_AT_ZERO):
+                values[name] = None
+    values["override_kv"] = _items(flags, "override-kv") or None
+    values["control_vector"] = _control_vectors(flags, process, model, needs_files) or None
+    if layers := values["control_vector_layer_range"]:
+        values["control_vector_layer_range"] = [n if n.isdecimal() else 0 for n in layers.split()]
+    try:
+        overrides = Overrides.model_validate(values)
+    except ValidationError as error:
+        flag = _flag(str(error.errors()[0]["loc"][0]))
+        raise Unsupported(f"a value of --{flag} that the scorer's libllama lacks") from None
+    disabled = flags.last("LLAMA_ATTN_ROT_DISABLE") not in (None, "", "0")
+    is_older = overrides.quantises_cache and process and not process.knows("LLAMA_ATTN_ROT_DISABLE")
+    return overrides.model_copy(update={"cache_rotation": False} if disabled or is_older else {})
+
+
+def _control_vectors(
+    flags: Flags, process: ServerProcess | None, model: str, needs_files: bool
+) -> list[str]:
+    vectors = []
+    for name, value in flags.all("control-vector", "control-vector-scaled"):
+        for item in comma_separated(value):
+            given, scale = (item, 1.0) if name == "control-vector" else scaled_path(item)
+            path = files.find(os.path.join(process.folder, given) if process else given, model)
+            if path is None and needs_files:
+                raise Unsupported(
+                    f"the control vector {given}, which scoreproxy cannot find (put it at that "
+                    "path or beside the GGUF, or name it in scorer.control_vector)"
+                )
+            vectors.append(f"{path or given}:{scale}")
+    return vectors
+
+
+def _refuse_the_rest(flags: Flags) -> None:
+    for name, description in _NOT_MIRRORED.items():
+        if flags.last(name) not in (None, "", _OFF.get(name)):
+            raise Unsupported(description)
+
+
+def _placement(flags: Flags) -> Placement:
+    """It changes no score, so what we cannot follow is left out."""
+    values: dict[str, Any] = {name: flags.last(_flag(name)) for name in Placement.model_fields}
+    values["cpu_moe"] = flags.is_on("cpu-moe") or None
+    rules = _items(flags, "override-tensor")
+    values["override_tensor"] = [rule for rule in rules if rule.endswith("=CPU")] or None
+    if flags.last("rpc"):  # its devices are then numbered as ours are not
+        values |= dict.fromkeys(("device", "split_mode", "tensor_split", "main_gpu"))
+    try:
+        return Placement.model_validate(values)
+    except ValidationError as error:
+        unusable = {str(problem["loc"][0]) for problem in error.errors()}
+        return Placement.model_validate(values | dict.fromkeys(unusable))
+
+
+def _rope_n_ctx(flags: Flags, props: Props) -> int:
+    """The size of a sequence's pool, which a limit for each slot hides from /props."""
+    limit, size, slots = (
+        flags.last(name) for name in ("kv-unified-per-slot", "ctx-size", "parallel")
+    )
+    if not (limit and limit.isdecimal() and props.n_ctx == int(limit)):
+        return props.n_ctx
+    pool = props.slots * int(limit) if size is None else int(size) or 2**31  # 0 is the trained one
+    is_unified = flags.is_on("kv-unified") or slots in (None, "-1")
+    return pool if is_unified else pool // props.slots
+
+
+def _flag(setting: str) -> str:
+    return setting.replace("_", "-")
+
+
+def _items(flags: Flags, name: str) -> list[str]:
+    """A flag that takes a list may also be repeated."""
+    return [item for _, value in flags.all(name) for item in comma_separated(value)]

@@ -1,0 +1,65 @@
+"""The GPUs that this build finds, and those of other machines."""
+
+import ctypes
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from scorer.errors import LoadError
+from scorer.llama import ggml
+
+_GPU, _INTEGRATED_GPU = 1, 2
+_RPC_TIMEOUT = 10
+
+
+class Device(NamedTuple):
+    name: str
+    handle: int
+
+    def free_bytes(self) -> int:
+        free, total = ctypes.c_size_t(), ctypes.c_size_t()
+        ggml.device_memory(self.handle, free, total)
+        return free.value
+
+
+def find(rpc: Sequence[str]) -> tuple[list[Device], list[Device]]:
+    """All devices, and those that libllama would use unasked, in its order."""
+    local = _registered()
+    for endpoint in rpc:
+        _connect(endpoint)
+    remote = _registered()[len(local) :]
+    usual = [device for device in local if ggml.device_type(device.handle) == _GPU] or local
+    # A build with two backends, such as CUDA and Vulkan, lists a card under each.
+    first = usual and ggml.device_registry(usual[0].handle)
+    return remote + local, remote + [d for d in usual if ggml.device_registry(d.handle) == first]
+
+
+def _registered() -> list[Device]:
+    handles = map(ggml.device, range(ggml.device_count()))
+    gpus = (handle for handle in handles if ggml.device_type(handle) in (_GPU, _INTEGRATED_GPU))
+    return [Device(ggml.device_name(handle).decode(), handle) for handle in gpus]
+
+
+def _connect(endpoint: str) -> None:
+    backend = ggml.registry_by_name(b"RPC")
+    if not backend:
+        raise LoadError(
+            "scorer.rpc is set, but this build of llama-cpp-python has no RPC backend; install it "
+            "again with CMAKE_ARGS=-DGGML_RPC=ON"
+        )
+    address = ggml.registry_function(backend, b"ggml_backend_rpc_add_server")
+    add_server = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(address)
+    try:
+        # The thread may never return. It goes with this process, which the error ends.
+        registry = ThreadPoolExecutor(1).submit(add_server, endpoint.encode()).result(_RPC_TIMEOUT)
+    except TimeoutError:
+        raise LoadError(
+            f"the RPC server at {endpoint} (scorer.rpc) gave no answer in {_RPC_TIMEOUT} seconds. "
+            "It serves one client at a time, so the scorer cannot share llama-server's"
+        ) from None
+    if not registry:
+        raise LoadError(
+            f"cannot use the RPC server at {endpoint} (scorer.rpc); check that ggml-rpc-server "
+            "runs there, and is built from the llama.cpp of this llama-cpp-python"
+        )
+    ggml.register(registry)

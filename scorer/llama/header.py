@@ -1,0 +1,74 @@
+"""What a GGUF says of itself, which is needed before it can be loaded."""
+
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from scorer.errors import LoadError
+from scorer.identity import FileVersion
+from scorer.llama import ggml
+from scorer.llama.log import last_errors
+from scorer.options import KvOverride, ScorerOptions
+from scorer.text.vocabulary import LongRope
+
+_UINT32, _STRING, _ARRAY = 4, 8, 9
+
+
+class Tensor(NamedTuple):
+    type: int
+    offset: int  # in its file
+    size: int
+
+
+class Header:
+    def __init__(self, files: Sequence[FileVersion], overrides: Sequence[KvOverride] = ()) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self.array_lengths: dict[str, int] = {}
+        self._values: dict[str, object] = {}
+        for file in files:
+            self._read(file.path)
+        self._values |= dict(reversed(overrides))  # as in libllama, a key's first one counts
+
+    @classmethod
+    def of_model(cls, options: ScorerOptions) -> "Header":
+        overrides = [KvOverride.parse(text) for text in options.settings.override_kv or ()]
+        return cls(options.files, overrides)
+
+    def _read(self, path: str) -> None:
+        handle = ggml.gguf_open(os.fsencode(path), ggml.GgufParams(no_alloc=True))
+        if not handle:
+            raise LoadError(f"could not load {path}: {last_errors()}")
+        for index in range(ggml.gguf_key_count(handle)):
+            key = ggml.gguf_key(handle, index).decode(errors="replace")
+            kind = ggml.gguf_value_type(handle, index)
+            if kind == _UINT32:
+                self._values[key] = ggml.gguf_uint32(handle, index)
+            elif kind == _STRING:
+                self._values[key] = ggml.gguf_string(handle, index).decode(errors="replace")
+            elif kind == _ARRAY:
+                self.array_lengths[key] = ggml.gguf_array_length(handle, index)
+        start = ggml.gguf_data_offset(handle)
+        for index in range(ggml.gguf_tensor_count(handle)):
+            self.tensors[ggml.gguf_tensor_name(handle, index).decode(errors="replace")] = Tensor(
+                ggml.gguf_tensor_type(handle, index),
+                start + ggml.gguf_tensor_offset(handle, index),
+                ggml.gguf_tensor_size(handle, index),
+            )
+        ggml.gguf_free(handle)
+
+    def key(self, name: str) -> str:
+        """Of one of the architecture's values."""
+        return f"{self._values.get('general.architecture')}.{name}"
+
+    def number(self, name: str) -> int:
+        """0 if it is absent, or differs between layers."""
+        value = self._values.get(self.key(name))
+        return value if isinstance(value, int) else 0
+
+    @property
+    def longrope(self) -> LongRope | None:
+        name = "rope.scaling.original_context_length"
+        has_factors = any(tensor.startswith("rope_factors_long") for tensor in self.tensors)
+        if has_factors and 0 < self.number(name) < self.number("context_length"):
+            return LongRope(self.key(name), self.number(name))
+        return None

@@ -1,0 +1,134 @@
+"""Decides which devices hold the weights, and how many layers fit beside what is there."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+from scorer.errors import LoadError
+from scorer.llama import devices, ggml
+from scorer.llama.devices import Device
+from scorer.llama.header import Header
+from scorer.options import Placement, ScorerOptions, ScorerSettings
+
+_EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
+_BLOCK = re.compile(r"blk\.(\d+)\.")
+_BY_POSITION = ("device", "tensor_split", "main_gpu")
+_WHOLE_BLOCKS = 256  # of elements, for any quantised type
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What libllama is told. The default is the CPU alone."""
+
+    devices: tuple[Device, ...] = ()
+    layers: int = 0  # the last ones; the output layer counts as one
+    split_mode: str = "layer"
+    shares: tuple[float, ...] = ()
+    cpu_tensors: tuple[str, ...] = ()  # patterns
+    margin: int = 0  # bytes that each device must keep free
+
+    def with_layers(self, layers: int) -> "Layout":
+        return replace(self, layers=layers) if layers else Layout()
+
+    def keeps_margin(self) -> bool:
+        """Half will do, since the estimate that aimed at the whole of it is rough."""
+        used = (d for d, share in zip(self.devices, self.shares, strict=True) if share)
+        return not self.margin or all(d.free_bytes() >= self.margin // 2 for d in used)
+
+
+def total_layers(header: Header) -> int:
+    return header.number("block_count") + 1
+
+
+def plan(options: ScorerOptions, header: Header) -> Layout:
+    """With `gpu_layers` unset, as many layers as should fit. It may have devices and no layer."""
+    settings = options.settings
+    if settings.is_cpu_only:
+        return Layout()
+    known, usual = devices.find(settings.rpc or ())
+    by_name = {device.name: device for device in known}
+    wanted = _with_neighbours(options, {*by_name, "none"})
+    if unknown := set(wanted.device or ()) - {*by_name, "none"}:
+        found = ", ".join(by_name) or "no GPU"
+        raise LoadError(f"scorer.device names {min(unknown)}, but this build finds {found}")
+    chosen = [by_name[name] for name in wanted.device if name != "none"] if wanted.device else usual
+    if chosen and wanted.split_mode == "none":
+        if (main := wanted.main_gpu or 0) >= len(chosen):
+            raise LoadError(f"scorer.main_gpu is {main}, but there are {len(chosen)} devices")
+        chosen = [chosen[main]]
+    if not chosen:
+        return Layout()
+
+    fits_itself = settings.gpu_layers is None
+    margin = int(settings.device_margin) if fits_itself else 0
+    room = [max(device.free_bytes() - margin, 0) for device in chosen]
+    given = (*(wanted.tensor_split or ()), *[0.0] * len(chosen))[: len(chosen)]
+    shares = given if len(chosen) > 1 and any(given) else tuple(map(float, room))
+    mode = "layer" if wanted.split_mode in (None, "none") else str(wanted.split_mode)
+    layout = Layout(tuple(chosen), total_layers(header), mode, shares, _on_cpu(wanted), margin)
+    if settings.gpu_layers is not None:
+        asked = layout.layers if settings.gpu_layers < 0 else settings.gpu_layers
+        return replace(layout, layers=min(asked, layout.layers))
+    if options.neighbour and options.neighbour.is_asleep:
+        return replace(layout, layers=0)
+    sizes = _layer_sizes(header, settings, layout.cpu_tensors)
+    return replace(layout, layers=layers_that_fit(sizes, room, shares))
+
+
+def layers_that_fit(sizes: Sequence[int], room: Sequence[int], shares: Sequence[float]) -> int:
+    """The fullest device sets the limit. libllama takes layers from the last to the first."""
+    limits = (free * sum(shares) / share for free, share in zip(room, shares, strict=True) if share)
+    capacity = min(limits, default=0)
+    return sum(total <= capacity for total in accumulate(reversed(sizes)))
+
+
+def _with_neighbours(options: ScorerOptions, known_names: set[str]) -> Placement:
+    """Our own placement, and where it is silent, llama-server's."""
+    own = options.settings.model_dump(include={*Placement.model_fields}, exclude_none=True)
+    theirs = options.neighbour.placement.model_dump(exclude_none=True) if options.neighbour else {}
+    same_devices = set(theirs.get("device", ())) <= known_names
+    if options.settings.rpc or "device" in own or not same_devices:
+        theirs = {k: v for k, v in theirs.items() if k not in (*_BY_POSITION, "split_mode")}
+    return Placement.model_validate(theirs | own)
+
+
+def _on_cpu(wanted: Placement) -> tuple[str, ...]:
+    patterns = [rule.removesuffix("=CPU") for rule in wanted.override_tensor or ()]
+    patterns += [_EXPERTS] if wanted.cpu_moe else []
+    patterns += [rf"blk\.{layer}{_EXPERTS}" for layer in range(wanted.n_cpu_moe or 0)]
+    for pattern in patterns:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise LoadError(f"scorer.override_tensor holds a bad pattern: {error}") from None
+    return tuple(patterns)
+
+
+def _layer_sizes(header: Header, settings: ScorerSettings, on_cpu: Sequence[str]) -> list[int]:
+    """The bytes that each layer takes on a device, with its KV; for the last, with its logits."""
+    vocabulary = header.array_lengths.get("tokenizer.ggml.tokens", 0)
+    kv = _kv_bytes_per_cell(header, settings) * settings.initial_context
+    sizes = [kv] * header.number("block_count") + [4 * vocabulary * settings.batch_size]
+    # Without an output tensor of its own, a model uses a copy of its embeddings.
+    output = "output.weight" if "output.weight" in header.tensors else "token_embd.weight"
+    for name, tensor in header.tensors.items():
+        if any(re.search(pattern, name) for pattern in on_cpu):
+            continue
+        if block := _BLOCK.match(name):
+            sizes[min(int(block[1]), len(sizes) - 1)] += tensor.size
+        elif name == output:
+            sizes[-1] += tensor.size
+    return sizes
+
+
+def _kv_bytes_per_cell(header: Header, settings: ScorerSettings) -> int:
+    """Of one layer. It reads high where layers differ, or keep no KV."""
+    heads = header.number("attention.head_count") or 1
+    total = 0
+    for part, kind in zip(("key", "value"), settings.cache_types, strict=True):
+        length = header.number(f"attention.{part}_length")
+        length = length or header.number("embedding_length") // heads
+        elements = length * (header.number("attention.head_count_kv") or heads)
+        total += elements * ggml.row_size(ggml.TYPES[kind], _WHOLE_BLOCKS) // _WHOLE_BLOCKS
+    return total

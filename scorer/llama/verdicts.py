@@ -1,0 +1,54 @@
+"""Keeps the result of the repeatability check, for as long as nothing changes that it rests on."""
+
+import contextlib
+import os
+import platform
+from collections.abc import Callable
+from pathlib import Path
+
+import llama_cpp as llama
+import numpy as np
+
+from scorer import engine, memo
+from scorer.engine import repeatability
+from scorer.identity import FileVersion
+from scorer.llama.backend import LlamaBackend
+from scorer.options import ScorerOptions
+
+_PROCESSOR_FIELDS = ("model name", "flags", "Features", "CPU part")
+
+
+def find_multiple(
+    backend: LlamaBackend, options: ScorerOptions, on_cpu: bool, announce: Callable[[str], None]
+) -> int | None:
+    """As `repeatability.find_multiple`. A device's driver is unknown, so it is always asked."""
+    key = _key(backend, options)
+    is_kept = on_cpu and all(file.is_settled() for file in options.files)
+    if is_kept and (known := memo.recall(key)):
+        return int(known) or None
+    announce("checking whether scores repeat")
+    multiple = repeatability.find_multiple(backend, options.threads)
+    if is_kept:
+        memo.remember(key, str(multiple or 0))
+    return multiple
+
+
+def _key(backend: LlamaBackend, options: ScorerOptions) -> object:
+    settings = options.settings
+    libraries = Path(llama.llama_cpp._lib._name).parent.glob("*")
+    our_code = (*Path(engine.__file__).parent.glob("*.py"), *Path(__file__).parent.glob("*.py"))
+    return (
+        (options.files, options.control_vectors, settings.overrides()),
+        (backend.batch_size, options.threads, settings.repack),
+        sorted(FileVersion.of(str(file)) for file in (*libraries, *our_code)),
+        sorted(item for item in os.environ.items() if item[0].startswith(("GGML_", "LLAMA_KV"))),
+        (llama.llama_print_system_info(), np.__version__, _processor()),
+    )
+
+
+def _processor() -> list[str]:
+    lines = {platform.machine(), platform.node()}
+    with contextlib.suppress(OSError):
+        described = Path("/proc/cpuinfo").read_text().splitlines()
+        lines = {line for line in described if line.startswith(_PROCESSOR_FIELDS)} or lines
+    return sorted(lines)
