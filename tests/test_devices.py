@@ -88,15 +88,15 @@ def test_a_sleeping_llama_server_keeps_its_device(device):
 
 
 def test_experts_stay_on_the_cpu_as_llama_servers_do(device):
-    room = 4 * 49152 * 512 + 4 * 49152 * 256 + 23_000_000  # too little for the experts
+    room = 4 * 49152 * 512 + 4 * 49152 * 256 + 14_000_000  # too little for the experts
     settings = {"scorer_rpc": device.endpoint, "scorer_device_margin": REPORTED - room}
+    # Not against Transformers, which picks another expert where two nearly tie.
+    with Scorer(models.path("moe"), threads=1) as scorer:
+        on_cpu = [token.logprob for token in scorer.score_tokens(IDS)[1:]]
     for flags, fits in (((), False), (("--cpu-moe",), True)):
-        # With an f16 cache, rounding now and then picks another expert than Transformers does.
-        with servers.pair(
-            models.path("moe"), *flags, "-ctk", "f32", "-ctv", "f32", **settings
-        ) as proxy:
+        with servers.pair(models.path("moe"), *flags, **settings) as proxy:
             assert (proxy.status()["gpu_layers"] == 5) == fits
-            assert_right(proxy, "moe")
+            oracle.assert_close(proxy.scores(IDS), on_cpu)
 
 
 def test_the_device_killed_in_mid_request(device, tiny):

@@ -147,8 +147,8 @@ class Probe:
         if self.mirror.theirs is None or changes:
             log.warning(
                 "llama-server's settings cannot be read, so its logprobs were probed: %s. "
-                "A similar type of cache, a small change of RoPE, a faint control vector or a "
-                "light fine-tune cannot be ruled out; to be sure of the settings, give its flags as "
+                "A similar type of cache, a small change of RoPE, a faint control vector "
+                "or a light fine-tune cannot be ruled out; to be sure of the settings, give its flags as "
                 "upstream_flags",
                 found,
             )
