@@ -52,7 +52,8 @@ use_environment() {
         with_progress pip uninstall -y llama-cpp-python
         say "Compiling llama-cpp-python $binding (once; some minutes)"
         CMAKE_ARGS="-DLLAVA_BUILD=OFF -DLLAMA_OPENSSL=OFF -DGGML_RPC=ON ${CMAKE_ARGS:-}" \
-            with_progress pip install -v --no-cache-dir "llama-cpp-python==$binding"
+            with_progress pip install -v --no-cache-dir "llama-cpp-python==$binding" \
+            --config-settings "cmake.define.CMAKE_PROJECT_INCLUDE=$root/scripts/libllama-only.cmake"
     fi
     wanted="$root $extra $(cksum <"$root/pyproject.toml")"
     if [ "$(cat "$venv/installed" 2>/dev/null)" != "$wanted" ]; then
