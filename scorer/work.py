@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from scorer.identity import Adapter
-from scorer.scores import Ids, Scores
+from scorer.scores import Floats, Ids, Scores
 
 
 class Draws(NamedTuple):
@@ -31,6 +31,7 @@ class Work:
     use_cache: bool = True
     adapters: tuple[Adapter, ...] = ()
     counted: bool = True  # the proxy's own checks stay out of `tokens_decoded`
+    named: tuple[int, ...] = ()  # tokens to score at every scored position, however unlikely
 
 
 class Trial(NamedTuple):
@@ -45,6 +46,7 @@ class Scored(NamedTuple):
     scores: Scores
     drawn: Scores
     cached_tokens: int
+    named: Floats  # a row for each of `scores`, a column for each of `Work.named`
 
 
 class Reply(NamedTuple):

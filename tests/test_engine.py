@@ -47,6 +47,10 @@ def assert_right(work, results):
         assert result.scores.tokens.tolist() == tokens[first:]
         for index, entry in enumerate(result.scores.entries(), first):
             assert_entry(entry, tokens[:index], work)
+            if work.named:
+                logits = logits_after(tokens[:index], work.adapters)
+                expected = logits[[*work.named]] - np.logaddexp.reduce(logits)
+                assert result.named[index - first] == pytest.approx(expected, abs=1e-5)
         assert len(result.drawn) == (len(draws.uniforms) if draws else 0)
         for entry in result.drawn.entries():
             assert_entry(entry, tokens, work)
@@ -77,6 +81,7 @@ works = st.builds(
     top=st.sampled_from([0, 1, 40]),
     use_cache=st.sampled_from([True, True, True, False]),
     adapters=st.sampled_from([(), (), ADAPTER]),
+    named=st.sampled_from([(), (), (1, 33, 5)]),
 )
 backends = st.builds(
     HashBackend,

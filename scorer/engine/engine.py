@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from itertools import chain
 
 from scorer.engine import planner
 from scorer.engine.backend import Backend, Feed
@@ -105,8 +106,14 @@ class Engine:
                 draws.setdefault(job.path[-1], []).append(job.sampling)
         nodes = [node for run in runs for node in run.nodes]
         with_rows = (node for node, feed in zip(nodes, batch, strict=False) if feed.wants_row)
+        naming = [job for job in jobs if job.named]
+
+        def tokens(node: Node) -> list[int]:
+            named = (job.request.work.named for job in naming if node in job.named)
+            return list(chain(node.children, *named))
+
         queries = {
-            node: Query(row, node.wanted, list(node.children), draws.get(node, ()))
+            node: Query(row, node.wanted, tokens(node), draws.get(node, ()))
             for row, node in enumerate(with_rows)
             if node.wanted
         }

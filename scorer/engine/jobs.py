@@ -41,6 +41,9 @@ class Job:
         # A greedy choice can be read from a stored top; a sample takes the whole row.
         draws = self.span.draws
         self.sampling: Draws | None = draws if draws and draws.temperature else None
+        # The tree keeps no scores of named tokens, so the job takes them from fresh rows.
+        scored = self.path[self.span.first :] if work.named else ()
+        self.named: dict[Node, list[float]] = {node.parent: [] for node in scored}
         self.missing = self._find_missing_rows()  # the next one last
         self.cost = self._claim_tokens()
 
@@ -50,7 +53,7 @@ class Job:
             top = node.parent.top
             if top and node.score is None:
                 node.score = look_up(top, node.token)
-            if node.score is None or not self._has_top(node.parent):
+            if node.score is None or self.named or not self._has_top(node.parent):
                 missing.append(node.parent)
         if self.span.draws and (self.sampling or not self._has_top(self.path[-1])):
             missing.append(self.path[-1])
@@ -74,6 +77,9 @@ class Job:
     def take(self, answers: dict[Node, Answer]) -> None:
         if self.sampling and self.path[-1] in answers:
             self._drawn = answers[self.path[-1]]
+        for node in self.named.keys() & answers.keys():
+            scores = answers[node].scores
+            self.named[node] = [scores[token].logprob for token in self.request.work.named]
         while self.missing and not self.missing[-1].wanted:
             self.missing.pop()
 
@@ -87,6 +93,7 @@ class Job:
             _columns(rows, self._top),
             _columns(self._drawn_rows(), self._top),
             cached_tokens=max(fed - self.decoded, 0) if rows or self.span.draws else 0,
+            named=np.array([*self.named.values()], np.float32),
         )
 
     def _drawn_rows(self) -> list[tuple[int, Score, Top]]:
