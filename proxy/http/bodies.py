@@ -2,16 +2,23 @@
 
 import codecs
 import json
+import re
 from typing import Any, NamedTuple, TypeVar
 
 import orjson
 from aiohttp import web
 from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
 
 from proxy.http.errors import ApiError
 
 Schema = TypeVar("Schema", bound=BaseModel)
 Json = dict[str, Any]
+
+# Half a UTF-16 pair, or under `surrogateescape` up to three bytes of a UTF-8 character.
+_CUT_CHARACTER = re.compile(r"\A[\ud800-\udfff]{1,3}|[\ud800-\udfff]{1,3}\Z")
+# Here `false` could mean 0 as well as "not set".
+_AMOUNTS = ("max_tokens", "max_completion_tokens", "n_predict", "seed", "temperature", "scale")
 
 
 class Body(NamedTuple):
@@ -51,18 +58,71 @@ def parse(raw: bytes) -> Body:
     return Body(raw, fields, flaw)
 
 
+def is_given(fields: Json, name: str) -> bool:
+    """Whether a field has a value. 0 is one, while null, false and empty values are not."""
+    value = fields.get(name)
+    return bool(value) or type(value) in (int, float)
+
+
+def without_cut_characters(body: Body) -> Body:
+    """Editors cut text by UTF-16 units or by bytes, and leave part of a character at either end."""
+
+    def trimmed(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: trimmed(member) for name, member in value.items()}
+        if isinstance(value, list):
+            return [trimmed(member) for member in value]
+        return _CUT_CHARACTER.sub("", value) if isinstance(value, str) else value
+
+    if not body.flaw:
+        return body
+    try:
+        fields = trimmed(json.loads(body.raw.decode("utf-8-sig", "surrogateescape")))
+        return parse(json.dumps(fields).encode())
+    except (ValueError, RecursionError):
+        return body
+
+
 def validate(schema: type[Schema], body: Body, max_depth: int) -> Schema:
+    """Also respells, in the body, each value of another type whose meaning is plain."""
     if body.flaw:
         raise ApiError(400, body.flaw)
     if _is_deeper(body.fields, max_depth):
         raise ApiError(400, f"the body is nested deeper than limits.json_depth, {max_depth}")
+    while True:
+        try:
+            return schema.model_validate({k: v for k, v in body.fields.items() if v is not None})
+        except ValidationError as error:
+            problems = error.errors(include_input=False, include_url=False)
+        if problem := next((p for p in problems if not _respell(body.fields, p)), None):
+            place = ".".join(map(str, problem["loc"]))[:200]
+            message = problem["msg"].removeprefix("Value error, ")
+            raise ApiError(400, f"{place}: {message}" if place else message, place or None)
+
+
+def _respell(fields: Json, problem: ErrorDetails) -> bool:
+    """Whether the value had a plain meaning. Each change leaves a value that needs no other."""
+    if not problem["type"].endswith("_type"):
+        return False
+    *path, name = problem["loc"]
+    holder: Any = fields
     try:
-        return schema.model_validate({k: v for k, v in body.fields.items() if v is not None})
-    except ValidationError as error:
-        problem = error.errors(include_input=False)[0]
-        place = ".".join(map(str, problem["loc"]))[:200]
-        message = problem["msg"].removeprefix("Value error, ")
-        raise ApiError(400, f"{place}: {message}" if place else message, place or None) from None
+        for part in path:
+            holder = holder[part]
+        value = holder[name]
+    except (LookupError, TypeError):  # a validator has reshaped it
+        return False
+    if problem["type"] == "bool_type":
+        if type(value) is bool or value not in (0, 1):
+            return False
+        holder[name] = bool(value)
+    elif problem["type"] == "int_type" and type(value) is float and value.is_integer():
+        holder[name] = int(value)
+    elif isinstance(holder, dict) and not is_given(holder, str(name)) and name not in _AMOUNTS:
+        del holder[name]
+    else:
+        return False
+    return True
 
 
 def _is_deeper(fields: Json, limit: int) -> bool:
