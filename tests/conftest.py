@@ -22,4 +22,5 @@ def _shared(name, *flags):
 # Each is a proxy in front of a real llama-server, which is its `upstream`.
 tiny = _shared("tiny")  # random weights, byte-level BPE, no BOS
 spm = _shared("spm")  # random weights, SentencePiece, asks for BOS
+thinker = _shared("thinker")  # `tiny` with a template that has reasoning and tools
 smol = _shared("smol")  # SmolLM2-135M in F32

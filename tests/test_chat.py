@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.support import models, oracle, servers
+from tests.support import oracle
 from tests.support.replies import assert_error, spelled
 
 PATH = "/v1/chat/completions"
@@ -48,14 +48,6 @@ def test_missing_entries_are_filled(tiny, fields):
         assert {len(entry["top_logprobs"]) for entry in content} == {body["top_logprobs"]}
         expected = oracle.scores("tiny", reply["prompt_token_ids"] + choice["token_ids"])
         oracle.assert_close([entry["logprob"] for entry in content], expected[-len(content) :])
-
-
-def test_a_reply_that_cannot_be_mended_keeps_its_gaps_and_says_so(tiny):
-    body = BODY | {"grammar": spelled("🦩")}
-    with servers.proxy(tiny.upstream, "--model", models.path("other"), wait=None) as proxy:
-        response = proxy.post(PATH, body)
-    assert response.headers["X-Scoreproxy-Logprobs"] == "incomplete"
-    assert response.json()["choices"] == tiny.upstream.ask(PATH, **body)["choices"]
 
 
 @pytest.mark.parametrize("max_tokens", [0, 1])

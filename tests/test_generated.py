@@ -73,11 +73,6 @@ def test_one_true_entry_for_each_token(tiny, fields, text):
     assert offsets == sorted(offsets) and offsets[-1] <= len(text)
 
 
-def is_subsequence(short, long):
-    remaining = iter(long)
-    return all(item in remaining for item in short)
-
-
 words = st.sampled_from(["a", " the", " stop", "sto", "🦩", " 東京", "é", "\n"])
 phrases = st.lists(words, min_size=1, max_size=6).map("".join)
 
@@ -111,16 +106,21 @@ def test_joined_events_equal_the_plain_reply(request, name, prompts, answer, fie
         if not arrays["tokens"] or not arrays["tokens"][-1].startswith("bytes:"):
             assert streamed["text"] == whole["text"]
         assert whole["text"].startswith(streamed["text"])
-        shown, placed = (
-            [*zip(a["tokens"], a["text_offset"], strict=True)] for a in (streamed, arrays)
-        )
-        assert is_subsequence(shown, placed)
-        assert all(token.startswith("bytes:") for token, _ in set(placed) - set(shown))
-        for entry, score in zip(shown, streamed["token_logprobs"], strict=True):
-            candidates = [
-                s for e, s in zip(placed, arrays["token_logprobs"], strict=True) if e == entry
-            ]
-            assert score in candidates or any(abs(score - s) < oracle.TOLERANCE for s in candidates)
+        # Only the limit can keep a token's bytes back for good.
+        unknown = [
+            key
+            for key, score in zip(streamed["tokens"], streamed["token_logprobs"], strict=True)
+            if not key and score is None
+        ]
+        assert not unknown or whole["finish_reason"] == "length"
+        columns = [
+            zip(*(a[name] for name in ("tokens", "text_offset", "token_logprobs")), strict=True)
+            for a in (streamed, arrays)
+        ]
+        for shown, placed in zip(*columns, strict=True):
+            if shown[0]:
+                assert shown[:2] == placed[:2]
+                assert shown[2] == pytest.approx(placed[2], abs=oracle.TOLERANCE)
 
 
 def test_a_streamed_echo_comes_in_short_events_and_offsets_go_on(tiny):

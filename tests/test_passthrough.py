@@ -44,7 +44,9 @@ _CHANGING = re.compile(rb'chatcmpl-\w+|"created":\d+|"timings":{.*?}')
         ("POST", "/v1/completions", {"data": b'{"echo": true, '}),
         ("POST", "/v1/completions", {"data": b"\x1f\x8b", "headers": {"Content-Encoding": "gzip"}}),
         ("POST", "/v1/chat/completions", {"json": CHAT}),
-        ("POST", "/v1/chat/completions", {"json": CHAT | {"stream": True, "logprobs": True}}),
+        ("POST", "/v1/chat/completions", {"json": CHAT | {"stream": True, "logprobs": False}}),
+        ("POST", "/v1/responses", {"json": {"input": "Hi", "previous_response_id": "r"}}),
+        ("POST", "/completions", {"json": {"prompt": "a", "logprobs": 2, "model": "m"} | GREEDY}),
         ("POST", "/infill", {"json": {"input_prefix": "a", "input_suffix": "b"}}),
         (
             "POST",

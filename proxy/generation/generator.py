@@ -2,21 +2,23 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from typing import Any
 
 import aiohttp
 
-from proxy.generation.gaps import fill_gaps
-from proxy.generation.sample import Sample, offsets_in, with_contents, without_cut_character
-from proxy.generation.stream import StreamReader
+from proxy.generation import alignment
+from proxy.generation.backlog import Backlog
+from proxy.generation.gaps import GapFiller
+from proxy.generation.readings import EVIDENCE
+from proxy.generation.sample import Sample, offsets_in, without_cut_character
+from proxy.generation.stream import Placed, StreamReader
 from proxy.http.bodies import Json
 from proxy.http.errors import ApiError
 from proxy.http.schemas import GeneratingRequest
 from proxy.models.binding import Binding
 from proxy.upstream.client import Upstream
-from proxy.upstream.contents import align, is_whole, to_entry
-from scorer.scores import Entry
+from proxy.upstream.contents import unscored
 from scorer.text.prompts import Prompt
 
 # Fields that we act on, or that would change the shape of the native reply.
@@ -27,6 +29,11 @@ _NOT_FORWARDED = frozenset(
         *("response_fields", "return_progress", "seed", "stream_options", "suffix", "top_logprobs"),
     }
 )
+
+
+def native_fields(fields: Json) -> Json:
+    """What llama-server's native route may see of a client's request."""
+    return {k: v for k, v in fields.items() if k not in _NOT_FORWARDED and v is not None}
 
 
 class Generator:
@@ -46,10 +53,7 @@ class Generator:
         self._request = request
         self._top = top
         self._slots = asyncio.Semaphore(binding.served.props.slots)
-        self._fields = {
-            k: v for k, v in fields.items() if k not in _NOT_FORWARDED and v is not None
-        }
-        self._fields |= {"n_probs": top, "return_tokens": True, "stop": request.stop}
+        self._fields = native_fields(fields) | {"return_tokens": True, "stop": request.stop}
         if request.max_tokens is not None:
             self._fields["n_predict"] = request.max_tokens
         vocabulary = binding.vocabulary
@@ -61,7 +65,11 @@ class Generator:
     def _body(self, prompt: Prompt, sample: int, stream: bool) -> Json:
         seed = self._request.seed_of(sample)
         seeded = {} if seed is None else {"seed": seed}
-        return self._fields | seeded | {"prompt": prompt.ids, "stream": stream}
+        top = max(self._top, EVIDENCE) if stream and self._top else self._top
+        return self._fields | seeded | {"prompt": prompt.ids, "stream": stream, "n_probs": top}
+
+    def _filler(self, prompt: Prompt) -> GapFiller:
+        return GapFiller.after(prompt, self._binding, self._request, self._top)
 
     async def native_reply(self, prompt: Prompt, sample: int) -> Json:
         async with self._slots:
@@ -71,45 +79,51 @@ class Generator:
         return reply
 
     async def generate(self, prompt: Prompt, sample: int) -> Sample:
-        binding, vocabulary = self._binding, self._binding.vocabulary
+        vocabulary = self._binding.vocabulary
         reply = await self.native_reply(prompt, sample)
         tokens, contents = reply["tokens"], reply.get("completion_probabilities", [])
         text = without_cut_character(vocabulary, reply["content"], tokens)
         if tokens and tokens[-1] in self._enders:  # spelled out only under --special
             text = text.removesuffix(vocabulary.spelling(tokens[-1]) or "")
-        result = Sample(text, offsets=offsets_in(vocabulary, text, tokens), contents=contents)
-        result.finish(reply, len(tokens))
-        if not self._top:
-            result.entries = [Entry(token) for token in tokens]
-        elif is_whole(tokens, contents):
-            result.entries = [to_entry(content) for content in contents]
+        if self._top:
+            run = alignment.of_reply(vocabulary, tokens, contents)
+            contents = await self._filler(prompt).fill_reply(run)
         else:
-
-            async def context() -> list[int]:
-                return prompt.ids
-
-            aligned = align(vocabulary, tokens, contents)
-            result.entries = await fill_gaps(binding, aligned, self._top, context)
-            with_contents(vocabulary, result)
-        return result
+            contents = [unscored(token, vocabulary.generated_piece(token)) for token in tokens]
+        offsets = offsets_in(vocabulary, text, contents)
+        return Sample(text, contents, offsets).finish(reply, len(tokens))
 
     @asynccontextmanager
     async def stream(self, prompt: Prompt, sample: int) -> AsyncIterator[AsyncIterator[Sample]]:
         """Entered once llama-server has accepted the request."""
         body = self._body(prompt, sample, stream=True)
         async with self._slots, self._upstream.call("/completion", self._binding.caller, body) as r:
-            yield self._samples(r, StreamReader(self._binding, prompt.ids, self._top, self._enders))
+            with closing(Backlog[Placed](self._filler(prompt))) as backlog:
+                yield self._samples(r, backlog)
 
     async def _samples(
-        self, response: aiohttp.ClientResponse, reader: StreamReader
+        self, response: aiohttp.ClientResponse, backlog: Backlog[Placed]
     ) -> AsyncIterator[Sample]:
-        finished = False
+        vocabulary = self._binding.vocabulary
+        reader = StreamReader(vocabulary, self._enders, self._request.stop)
         async for event in self._upstream.events(response):
-            _check_ids(event["tokens"], len(self._binding.vocabulary))
-            finished = event["stop"]
-            if sample := await reader.take(event):
-                yield sample
-        if not finished:
+            if event is None:
+                continue
+            _check_ids(event["tokens"], len(vocabulary))
+            if (taken := reader.take(event)) is None:
+                continue
+            run, placed = taken
+            late, contents = await backlog.push(run, placed)
+            for earlier, entries in late:
+                yield Sample("", entries, earlier.offsets(vocabulary, entries))
+            sample = Sample(placed.text, contents, placed.offsets(vocabulary, contents))
+            if event["stop"]:
+                # Some builds count the whole last draft, even past the token that ended the text.
+                filler = backlog.filler
+                count = filler.count if filler.knows_all_ids else event["tokens_predicted"]
+                sample.finish(event, count)
+            yield sample
+        if not reader.finished:
             raise ApiError(502, "llama-server ended its stream before the text was finished")
 
 

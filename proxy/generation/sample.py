@@ -13,17 +13,20 @@ from scorer.text.vocabulary import Vocabulary
 @dataclass
 class Sample:
     text: str = ""
-    entries: list[Entry] = field(default_factory=list)
-    offsets: list[int] = field(default_factory=list)  # in the whole generated text
     contents: list[Content] = field(default_factory=list)
+    offsets: list[int] = field(default_factory=list)  # in the whole generated text
     finish_reason: str | None = None
     tokens_generated: int = 0  # this and the rest come with the finish reason
     tokens_cached: int = 0
     timings: dict[str, Any] | None = None
 
     @property
+    def tokens(self) -> list[int | None]:
+        return [content["id"] for content in self.contents]
+
+    @property
     def mean_logprob(self) -> float:
-        scores = [entry.logprob for entry in self.entries if entry.logprob is not None]
+        scores = [c["logprob"] for c in self.contents if c["logprob"] is not None]
         return sum(scores) / len(scores) if scores else float("-inf")
 
     def finish(self, reply: dict[str, Any], tokens: int) -> "Sample":
@@ -38,17 +41,15 @@ class Sample:
 def from_scorer(vocabulary: Vocabulary, entry: Entry) -> Sample:
     text = whole_characters(vocabulary.generated_piece(entry.token))
     reason = "stop" if entry.token in vocabulary.enders else "length"
-    return Sample(text, [entry], [0], [], reason, tokens_generated=1)
+    return Sample(text, [to_content(vocabulary, entry)], [0], reason, tokens_generated=1)
 
 
-def with_contents(vocabulary: Vocabulary, sample: Sample) -> Sample:
-    sample.contents = [to_content(vocabulary, entry) for entry in sample.entries]
-    return sample
-
-
-def offsets_in(vocabulary: Vocabulary, text: str, tokens: list[int]) -> list[int]:
-    pieces = (vocabulary.pieces[token] for token in tokens)
-    return locate(text, pieces, (token in vocabulary.control for token in tokens))
+def offsets_in(vocabulary: Vocabulary, text: str, contents: list[Content]) -> list[int]:
+    # llama-server's own `bytes` are what it released at that step, which is not always the piece.
+    pieces = (
+        bytes(c["bytes"]) if c["id"] is None else vocabulary.pieces[c["id"]] for c in contents
+    )
+    return locate(text, pieces, (content["id"] in vocabulary.control for content in contents))
 
 
 def without_cut_character(vocabulary: Vocabulary, text: str, tokens: list[int]) -> str:

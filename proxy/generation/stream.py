@@ -1,105 +1,66 @@
-"""Turns llama-server's native stream into events whose entries have true offsets.
+"""Reads llama-server's native stream as runs, each with its place in the text. No I/O.
 
-The stream sends no event for a token that ends inside a character, so that token's id is never
-known. It also holds back text that may begin a stop string. An entry waits here until its text is
-released, because only then is its offset certain.
+llama-server holds back text that may begin a stop string. A step waits here until its text is
+released, because only then are its offset and the bytes before it known.
 """
 
-from typing import Any
+from typing import NamedTuple
 
-from proxy.generation.gaps import fill_gaps
-from proxy.generation.sample import Sample, offsets_in
-from proxy.models.binding import Binding
-from proxy.upstream.contents import Content, is_real, to_content, to_entry
-from scorer.scores import Entry
+from proxy.generation.alignment import Aligner, Run
+from proxy.generation.sample import offsets_in
+from proxy.http.bodies import Json
+from proxy.upstream.contents import Content
 from scorer.text.offsets import whole_characters
+from scorer.text.vocabulary import Vocabulary
+
+
+class Placed(NamedTuple):
+    text: str
+    start: int
+
+    def offsets(self, vocabulary: Vocabulary, contents: list[Content]) -> list[int]:
+        return [self.start + offset for offset in offsets_in(vocabulary, self.text, contents)]
 
 
 class StreamReader:
-    def __init__(self, binding: Binding, prompt: list[int], top: int, enders: list[int]) -> None:
-        self._binding = binding
-        self._vocabulary = binding.vocabulary
-        self._prompt_length = len(prompt)
-        self._ids = list(prompt)  # up to the waiting tokens
-        self._knows_all_ids = True
-        self._top = top
+    def __init__(self, vocabulary: Vocabulary, enders: list[int], stops: list[str]) -> None:
+        self.finished = False
+        self._vocabulary = vocabulary
         self._enders = enders
-        self._waiting: list[tuple[int, Content | None]] = []
+        self._aligner = Aligner(hides_any_token=False, stops=stops)
         self._text = ""  # released by llama-server, and not yet by us
         self._length = 0
 
-    async def take(self, event: dict[str, Any]) -> Sample | None:
+    def take(self, event: Json) -> tuple[Run, Placed] | None:
         if event["stop"]:
-            return await self._finish(event)
-        for token in event["tokens"]:
-            self._waiting.append(
-                (token, next(iter(event.get("completion_probabilities", ())), None))
-            )
-            if token in self._enders:  # spelled out only under --special
-                event["content"] = event["content"].removesuffix(self._vocabulary.spelling(token))
-        self._text += event["content"]
-        expected = self._expected_text()
-        # Less text than the tokens spell means a stop string, and the last event is next.
-        if expected.startswith(self._text) and (expected != self._text or not expected):
-            return None
-        return await self._release()
+            return self._finish(event)
+        (token,), text = event["tokens"], event["content"]
+        content = next(iter(event.get("completion_probabilities", ())), None)
+        released = bytes(content["bytes"]) if content else text.encode()
+        # Some builds count a whole draft at once, and those give its tokens no probabilities.
+        self._aligner.add(token, content, released, event["tokens_predicted"] if content else None)
+        if token in self._enders:  # spelled out only under --special
+            text = text.removesuffix(self._vocabulary.spelling(token))
+        self._text += text
+        # Less than the token spells means a stop string, and the last event is next.
+        piece = self._vocabulary.generated_piece(token)
+        is_spelled = released.endswith(piece) or text.endswith(piece.decode(errors="replace"))
+        run = self._aligner.take() if is_spelled else None
+        return (run, self._place()) if run else None
 
-    def _pieces(self) -> list[bytes]:
-        return [self._vocabulary.generated_piece(token) for token, _ in self._waiting]
+    def _finish(self, event: Json) -> tuple[Run, Placed]:
+        self.finished = True
+        if event["stop_type"] != "limit":
+            return self._aligner.finish(None, event["stopping_word"]), self._place()
+        # llama-server never releases what it held back at the limit.
+        run = self._aligner.finish(event["tokens_predicted"])
+        pieces = (self._vocabulary.generated_piece(step.token) for step in run.steps)
+        held = whole_characters(b"".join(pieces))
+        if "\ufffd" not in held and not any(step.hidden for step in run.steps):
+            self._text = held
+        return run, self._place()
 
-    def _expected_text(self) -> str:
-        return whole_characters(b"".join(self._pieces()))
-
-    async def _finish(self, event: dict[str, Any]) -> Sample:
-        expected = self._expected_text()
-        if event["stop_type"] == "limit" and "\ufffd" not in expected:
-            self._text = expected  # llama-server never releases what it held back at the limit
-        sample = await self._release()
-        # Some builds count the whole last draft, even past the token that ended the text.
-        exact = self._knows_all_ids and event["stop_type"] != "limit"
-        seen = len(self._ids) - self._prompt_length
-        return sample.finish(event, seen if exact else event["tokens_predicted"])
-
-    async def _release(self) -> Sample:
-        vocabulary, text, waiting = self._vocabulary, self._text, self._waiting
-        tokens, pieces = [token for token, _ in waiting], self._pieces()
-        spelled = b"".join(vocabulary.pieces[token] for token in tokens).decode(errors="replace")
-        completes_hidden = any(piece and 0x80 <= piece[0] < 0xC0 for piece in pieces)
-        accounted_for = self._expected_text().startswith(text) or spelled.startswith(text)
-        if accounted_for and not completes_hidden:
-            offsets = offsets_in(vocabulary, text, tokens)
-        elif accounted_for and "\ufffd" in text:  # stray bytes that belong to no character
-            offsets, self._knows_all_ids = offsets_in(vocabulary, text, tokens), False
-        else:
-            offsets, self._knows_all_ids = _offsets_among_hidden(text, pieces), False
-
-        entries = [
-            to_entry(content) if content and is_real(content) else Entry(token)
-            for token, content in waiting
-        ]
-        if self._top and self._knows_all_ids:
-            entries = await fill_gaps(self._binding, entries, self._top, self._context)
-        contents = [
-            content if content and is_real(content) else to_content(vocabulary, entry)
-            for (_, content), entry in zip(waiting, entries, strict=True)
-        ]
-        sample = Sample(text, entries, [self._length + offset for offset in offsets], contents)
-        self._ids += tokens
-        self._length += len(text)
-        self._waiting, self._text = [], ""
-        return sample
-
-    async def _context(self) -> list[int]:
-        return self._ids
-
-
-def _offsets_among_hidden(text: str, pieces: list[bytes]) -> list[int]:
-    data, cursor, offsets = text.encode(), 0, []
-    for index, piece in enumerate(pieces):
-        if index == len(pieces) - 1 and data.endswith(piece):
-            start = max(len(data) - len(piece), cursor)
-        elif (start := data.find(piece, cursor)) < 0:
-            start, piece = cursor, b""
-        offsets.append(len(whole_characters(data[:start])))
-        cursor = start + len(piece)
-    return offsets
+    def _place(self) -> Placed:
+        placed, self._text = Placed(self._text, self._length), ""
+        self._length += len(placed.text)
+        return placed

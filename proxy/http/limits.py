@@ -2,6 +2,9 @@
 
 from proxy.config.settings import Limits
 from proxy.http.errors import ApiError
+from proxy.http.schemas import GeneratingRequest
+from scorer.text.prompts import check_ids
+from scorer.text.vocabulary import Vocabulary
 
 
 def check(limits: Limits, setting: str, amount: int | None, param: str) -> None:
@@ -9,6 +12,13 @@ def check(limits: Limits, setting: str, amount: int | None, param: str) -> None:
     if amount is not None and amount > limit:
         message = f"{param} asks for {amount}, but limits.{setting} is {limit}"
         raise ApiError(400, message, param)
+
+
+def check_scores(limits: Limits, request: GeneratingRequest, vocabulary: Vocabulary) -> None:
+    """The fields whose size or range depends on the vocabulary."""
+    check(limits, "logprobs", request.prompt_top(len(vocabulary)), "prompt_logprobs")
+    check(limits, "logprobs", len(request.logprob_token_ids), "logprob_token_ids")
+    check_ids(vocabulary, request.logprob_token_ids, "logprob_token_ids")
 
 
 def check_tokens(limits: Limits, tokens: int) -> None:

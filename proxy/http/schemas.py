@@ -17,7 +17,15 @@ def _is_ids(value: object) -> bool:
     return isinstance(value, list) and set(map(type, value)) <= {int}
 
 
+def _with_whole_ids(value: Any) -> Any:
+    """Some languages write every number as a float."""
+    if isinstance(value, list) and float in map(type, value):
+        return [int(id) if type(id) is float and id.is_integer() else id for id in value]
+    return value
+
+
 def _source(value: Any) -> Source:
+    value = _with_whole_ids(value)
     if isinstance(value, str) or _is_ids(value):
         source: Source = value
         return source
@@ -38,8 +46,8 @@ def _one_prompt(value: Any) -> list[Source]:
 
 def split_prompts(value: Any) -> list[list[Source]]:
     """Each prompt as its parts. As in llama-server, a list that holds an id is one prompt."""
-    several = isinstance(value, list) and value and int not in map(type, value)
-    return [_one_prompt(prompt) for prompt in (value if several else [value])]
+    several = isinstance(value, list) and value and {int, float}.isdisjoint(map(type, value))
+    return [_one_prompt(_with_whole_ids(prompt)) for prompt in (value if several else [value])]
 
 
 def _has_media(messages: list[dict[str, Any]]) -> bool:
@@ -170,13 +178,15 @@ class GeneratingRequest(ScoringRequest):
     temperature: Annotated[float, Field(ge=0)] | None = None
     stop: list[str] = []
     stream: bool = False
-    prompt_logprobs: Count | None = None
+    prompt_logprobs: Budget | None = None
+    logprob_token_ids: list[Count] = []
+    post_sampling_probs: bool = False
     return_token_ids: bool = False
 
     @field_validator("stop", mode="before")
     @classmethod
     def _listed(cls, value: object) -> object:
-        return [value] if isinstance(value, str) else value
+        return [value] if isinstance(value, str) and value else value
 
     @model_validator(mode="after")
     def _resolve_aliases(self) -> Self:
@@ -185,7 +195,21 @@ class GeneratingRequest(ScoringRequest):
         self.n = self.n_cmpl or self.n
         if self.stream and self.prompt_logprobs is not None:
             raise ValueError("prompt_logprobs cannot be streamed; use echo with logprobs")
+        if self.logprob_token_ids and self.max_tokens == 0:
+            raise ValueError(
+                "logprob_token_ids applies to generated tokens, and max_tokens is 0; set it to 1"
+            )
+        if self.logprob_token_ids and self.post_sampling_probs:
+            raise ValueError("logprob_token_ids gives raw scores; leave out post_sampling_probs")
         return self
+
+    @property
+    def needs_every_score(self) -> bool:
+        """Whether a reply with null scores would be no answer."""
+        return bool(self.logprob_token_ids)
+
+    def prompt_top(self, vocabulary: int) -> int | None:
+        return vocabulary if self.prompt_logprobs == -1 else self.prompt_logprobs
 
     def seed_of(self, sample: int) -> int | None:
         """Each sample gets the next seed, as in llama-server. -1 means none."""
@@ -196,6 +220,7 @@ class CompletionRequest(GeneratingRequest, WithFiles):
     prompt: Annotated[list[list[Source]], PlainValidator(split_prompts)]
     echo: bool = False
     logprobs: Count | None = None
+    top_logprobs: Count | None = None  # as on chat
     n_probs: Count | None = None
     best_of: Annotated[int, Field(ge=1)] | None = None
     stream_options: StreamOptions = StreamOptions()
@@ -203,25 +228,32 @@ class CompletionRequest(GeneratingRequest, WithFiles):
     @model_validator(mode="before")
     @classmethod
     def _lenient_logprobs(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        if isinstance(fields.get("logprobs"), bool) and not fields.get("echo"):
-            return fields | {"logprobs": 1 if fields["logprobs"] else None}  # as llama-server does
-        return fields
+        # One alternative, as in llama-server.
+        return fields | {"logprobs": 1} if fields.get("logprobs") is True else fields
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         self.logprobs = self.n_probs or self.logprobs
+        if self.top_logprobs or self.logprob_token_ids:
+            self.logprobs = max(self.logprobs or 0, self.top_logprobs or 0)
         if self.max_tokens is None and (self.echo or self.prompt_logprobs is not None):
             self.max_tokens = 16
         if self.samples < self.n:
             raise ValueError("best_of must be at least n")
         if self.samples > self.n and self.stream:
             raise ValueError("best_of above n cannot be streamed")
-        if self.suffix is not None and (self.echo or self.prompt_logprobs is not None):
-            raise ValueError(
-                "echo and prompt_logprobs cannot be combined with suffix; to score a middle, "
-                "send an item with a suffix to /scoreproxy/score"
-            )
+        if self.echo or self.prompt_logprobs is not None:
+            if self.suffix:
+                raise ValueError(
+                    "echo and prompt_logprobs cannot be combined with suffix; to score a middle, "
+                    "send an item with a suffix to /scoreproxy/score"
+                )
+            self.suffix = None
         return self
+
+    @property
+    def needs_every_score(self) -> bool:
+        return super().needs_every_score or self.samples > self.n
 
     @property
     def samples(self) -> int:
@@ -236,6 +268,25 @@ class ChatRequest(GeneratingRequest):
     messages: list[dict[str, Any]]
     logprobs: bool = False
     top_logprobs: Count = 20  # llama-server's default
+    n_probs: Count = 0
+    temperature: float | None = None  # llama-server reads one below 0 as 0
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _is_no_count(cls, value: object) -> object:
+        if isinstance(value, int | float) and value > 1:
+            raise ValueError("on chat it is true or false, and top_logprobs is the number")
+        return value
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.n_probs and not self.logprobs:
+            self.top_logprobs = self.n_probs
+        is_counted = "top_logprobs" in self.model_fields_set and self.top_logprobs > 0
+        self.logprobs = self.logprobs or is_counted or bool(self.logprob_token_ids)
+        if self.logprob_token_ids and self.has_media:
+            raise ValueError("logprob_token_ids cannot be scored after images or audio")
+        return self
 
     @property
     def has_media(self) -> bool:

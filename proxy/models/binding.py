@@ -60,7 +60,10 @@ class Binding:
             "system_fingerprint": await self.model.fingerprint(self.vocabulary, adapters),
         }
 
-    async def score(self, spans: list[Span], top: int) -> list[Scored]:
+    async def score(
+        self, spans: list[Span], top: int, named: tuple[int, ...] = (), in_parts: bool = False
+    ) -> list[Scored]:
+        """`in_parts` is for a text that comes back longer, which only the cache keeps linear."""
         tokens, metrics = sum(len(span.tokens) for span in spans), self.model.metrics
         with self.queue.place_for(tokens):
             active = await self.adapters()
@@ -68,7 +71,8 @@ class Binding:
             if self._named not in (None, self.model):
                 raise Unavailable("llama-server's settings were only just found; try again", 1)
             metrics.tokens_requested.inc(tokens)
-            work = Work(spans, top, self._scoring.cache_prompt, tuple(active.values()))
+            use_cache = self._scoring.cache_prompt or in_parts
+            work = Work(spans, top, use_cache, tuple(active.values()), named=named)
             results = await self.model.score(work)
         cached = sum(result.cached_tokens for result in results)
         metrics.tokens_cached.inc(cached)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Mapping
 
 import orjson
 from aiohttp import web
@@ -23,10 +24,22 @@ class EventStream:
             }
         )
 
-    async def send(self, data: bytes) -> None:
+    async def start(self, headers: Mapping[str, str]) -> None:
+        self.response.headers.update(headers)
+        self.response.headers.popall("Content-Length", None)
+        await self.response.prepare(self._request)
+
+    async def send(self, data: bytes, name: str | None = None) -> None:
+        head = b"event: %b\n" % name.encode() if name else b""
+        await self._write(b"%bdata: %b\n\n" % (head, data))
+
+    async def keep_alive(self) -> None:
+        await self._write(b":\n\n")
+
+    async def _write(self, data: bytes) -> None:
         async with self._writing:
             await self.response.prepare(self._request)
-            await self.response.write(b"data: %b\n\n" % data)
+            await self.response.write(data)
 
     async def fail(self, error: ApiError) -> None:
         if not self.response.prepared:

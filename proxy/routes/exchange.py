@@ -14,11 +14,13 @@ from proxy.models.binding import Binding
 from proxy.routes.state import ProxyState
 from proxy.upstream import passthrough
 from proxy.upstream.client import Caller, Upstream
+from proxy.upstream.contents import Content
 from proxy.upstream.props import Props
 from scorer.text.fim import Infill
 
 _MODEL_PREFIX = "/scoreproxy/models/"
 _FIM_HEADER = "X-Scoreproxy-Fim"
+_LOGPROBS_HEADER = "X-Scoreproxy-Logprobs"
 
 
 class Exchange:
@@ -36,7 +38,7 @@ class Exchange:
         self._body: Body | None = None
         self._props: Props | None = None
 
-    def redirect(self, path: str, model: str) -> None:
+    def redirect(self, path: str, model: str | None = None) -> None:
         """Treats this as a request to another path, about this model."""
         self.path = self._raw_path = path
         self.pinned_model = self.pinned_model or model
@@ -60,6 +62,14 @@ class Exchange:
             raw = await bodies.read(self.request, self.state.settings.limits.body_size)
             self._body = bodies.parse(raw)
         return self._body
+
+    async def drop_cut_characters(self) -> None:
+        """For a request that only generates. A scored text must be the one that was sent."""
+        self._body = bodies.without_cut_characters(await self.body())
+
+    def mark_gaps(self, contents: list[Content]) -> None:
+        if any(content["logprob"] is None for content in contents):
+            self.reply_headers[_LOGPROBS_HEADER] = "incomplete"
 
     async def admit(self) -> Props:
         """Raises llama-server's own refusal if it would refuse this client."""

@@ -9,9 +9,9 @@ from collections.abc import Awaitable, Callable
 from aiohttp import web
 
 from proxy.http.errors import FAILURES, ApiError, UpstreamError, as_api_error
-from proxy.routes import monitoring, page, score, tokenizer
+from proxy.routes import monitoring, page, score, tokenizer, unanswered
 from proxy.routes.chat import chat
-from proxy.routes.completions import completions
+from proxy.routes.completions import completions, completions_without_v1
 from proxy.routes.exchange import Exchange
 from proxy.routes.state import ProxyState
 from proxy.upstream.passthrough import Relayed
@@ -21,6 +21,10 @@ log = logging.getLogger(__name__)
 Handler = Callable[[Exchange], Awaitable[web.StreamResponse]]
 _ROUTES: dict[tuple[str, str], Handler] = {
     ("POST", "/v1/completions"): completions,
+    ("POST", "/completions"): completions_without_v1,
+    ("POST", "/completion"): unanswered.native,
+    ("POST", "/infill"): unanswered.native,
+    ("POST", "/v1/messages"): unanswered.messages,
     ("POST", "/v1/chat/completions"): chat,
     ("POST", "/chat/completions"): chat,
     ("GET", "/tokenizer_info"): tokenizer.tokenizer_info,
@@ -39,7 +43,7 @@ _ROUTES_ALONE: dict[tuple[str, str], Handler] = {
     ("GET", "/v1/models"): monitoring.models,
     ("GET", "/models"): monitoring.models,
 }
-_ENGINE_ROUTE = re.compile(r"/v1/engines/(.+)/completions")
+_ENGINE_ROUTE = re.compile(r"(?:/v1)?/engines/(.+)/completions")
 _EXCHANGE = web.RequestKey("exchange", Exchange)
 _CLIENT_LEFT = 499
 

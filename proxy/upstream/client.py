@@ -133,15 +133,17 @@ class Upstream:
             raise ApiError(502, f"{self.address} did not answer as llama-server does") from None
 
     async def events(self, response: aiohttp.ClientResponse) -> AsyncIterator[Any]:
-        """The JSON of each server-sent event. aiohttp's line reader fails on long ones."""
-        buffer = bytearray()
+        """The JSON of each server-sent event, and None for each keep-alive comment."""
+        buffer = bytearray()  # aiohttp's line reader fails on long lines
         async for chunk in response.content.iter_any():
             buffer += chunk
             if b"\n" not in chunk:
                 continue
             *lines, buffer = buffer.split(b"\n")
             for line in lines:
-                if line.startswith(b"data:"):
+                if line.startswith(b":"):
+                    yield None
+                elif line.startswith(b"data:") and line != b"data: [DONE]":
                     event = self.parse(bytes(line[5:]))
                     if "error" in event:
                         raise UpstreamError(event["error"].get("code", 500), bytes(line[5:]))

@@ -1,6 +1,5 @@
-"""llama-server's probability entries, and the ones that it leaves out."""
+"""Probability entries in llama-server's shape."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from scorer.scores import LOWEST_LOGPROB, Entry
@@ -23,39 +22,16 @@ def to_entry(content: Content) -> Entry:
     return Entry(content["id"], content["logprob"], None, top)
 
 
+def describe(token: int | None, piece: bytes, logprob: float | None) -> Content:
+    return {"id": token, "token": whole_characters(piece), "bytes": [*piece], "logprob": logprob}
+
+
+def unscored(token: int | None, piece: bytes) -> Content:
+    """The mark of a gap. Its id is None too if the token is not known."""
+    return describe(token, piece, None) | {"top_logprobs": []}
+
+
 def to_content(vocabulary: Vocabulary, entry: Entry) -> Content:
-    def describe(token: int, logprob: float | None) -> Content:
-        piece = vocabulary.generated_piece(token)
-        return {
-            "id": token,
-            "token": whole_characters(piece),
-            "bytes": [*piece],
-            "logprob": logprob,
-        }
-
-    top = [describe(*alternative) for alternative in entry.top]
-    return describe(entry.token, entry.logprob) | {"top_logprobs": top}
-
-
-def is_whole(tokens: Sequence[int], contents: Sequence[Content]) -> bool:
-    return [content["id"] for content in contents] == tokens and all(map(is_real, contents))
-
-
-def _ends_inside_character(data: bytes) -> bool:
-    """By llama-server's rule, which looks only for a lead byte with too few bytes after it."""
-    lead_bytes = zip(reversed(data[-3:]), (0xC0, 0xE0, 0xF0), strict=False)
-    return any(lowest <= byte < 0xF8 for byte, lowest in lead_bytes)
-
-
-def align(
-    vocabulary: Vocabulary, tokens: Sequence[int], contents: Sequence[Content]
-) -> list[Entry]:
-    """An entry for each token; one without a score where llama-server gave no real one."""
-    given, tail, entries = iter(contents), b"", []
-    for token in tokens:
-        tail = tail[-3:] + vocabulary.generated_piece(token)
-        content = None if _ends_inside_character(tail) else next(given, None)
-        if content and content["id"] != token:  # out of step, so no entry can be trusted
-            return [Entry(token) for token in tokens]
-        entries.append(to_entry(content) if content and is_real(content) else Entry(token))
-    return entries
+    piece = vocabulary.generated_piece
+    top = [describe(token, piece(token), logprob) for token, logprob in entry.top]
+    return describe(entry.token, piece(entry.token), entry.logprob) | {"top_logprobs": top}

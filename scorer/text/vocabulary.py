@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 from scorer.options import KvOverride
@@ -71,6 +72,13 @@ class Vocabulary:
     def start(self) -> int | None:
         """What stands before a text that has no context."""
         return self.eos if self.bos is None else self.bos
+
+    @cached_property
+    def tokens_by_piece(self) -> dict[bytes, tuple[int, ...]]:
+        found: dict[bytes, tuple[int, ...]] = {}
+        for token, piece in enumerate(self.pieces):
+            found[piece] = (*found.get(piece, ()), token)
+        return found
 
     def _spellings(self, token: int) -> Iterator[str]:
         piece = self.pieces[token]

@@ -44,6 +44,12 @@ def join(stream):
     return [choices[index] for index in range(len(choices))]
 
 
+def chat_entries(stream, index=0):
+    """The entries that one choice of a chat stream adds up to."""
+    choices = (c for chunk in stream for c in chunk["choices"] if c["index"] == index)
+    return [entry for c in choices for entry in (c.get("logprobs") or {}).get("content", [])]
+
+
 def assert_error(response, status, *phrases):
     assert response.status_code == status, response.text
     error = response.json()["error"]

@@ -2,13 +2,19 @@
 
 from dataclasses import dataclass
 
+from proxy.generation import ending
+from proxy.generation.gaps import GapFiller
+from proxy.http import limits
 from proxy.http.bodies import Json
 from proxy.http.errors import ApiError
 from proxy.http.schemas import ChatRequest
 from proxy.models.binding import Binding
 from proxy.routes.exchange import Exchange
+from proxy.upstream.contents import Content
 from scorer.tasks import Once
 from scorer.text.prompts import Prompt
+
+VERBOSE = "__verbose"
 
 
 @dataclass
@@ -16,11 +22,29 @@ class Conversation:
     exchange: Exchange
     request: ChatRequest
     fields: Json
+    prompt_tokens: int | None = None  # as llama-server counted them, once it has answered
 
     def __post_init__(self) -> None:
-        self.top = max(self.request.top_logprobs, 1) if self.request.logprobs else 1
+        request = self.request
+        is_listed = request.logprobs and not request.logprob_token_ids
+        self.top = max(request.top_logprobs, 1) if is_listed else 1
+        # llama-server refuses these beside tools on a stream. We ask by `n_probs`.
+        self.fields = {
+            k: v for k, v in self.fields.items() if k not in ("logprobs", "top_logprobs")
+        }
         self._binding: Once[Binding] = Once()
         self._prompt: Once[Prompt] = Once()
+
+    async def check(self) -> None:
+        """Refuses, before anything is generated, what is past a limit."""
+        request, bounds = self.request, self.exchange.state.settings.limits
+        limits.check(bounds, "samples", request.n, "n")
+        if request.logprob_token_ids or request.prompt_logprobs is not None:
+            limits.check_scores(bounds, request, (await self.binding()).vocabulary)
+
+    def asking_for(self, top: int) -> Json:
+        """The body for llama-server. `verbose` appends its native reply, where it is honoured."""
+        return self.fields | {"n_probs": top, "post_sampling_probs": False, "verbose": True}
 
     async def binding(self) -> Binding:
         """Opened late, since a reply with nothing missing needs no model on our side."""
@@ -38,32 +62,43 @@ class Conversation:
         spelled = text.startswith(vocabulary.spelling(vocabulary.bos) or "")
         return Prompt(ids, added=int(ids[:1] == [vocabulary.bos] and not spelled))
 
-    async def prompt_behind(self, reply: Json) -> Prompt:
+    async def checked_prompt(self) -> Prompt:
         """The served prompt, checked against the count in llama-server's reply."""
-        prompt, counted = await self.served_prompt(), reply["usage"]["prompt_tokens"]
-        if counted != len(prompt.ids):
+        prompt = await self.served_prompt()
+        if self.prompt_tokens != len(prompt.ids):
             raise ApiError(
                 409,
-                f"llama-server made {counted} tokens of these messages and scoreproxy "
+                f"llama-server made {self.prompt_tokens} tokens of these messages and scoreproxy "
                 f"{len(prompt.ids)}; score the rendered text on /v1/completions instead",
             )
         return prompt
 
-    def describe(self, choice: Json, tokens: list[int], contents: list[Json]) -> None:
+    def filler(self) -> GapFiller:
+        async def prompt() -> Prompt | None:
+            return None if self.request.has_media else await self.checked_prompt()
+
+        async def find_ender(ids: list[int]) -> Content | None:
+            upstream, binding = self.exchange.upstream, await self.binding()
+            return await ending.find_ender(upstream, binding, self.fields, self.top, ids)
+
+        return GapFiller(self.binding, prompt, self.request, self.top, find_ender)
+
+    def describe(self, choice: Json, contents: list[Content]) -> None:
         """Gives a choice what the request asks to know about its tokens."""
         request = self.request
+        shown = None if request.logprob_token_ids else request.top_logprobs
 
-        def named(content: Json) -> Json:
-            by_id = request.return_tokens_as_token_ids
+        def named(content: Content) -> Content:
+            by_id = request.return_tokens_as_token_ids and content["id"] is not None
             return content | {"token": f"token_id:{content['id']}"} if by_id else content
 
-        def entry(content: Json) -> Json:
-            top = content["top_logprobs"][: request.top_logprobs]
-            return named(content) | {"top_logprobs": [named(other) for other in top]}
+        def entry(content: Content) -> Content:
+            top = [named(other) for other in content["top_logprobs"][:shown]]
+            return named(content) | {"top_logprobs": top}
 
         if request.logprobs:
             choice["logprobs"] = {"content": [entry(content) for content in contents]}
         else:
             choice.pop("logprobs", None)
         if request.return_token_ids:
-            choice["token_ids"] = tokens
+            choice["token_ids"] = [content["id"] for content in contents]

@@ -1,27 +1,21 @@
 """Gets llama-server's own chat reply, with one true entry for each generated token."""
 
+import contextlib
 import json
-import logging
 import random
 from typing import NamedTuple
 
 from aiohttp import web
 
-from proxy.generation.gaps import fill_gaps
+from proxy.generation import alignment
+from proxy.generation.alignment import Run
 from proxy.generation.generator import Generator
 from proxy.http.bodies import Json
-from proxy.http.errors import FAILURES, ApiError, as_api_error
-from proxy.routes.chat.conversation import Conversation
+from proxy.http.errors import FAILURES, ApiError
+from proxy.routes.chat.conversation import VERBOSE, Conversation
 from proxy.upstream.client import end_to_end
-from proxy.upstream.contents import align, is_real, is_whole, to_content
+from proxy.upstream.contents import Content, unscored
 from scorer.tasks import together
-
-log = logging.getLogger(__name__)
-
-INCOMPLETE_HEADER = "X-Scoreproxy-Logprobs"
-# `verbose` appends the native reply, which is the only place where a chat shows all its ids.
-_ASK_FOR_IDS = {"verbose": True, "return_tokens": True, "post_sampling_probs": False}
-_VERBOSE = "__verbose"
 
 
 class Answer(NamedTuple):
@@ -49,13 +43,14 @@ async def _post(chat: Conversation, body: Json) -> Answer:
         raw, headers = await response.read(), end_to_end(response.headers)
     headers.popall("Content-Length", None)
     reply = upstream.parse(raw)
-    if _VERBOSE in reply and not chat.fields.get("verbose"):
+    chat.prompt_tokens = reply["usage"]["prompt_tokens"]
+    if VERBOSE in reply and not chat.fields.get("verbose"):
         raw = _without_verbose(raw)
     return Answer(reply, web.Response(body=raw, headers=headers))
 
 
 def _without_verbose(raw: bytes) -> bytes:
-    start = raw.index(b',"%b":' % _VERBOSE.encode())
+    start = raw.index(b',"%b":' % VERBOSE.encode())
     text = raw[start:].decode()
     _, end = json.JSONDecoder().raw_decode(text, text.index(":") + 1)
     return raw[:start] + text[end:].encode()
@@ -67,33 +62,43 @@ async def _ask_for_sample(chat: Conversation, sample: int) -> Answer:
     if seed is None:  # known to us, so that the sample can be drawn again
         default = (await chat.exchange.admit()).seed
         seed = random.getrandbits(31) if default is None else default + sample
-    one = {"n": 1, "n_cmpl": 1, "seed": seed, "logprobs": True, "top_logprobs": chat.top}
-    reply, untouched = await _post(chat, chat.fields | _ASK_FOR_IDS | one)
-    native = reply.get(_VERBOSE, {}) if chat.fields.get("verbose") else reply.pop(_VERBOSE, {})
+    one = {"n": 1, "n_cmpl": 1, "seed": seed, "return_tokens": True}
+    reply, untouched = await _post(chat, chat.asking_for(chat.top) | one)
+    # The native reply is the only place where a chat shows all its ids.
+    native = reply.get(VERBOSE, {}) if chat.fields.get("verbose") else reply.pop(VERBOSE, {})
 
-    (choice,) = reply["choices"]
+    (choice,), usage = reply["choices"], reply["usage"]
     given = (choice.get("logprobs") or {}).get("content", [])
-    try:
-        tokens = native.get("tokens") or await _recover_ids(chat, reply, given, seed)
-        contents = await _completed(chat, reply, tokens, given) if request.logprobs else []
-    except FAILURES as error:
-        # The reply is sound and paid for. Without us the client would have had it as it is.
-        if request.return_token_ids or request.prompt_logprobs is not None:
-            raise
-        status = as_api_error(error, has_upstream=True).status
-        log.warning("a chat reply keeps its gaps: status %d from filling them", status)
-        chat.exchange.reply_headers[INCOMPLETE_HEADER] = "incomplete"
-        tokens, contents = [], [c if is_real(c) else c | {"logprob": None} for c in given]
-    chat.describe(choice, tokens, contents)
+    runs = await _runs(chat, given, native.get("tokens"), usage["completion_tokens"], seed)
+    if request.logprobs:
+        contents = await chat.filler().fill_reply(*runs)
+        chat.exchange.mark_gaps(contents)
+    else:
+        contents = [unscored(step.token, b"") for run in runs for step in run.steps]
+    # Some builds count drafted tokens that came after the end.
+    count = len(contents)
+    usage.update(completion_tokens=count, total_tokens=usage["prompt_tokens"] + count)
+    chat.describe(choice, contents)
     same = not request.return_token_ids and choice["logprobs"]["content"] == given
     return Answer(reply, untouched if same else None)
 
 
-async def _recover_ids(chat: Conversation, reply: Json, given: list[Json], seed: int) -> list[int]:
+async def _runs(
+    chat: Conversation, given: list[Content], tokens: list[int] | None, count: int, seed: int
+) -> list[Run]:
+    if len(given) == (len(tokens) if tokens else count):
+        return [alignment.of_contents(given)]
+    # The reply is sound and paid for. Without us the client would have had it as it is.
+    with contextlib.suppress(*() if chat.request.return_token_ids else FAILURES):
+        tokens = tokens or await _recover_ids(chat, given, count, seed)
+        return [alignment.of_reply((await chat.binding()).vocabulary, tokens, given)]
+    return alignment.of_reply_without_ids(given, len(tokens) if tokens else count)
+
+
+async def _recover_ids(
+    chat: Conversation, given: list[Content], count: int, seed: int
+) -> list[int]:
     """For builds that ignore `verbose`: the native route's ids, if it draws the very same text."""
-    count = reply["usage"]["completion_tokens"]
-    if len(given) == count:
-        return [content["id"] for content in given]
     unknown = ApiError(501, "this llama-server did not reveal the chat's token ids; update it")
     if chat.request.has_media:
         raise unknown
@@ -101,7 +106,7 @@ async def _recover_ids(chat: Conversation, reply: Json, given: list[Json], seed:
     generator = Generator(
         chat.exchange.upstream, await chat.binding(), request, chat.fields, top=1, fim=False
     )
-    again = await generator.native_reply(await chat.prompt_behind(reply), 0)
+    again = await generator.native_reply(await chat.checked_prompt(), 0)
 
     def shown(contents: list[Json]) -> list[object]:
         return [(content["id"], content["bytes"]) for content in contents]
@@ -110,21 +115,3 @@ async def _recover_ids(chat: Conversation, reply: Json, given: list[Json], seed:
     if not same or again["tokens_predicted"] != count:
         raise unknown
     return list(again["tokens"])
-
-
-async def _completed(
-    chat: Conversation, reply: Json, tokens: list[int], given: list[Json]
-) -> list[Json]:
-    if is_whole(tokens, given):
-        return given
-    binding = await chat.binding()
-    entries = align(binding.vocabulary, tokens, given)
-
-    async def context() -> list[int]:
-        return (await chat.prompt_behind(reply)).ids
-
-    if not chat.request.has_media:  # the scorer cannot see those, so its gaps stay null
-        entries = await fill_gaps(binding, entries, chat.top, context)
-    usage = reply["usage"]  # some builds count drafted tokens that came after the end
-    usage.update(completion_tokens=len(tokens), total_tokens=usage["prompt_tokens"] + len(tokens))
-    return [to_content(binding.vocabulary, entry) for entry in entries]

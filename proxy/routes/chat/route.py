@@ -5,39 +5,43 @@ from aiohttp import web
 from proxy.generation.generator import Generator
 from proxy.generation.sample import Sample
 from proxy.http import limits
-from proxy.http.bodies import Json
+from proxy.http.bodies import Json, is_given
 from proxy.http.errors import ApiError, json_response
 from proxy.http.schemas import ChatRequest
 from proxy.replies import envelope
 from proxy.replies.logprobs import ScoredPrompt
-from proxy.routes.chat import generated
+from proxy.routes.chat import generated, streamed
 from proxy.routes.chat.conversation import Conversation
 from proxy.routes.exchange import Exchange
 from scorer.tasks import both, together
 from scorer.text import prompts
 from scorer.text.prompts import Prompt
 
+_ABOUT_PROMPT = ("prompt_logprobs", "truncate_prompt_tokens")
+
 
 async def chat(exchange: Exchange) -> web.StreamResponse:
     fields = (await exchange.body()).fields
-    about_prompt = any(
-        fields.get(name) is not None for name in ("prompt_logprobs", "truncate_prompt_tokens")
-    )
-    wants_scores = fields.get("logprobs") is True and not fields.get("post_sampling_probs")
-    about_tokens = (wants_scores or fields.get("return_token_ids")) and not fields.get("stream")
-    if exchange.state.upstream is None or not (about_prompt or about_tokens):
+    # Probabilities after sampling are llama-server's own dialect.
+    wants_scores = fields.get("logprobs") and not fields.get("post_sampling_probs")
+    is_ours = wants_scores or fields.get("logprob_token_ids") or fields.get("return_token_ids")
+    is_ours = is_ours or any(is_given(fields, name) for name in _ABOUT_PROMPT)
+    if exchange.state.upstream is None or not is_ours:
         return await exchange.relay()
 
+    if not is_given(fields, "prompt_logprobs"):
+        await exchange.drop_cut_characters()
     request = await exchange.parse(ChatRequest)
-    bounds = exchange.state.settings.limits
-    limits.check(bounds, "samples", request.n, "n")
-    limits.check(bounds, "logprobs", request.prompt_logprobs, "prompt_logprobs")
+    about_prompt = any(getattr(request, name) is not None for name in _ABOUT_PROMPT)
     if about_prompt and request.has_media:
         raise ApiError(400, "a prompt with images or audio cannot be scored or cut", "messages")
-    if request.stream:
+    if about_prompt and request.stream:
         raise ApiError(400, "truncate_prompt_tokens cannot be streamed on chat", "stream")
+    conversation, prompt = Conversation(exchange, request, (await exchange.body()).fields), None
+    await conversation.check()
 
-    conversation, prompt = Conversation(exchange, request, fields), None
+    if request.stream:
+        return await streamed.answer(conversation)
     if about_prompt:
         prompt = await _wanted_prompt(conversation)
         reply, scores = await both(_generate(conversation, prompt), _score(conversation, prompt))
@@ -47,7 +51,7 @@ async def chat(exchange: Exchange) -> web.StreamResponse:
         if untouched is not None:
             return untouched
     if request.return_token_ids and not request.has_media:
-        reply["prompt_token_ids"] = (prompt or await conversation.prompt_behind(reply)).sent
+        reply["prompt_token_ids"] = (prompt or await conversation.checked_prompt()).sent
     return json_response(reply)
 
 
@@ -65,7 +69,8 @@ async def _wanted_prompt(chat: Conversation) -> Prompt:
 
 
 async def _score(chat: Conversation, prompt: Prompt) -> Json:
-    binding, top = await chat.binding(), chat.request.prompt_logprobs
+    binding = await chat.binding()
+    top = chat.request.prompt_top(len(binding.vocabulary))
     if top is None:
         return {}
     limits.check_reply(chat.exchange.state.settings.limits, len(prompt.ids), top)
@@ -80,7 +85,7 @@ async def _generate(chat: Conversation, prompt: Prompt) -> Json:
         samples = [Sample(finish_reason="length")] * request.n
     elif prompt.ids == (await chat.served_prompt()).ids:
         reply = (await generated.ask(chat)).reply
-        await chat.prompt_behind(reply)
+        await chat.checked_prompt()
         return reply
     else:  # the chat route takes no ids, so a prompt that we changed goes to the native one
         for name in ("tools", "response_format"):
@@ -95,7 +100,9 @@ async def _generate(chat: Conversation, prompt: Prompt) -> Json:
     for index, sample in enumerate(samples):
         message = {"role": "assistant", "content": sample.text}
         choice = {"index": index, "message": message, "finish_reason": sample.finish_reason}
-        chat.describe(choice, [entry.token for entry in sample.entries], sample.contents)
+        chat.describe(choice, sample.contents)
+        if request.logprobs:
+            chat.exchange.mark_gaps(sample.contents)
         choices.append(choice)
     usage = envelope.usage(len(prompt.ids), sum(s.tokens_generated for s in samples), 0)
     head = await envelope.head(binding, "chatcmpl", "chat.completion")

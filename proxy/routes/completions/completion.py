@@ -4,7 +4,9 @@ import random
 from dataclasses import dataclass
 from typing import Any
 
+from proxy.generation import alignment
 from proxy.generation import sample as samples
+from proxy.generation.gaps import GapFiller
 from proxy.generation.generator import Generator
 from proxy.generation.sample import Sample
 from proxy.http import limits
@@ -14,6 +16,7 @@ from proxy.models.binding import Binding
 from proxy.replies import envelope, logprobs
 from proxy.replies.logprobs import Columns, Key, ScoredPrompt
 from proxy.routes.exchange import Exchange
+from proxy.upstream.contents import to_entry
 from scorer.text import fim, prompts
 from scorer.text.prompts import Prompt
 from scorer.work import Draws
@@ -49,8 +52,8 @@ class Completion:
         limits.check(bounds, "samples", request.samples, "best_of" if request.best_of else "n")
         limits.check(bounds, "prompts", len(request.prompt) * request.samples, "prompt")
         limits.check(bounds, "logprobs", request.logprobs, "logprobs")
-        limits.check(bounds, "logprobs", request.prompt_logprobs, "prompt_logprobs")
         binding = await exchange.bind(request)
+        limits.check_scores(bounds, request, binding.vocabulary)
         fields = (await exchange.body()).fields
 
         model, framing, reserved = binding.model, binding.framing, int(request.max_tokens != 0)
@@ -66,12 +69,18 @@ class Completion:
         tokens = min(max(request.max_tokens or 0, 1), framing.max_length) * len(prepared)
         if request.echo or request.prompt_logprobs is not None:
             tokens += sum(len(prompt.ids) for prompt in prepared)
-        limits.check_reply(bounds, tokens * request.samples, _top(request))
+        widest = max(_top(request, binding), len(request.logprob_token_ids))
+        limits.check_reply(bounds, tokens * request.samples, widest)
 
         one_plain_token = request.max_tokens == 1 and _samples_plainly(fields)
+        names_alone = request.logprob_token_ids and exchange.state.upstream is None
         generator = None
-        if request.max_tokens != 0 and not (request.scores_prompt and one_plain_token):
+        if request.max_tokens != 0 and not (
+            one_plain_token and (request.scores_prompt or names_alone)
+        ):
             scored = request.logprobs is not None or request.samples > request.n
+            # The hidden ids of a stream are told by their scores.
+            scored = scored or (request.stream and request.return_token_ids)
             top = max(request.logprobs or 0, 1) if scored else 0
             generator = Generator(exchange.upstream, binding, request, fields, top, bool(infill))
         return cls(binding, request, prepared, await envelope.head(binding), generator)
@@ -80,16 +89,22 @@ class Completion:
         """The scorer's part: each prompt, with its samples unless llama-server makes them."""
         request, vocabulary = self.request, self.binding.vocabulary
         nothing = [Sample(finish_reason="length")] * request.samples
-        if not request.scores_prompt:
+        if not request.scores_prompt and (self.generator or request.max_tokens == 0):
             return [(ScoredPrompt(vocabulary, prompt, None), nothing) for prompt in self.prompts]
-        spans = [prompt.span()._replace(draws=self._draws()) for prompt in self.prompts]
-        results = await self.binding.score(spans, _top(request))
+        spans = [
+            prompt.span(1 if request.scores_prompt else len(prompt.ids))._replace(
+                draws=self._draws()
+            )
+            for prompt in self.prompts
+        ]
+        results = await self.binding.score(spans, _top(request, self.binding))
         self.scorer_cached = sum(result.cached_tokens for result in results)
         scored = []
         for prompt, result in zip(self.prompts, results, strict=True):
             drawn = [samples.from_scorer(vocabulary, entry) for entry in result.drawn.entries()]
-            for sample in drawn if self.has_content else ():
-                samples.with_contents(vocabulary, sample)
+            for sample in drawn if request.logprob_token_ids else ():
+                filler = GapFiller.after(prompt, self.binding, request, top=1)
+                sample.contents = await filler.fill_reply(alignment.of_contents(sample.contents))
             scored.append((ScoredPrompt(vocabulary, prompt, result.scores), drawn or nothing))
         return scored
 
@@ -109,8 +124,15 @@ class Completion:
         return self.request.logprobs is not None and not self.request.echo
 
     def arrays(self, sample: Sample, shift: int) -> Columns:
-        top, offsets = self.request.logprobs or 0, [shift + offset for offset in sample.offsets]
-        columns = logprobs.arrays(sample.entries, offsets, self.key, top)
+        named, key = self.request.logprob_token_ids, self.key
+        top = len(named) + 1 if named else self.request.logprobs or 0
+
+        def key_if_known(token: int | None) -> str:
+            return "" if token is None else key(token)
+
+        entries = [to_entry(content) for content in sample.contents]
+        offsets = [shift + offset for offset in sample.offsets]
+        columns = logprobs.arrays(entries, offsets, key_if_known, top)
         if self.has_content:
             columns["content"] = [
                 content | {"top_logprobs": content["top_logprobs"][:top]}
@@ -121,9 +143,13 @@ class Completion:
     def usage(self, by_prompt: list[list[Sample]]) -> Json:
         generated = sum(sample.tokens_generated for group in by_prompt for sample in group)
         upstream_cached = sum(group[0].tokens_cached for group in by_prompt)
-        cached = self.scorer_cached if self.request.scores_prompt else upstream_cached
+        cached = (
+            self.scorer_cached
+            if self.request.scores_prompt or not self.generator
+            else upstream_cached
+        )
         return envelope.usage(sum(len(prompt.ids) for prompt in self.prompts), generated, cached)
 
 
-def _top(request: CompletionRequest) -> int:
-    return max(request.logprobs or 0, request.prompt_logprobs or 0)
+def _top(request: CompletionRequest, binding: Binding) -> int:
+    return max(request.logprobs or 0, request.prompt_top(len(binding.vocabulary)) or 0)

@@ -12,10 +12,11 @@ from proxy.replies import logprobs
 from proxy.replies.logprobs import ScoredPrompt
 from proxy.replies.pacing import yield_to_loop
 from proxy.routes.completions.completion import Completion
+from proxy.routes.exchange import Exchange
 from scorer.tasks import both, together
 
 
-async def answer(completion: Completion) -> web.Response:
+async def answer(exchange: Exchange, completion: Completion) -> web.Response:
     request = completion.request
     scored, generated = await both(completion.score(), _generate(completion))
     by_prompt = generated or [drawn for _, drawn in scored]
@@ -24,6 +25,8 @@ async def answer(completion: Completion) -> web.Response:
         if request.samples > request.n:
             group = sorted(group, key=lambda sample: -sample.mean_logprob)[: request.n]
         for sample in group:
+            if request.logprobs is not None:
+                exchange.mark_gaps(sample.contents)
             choice = await _choice(completion, prompt, sample)
             choices.append(orjson.Fragment(orjson.dumps({"index": len(choices)} | choice)))
             await yield_to_loop()
@@ -55,9 +58,9 @@ async def _choice(completion: Completion, prompt: ScoredPrompt, sample: Sample) 
         before = prompt.arrays(completion.key, request.logprobs) if request.echo else ()
         after = completion.arrays(sample, len(echoed))
         choice["logprobs"] = await logprobs.joined(chain(before, [after]))
-    if request.prompt_logprobs is not None:
-        choice["prompt_logprobs"] = await prompt.prompt_logprobs(request.prompt_logprobs)
+    if (top := request.prompt_top(len(completion.binding.vocabulary))) is not None:
+        choice["prompt_logprobs"] = await prompt.prompt_logprobs(top)
     if request.return_token_ids:
         choice["prompt_token_ids"] = prompt.prompt.sent
-        choice["token_ids"] = [entry.token for entry in sample.entries]
+        choice["token_ids"] = sample.tokens
     return choice

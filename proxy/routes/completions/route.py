@@ -4,9 +4,10 @@ import contextlib
 
 from aiohttp import web
 
-from proxy.http.bodies import Json
+from proxy.http.bodies import Json, is_given
 from proxy.http.errors import FAILURES
 from proxy.http.schemas import CompletionRequest, ModelRequest
+from proxy.routes import unanswered
 from proxy.routes.completions import plain, streamed
 from proxy.routes.completions.completion import Completion
 from proxy.routes.exchange import Exchange
@@ -16,25 +17,36 @@ async def completions(exchange: Exchange) -> web.StreamResponse:
     fields = (await exchange.body()).fields
     if not _is_ours(fields):
         return await exchange.relay(await _missing_bos(exchange, fields))
+    if not (fields.get("echo") or is_given(fields, "prompt_logprobs")):
+        await exchange.drop_cut_characters()
     request = await exchange.parse(CompletionRequest)
     completion = await Completion.prepare(exchange, request)
-    return await (
-        streamed.answer(exchange, completion) if request.stream else plain.answer(completion)
-    )
+    answer = streamed.answer if request.stream else plain.answer
+    return await answer(exchange, completion)
+
+
+async def completions_without_v1(exchange: Exchange) -> web.StreamResponse:
+    """llama-server's native route, where an OpenAI client lands if its base URL lacks /v1."""
+    fields = (await exchange.body()).fields
+    is_sdk = "OpenAI/" in exchange.request.headers.get("User-Agent", "")
+    if not (unanswered.by_native_route(fields) or (is_sdk and _is_ours(fields))):
+        return await exchange.relay()
+    exchange.redirect("/v1/completions")
+    return await completions(exchange)
 
 
 def _is_ours(fields: Json) -> bool:
-    def given(name: str) -> bool:
-        return fields.get(name) is not None and fields[name] is not False
-
-    if any(map(given, ("echo", "prompt_logprobs", "truncate_prompt_tokens", "return_token_ids"))):
+    if any(fields.get(name) for name in ("echo", "return_token_ids", "logprob_token_ids")):
         return True
-    if fields.get("suffix") is not None or fields.get("add_special_tokens") is False:
+    if is_given(fields, "prompt_logprobs") or is_given(fields, "truncate_prompt_tokens"):
         return True
-    if fields.get("best_of") not in (None, 1):
+    if fields.get("suffix") not in (None, False) or fields.get("add_special_tokens") == 0:
+        return True
+    if is_given(fields, "best_of") and fields["best_of"] != 1:
         return True
     # Probabilities after sampling are llama-server's own dialect.
-    return given("logprobs") and not fields.get("post_sampling_probs")
+    wants_scores = is_given(fields, "logprobs") or fields.get("top_logprobs")
+    return bool(wants_scores) and not fields.get("post_sampling_probs")
 
 
 async def _missing_bos(exchange: Exchange, fields: Json) -> Json:

@@ -84,10 +84,10 @@ class _Streamer:
         while True:
             part = await parts.get()
             choice: Json = {"text": part.text, "finish_reason": part.finish_reason}
-            if request.logprobs is not None and part.entries:
+            if request.logprobs is not None and part.contents:
                 choice["logprobs"] = self._completion.arrays(part, shift)
             if request.return_token_ids:
-                choice["token_ids"] = [entry.token for entry in part.entries]
+                choice["token_ids"] = part.tokens
             closing = {"timings": part.timings} if part.timings else None
             await self._events.send(self._event(index, choice, closing))
             if part.finish_reason:

@@ -1,0 +1,37 @@
+"""llama-server's routes that would ignore a request for scores, and answer 200 without them."""
+
+from aiohttp import web
+
+from proxy.http.bodies import Json, is_given
+from proxy.http.errors import ApiError
+from proxy.routes.exchange import Exchange
+
+
+def by_native_route(fields: Json) -> str | None:
+    """A field that asks for scores which the native routes do not give."""
+    lists_scores = is_given(fields, "logprobs") or fields.get("n_probs")
+    asked = {
+        "prompt_logprobs": is_given(fields, "prompt_logprobs"),
+        "logprob_token_ids": fields.get("logprob_token_ids"),
+        "echo": fields.get("echo") and lists_scores,
+        "top_logprobs": fields.get("top_logprobs") and not lists_scores,
+    }
+    return next((name for name, is_asked in asked.items() if is_asked), None)
+
+
+async def native(exchange: Exchange) -> web.StreamResponse:
+    name = by_native_route((await exchange.body()).fields)
+    return await _relay_unless(exchange, name, "/v1/completions")
+
+
+async def messages(exchange: Exchange) -> web.StreamResponse:
+    fields = (await exchange.body()).fields
+    name = next((name for name in ("logprobs", "n_probs") if fields.get(name)), None)
+    return await _relay_unless(exchange, name or by_native_route(fields), "/v1/chat/completions")
+
+
+async def _relay_unless(exchange: Exchange, name: str | None, other: str) -> web.StreamResponse:
+    if name is None:
+        return await exchange.relay()
+    await exchange.admit()
+    raise ApiError(400, f"{exchange.path} gives no scores for {name}; send it to {other}", name)
