@@ -13,6 +13,7 @@ from proxy.routes import monitoring, page, score, tokenizer, unanswered
 from proxy.routes.chat import chat
 from proxy.routes.completions import completions, completions_without_v1
 from proxy.routes.exchange import Exchange
+from proxy.routes.responses import responses
 from proxy.routes.state import ProxyState
 from proxy.upstream.passthrough import Relayed
 
@@ -25,6 +26,8 @@ _ROUTES: dict[tuple[str, str], Handler] = {
     ("POST", "/completion"): unanswered.native,
     ("POST", "/infill"): unanswered.native,
     ("POST", "/v1/messages"): unanswered.messages,
+    ("POST", "/v1/responses"): responses,
+    ("POST", "/responses"): responses,
     ("POST", "/v1/chat/completions"): chat,
     ("POST", "/chat/completions"): chat,
     ("GET", "/tokenizer_info"): tokenizer.tokenizer_info,

@@ -1,0 +1,134 @@
+"""A Responses request, and the chat that llama-server would take it for."""
+
+from typing import Literal, Self
+
+from pydantic import ConfigDict, Field, field_validator, model_validator
+
+from proxy.http.bodies import Json
+from proxy.http.schemas import Count, Fields
+
+_NEEDS = {
+    "message": ("role", "content"),
+    "reasoning": ("content",),
+    "function_call": ("call_id", "name", "arguments"),
+    "function_call_output": ("call_id", "output"),
+}
+
+
+class Part(Fields):
+    type: Literal["input_text", "output_text", "reasoning_text", "refusal", "input_image"]
+    text: str = ""
+    refusal: str = ""
+    image_url: str | None = None
+
+    def as_chat(self) -> Json:
+        if self.type == "input_image":
+            return {"type": "image_url", "image_url": {"url": self.image_url}}
+        if self.type == "refusal":
+            return {"type": "refusal", "refusal": self.refusal}
+        return {"type": "text", "text": self.text}
+
+
+class Item(Fields):
+    type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
+    role: str | None = None
+    content: str | list[Part] | None = None
+    call_id: str | None = None
+    name: str | None = None
+    arguments: str | None = None
+    output: str | list[Part] | None = None
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        for name in _NEEDS[self.type]:
+            if getattr(self, name) is None:
+                raise ValueError(f"an item of type {self.type} needs {name}")
+        return self
+
+    @property
+    def parts(self) -> list[Json]:
+        source = self.output if self.content is None else self.content
+        if isinstance(source, str):
+            return [{"type": "text", "text": source}]
+        return [part.as_chat() for part in source or ()]
+
+
+class Tool(Fields):
+    model_config = ConfigDict(extra="allow")
+
+    type: str
+
+
+class ResponsesRequest(Fields):
+    input: list[Item]
+    instructions: str | None = None
+    previous_response_id: str = ""
+    max_output_tokens: Count | None = None
+    top_logprobs: Count = 0
+    n_probs: Count = 0
+    tools: list[Tool] = Field([])
+    reasoning: Json = Field({})
+    text: Json = Field({})
+    extra_params: Json = Field({})
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _listed(cls, value: object) -> object:
+        return [{"role": "user", "content": value}] if isinstance(value, str) else value
+
+    @field_validator("previous_response_id")
+    @classmethod
+    def _is_stateless(cls, value: str) -> str:
+        if value:
+            raise ValueError("llama-server keeps no responses; send the whole conversation")
+        return value
+
+    def as_chat(self, fields: Json) -> Json:
+        """`fields` are all that were sent. Those that a chat shares stay as they are."""
+        chat = {k: v for k, v in fields.items() if k not in ResponsesRequest.model_fields}
+        chat["messages"] = self._messages()
+        functions = [tool.model_extra or {} for tool in self.tools if tool.type == "function"]
+        if functions:
+            chat["tools"] = [{"type": "function", "function": _strict(f)} for f in functions]
+        if self.max_output_tokens is not None:
+            chat["max_tokens"] = self.max_output_tokens
+        if self.reasoning.get("effort"):
+            chat["reasoning_effort"] = self.reasoning["effort"]
+        if isinstance(form := self.text.get("format"), dict):
+            schema = {name: value for name, value in form.items() if name != "type"}
+            wrapped = {"type": "json_schema", "json_schema": schema}
+            chat["response_format"] = wrapped if form.get("type") == "json_schema" else form
+        scores = {"logprobs": True, "top_logprobs": self.top_logprobs or self.n_probs}
+        return chat | self.extra_params | scores | {"stream_options": {"include_usage": True}}
+
+    def _messages(self) -> list[Json]:
+        messages: list[Json] = []
+        if self.instructions is not None:
+            messages.append({"role": "system", "content": self.instructions})
+        for item in self.input:
+            if item.type == "function_call_output":
+                result = item.output if isinstance(item.output, str) else item.parts
+                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": result})
+            elif item.type == "message" and item.role != "assistant":
+                messages.append({"role": item.role, "content": item.parts})
+            else:  # a turn's reasoning, text and calls are items of their own, and one message
+                if not messages or messages[-1]["role"] != "assistant":
+                    messages.append({"role": "assistant", "content": []})
+                _add_to_turn(messages[-1], item)
+        return messages
+
+
+def _strict(function: Json) -> Json:
+    """Unlike a chat's, a Response's functions are strict by default."""
+    return function if "strict" in function else function | {"strict": True}
+
+
+def _add_to_turn(turn: Json, item: Item) -> None:
+    if item.type == "message":
+        turn["content"] += item.parts
+    elif item.type == "reasoning":
+        turn["reasoning_content"] = "".join(part.get("text", "") for part in item.parts)
+    else:
+        function = {"arguments": item.arguments, "name": item.name}
+        call = {"function": function, "id": item.call_id, "type": "function"}
+        turn.setdefault("tool_calls", []).append(call)
