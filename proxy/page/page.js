@@ -21,6 +21,21 @@ function shareRow(name, share, ...more) {
 
 // Requests
 
+const NO_ANSWER = "scoreproxy does not answer. Check that it is still running.";
+const BROKEN_STREAM = "The connection broke before the text was finished.";
+const LABELS = { max_tokens: "Tokens", temperature: "Temperature", items: "Choices", prompt: "The text" };
+
+/** An error of the API in the words of this page, which lacks most of the API's fields. */
+function explain({ message, param }) {
+  const [, limit, needed] = message.match(/maximum context length is (\d+) tokens.*? needs ([^.]+)\./) ?? [];
+  if (limit) return `This is too long: it needs ${needed} tokens, and the model takes ${limit}.`;
+  if (message.includes("without an upstream")) {
+    return "Generating needs llama-server, and scoreproxy runs without an upstream.";
+  }
+  if (param === "model") return "Choose a model by opening /scoreproxy/models/NAME/scoreproxy/.";
+  return message.replace(/^item \d+: /, "").replace(/^\w+/, (word) => word === param && LABELS[word] || word);
+}
+
 async function request(path, body, signal) {
   const key = sessionStorage.getItem("key");
   // The page is at BASE/scoreproxy/, and BASE may name a router's model.
@@ -29,90 +44,149 @@ async function request(path, body, signal) {
     body: body && JSON.stringify(body),
     headers: key ? { Authorization: `Bearer ${key}` } : {},
     signal,
+  }).catch(() => {
+    throw new Error(NO_ANSWER);
   });
   $("#unlock").hidden = response.status !== 401;
   if (response.ok) return response;
+  if (response.status === 401) throw new Error(key ? "That key was refused." : "Enter the API key first.");
   const reply = await response.json().catch(() => null);
-  throw new Error(reply?.error?.message ?? `The server answered ${response.status}.`);
+  throw new Error(reply?.error?.message ? explain(reply.error) : `The server answered ${response.status}.`);
 }
 
 async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  const read = () => reader.read().catch(() => ({ done: true }));
   let unfinished = "";
-  for (let part = await reader.read(); !part.done; part = await reader.read()) {
+  for (let part = await read(); !part.done; part = await read()) {
     const lines = (unfinished + part.value).split("\n");
     unfinished = lines.pop();
-    for (const line of lines.filter((line) => line.startsWith("data: {"))) {
+    for (const line of lines.filter((line) => line.startsWith("data: "))) {
+      if (line === "data: [DONE]") return;
       const event = JSON.parse(line.slice(6));
-      if (event.error) throw new Error(event.error.message);
+      if (event.error) throw new Error(explain(event.error));
       yield event;
     }
   }
+  throw new Error(BROKEN_STREAM);
 }
 
 // Tokens
 
 const entriesOf = new WeakMap();
+const continuesCharacter = ({ token }) => /^bytes:\\x[89ab]/.test(token);
 
-/** Shows a choice's tokens. Those that share a character share one box. Returns their scores. */
-function appendTokens(box, { text, logprobs }, start) {
-  const characters = [...text]; // offsets count code points
-  const offsets = logprobs?.text_offset ?? [];
-  if (!offsets.length) box.append(text);
-  let entries = [];
-  let from = 0;
-  offsets.forEach((offset, index) => {
-    entries.push({
-      token: logprobs.tokens[index],
-      logprob: logprobs.token_logprobs[index],
-      top: logprobs.top_logprobs[index],
+/** A text and its entries, which may come in parts. Tokens that share a character share a box. */
+class ScoredText {
+  constructor(form, ...given) {
+    this.form = form;
+    this.characters = []; // offsets count code points
+    this.boxed = 0;
+    this.open = []; // the entries of a box whose end is not known yet
+    this.counts = { scored: 0, unscored: 0, nats: 0 };
+    this.waiting = element("span", "given");
+    $(".tokens", form).replaceChildren(...given, this.waiting);
+    this.summarise();
+  }
+
+  add({ text, logprobs, finish_reason }) {
+    for (const character of text) this.characters.push(character);
+    logprobs?.text_offset.forEach((offset, index) => {
+      const [token, logprob] = [logprobs.tokens[index], logprobs.token_logprobs[index]];
+      const entry = { token, logprob, offset, top: logprobs.top_logprobs[index] };
+      if (offset > this.open.at(-1)?.offset && !continuesCharacter(entry)) this.closeBox(offset);
+      this.open.push(entry);
+      this.counts[logprob === null ? "unscored" : "scored"] += 1;
+      this.counts.nats -= logprob;
     });
-    if (offsets[index + 1] === offset) return;
-    const to = index + 1 < offsets.length ? offsets[index + 1] - start : characters.length;
-    box.append(tokenBox(characters.slice(from, to).join(""), entries, !$(".token", box)));
-    [entries, from] = [[], to];
-  });
-  return (logprobs?.token_logprobs ?? []).filter((logprob) => logprob !== null);
+    // Entries that come after their text have no text beside them.
+    if ((text && logprobs) || finish_reason) this.closeBox(this.characters.length);
+    this.waiting.textContent = this.characters.slice(this.boxed).join("");
+    this.summarise();
+  }
+
+  closeBox(end) {
+    if (!this.open.length) return;
+    const text = this.characters.slice(this.boxed, end).join("");
+    const box = element("span", "token", text.replaceAll("\n", "↵\n") || "∎");
+    const nats = -this.open.reduce((sum, entry) => sum + entry.logprob, 0);
+    box.style.setProperty("--surprise", Math.min(nats / FULL_SURPRISE, 1));
+    box.classList.toggle("unscored", this.open.some((entry) => entry.logprob === null));
+    box.tabIndex = entriesOf.has(this.waiting.previousSibling) ? -1 : 0;
+    entriesOf.set(box, this.open);
+    this.waiting.before(box);
+    [this.open, this.boxed] = [[], end];
+  }
+
+  summarise() {
+    const { scored, unscored, nats } = this.counts;
+    const perplexity = element("b", "", scored ? Math.exp(nats / scored).toFixed(2) : "–");
+    const details = [
+      `${scored} tokens scored`,
+      unscored && `${unscored} without a score`,
+      scored && `${(nats / scored / Math.LN2).toFixed(2)} bits a token`,
+    ];
+    $(".summary", this.form).replaceChildren("Perplexity ", perplexity, ["", ...details.filter(Boolean)].join(" · "));
+  }
 }
 
-function tokenBox(text, entries, first) {
-  const box = element("span", "token", text.replaceAll("\n", "↵\n") || "∎");
-  const nats = -entries.reduce((sum, entry) => sum + entry.logprob, 0);
-  box.style.setProperty("--surprise", Math.min(nats / FULL_SURPRISE, 1));
-  box.tabIndex = first ? 0 : -1;
-  entriesOf.set(box, entries);
-  return box;
+// Alternatives
+
+const WHOLE_CHARACTER_OR_BYTE = /[0-7].|[cd].[89ab].|e.(?:[89ab].){2}|f.(?:[89ab].){3}|../g;
+const MARGIN = 8; // pixels
+let described = null;
+
+/** A token's key with its spaces visible, and with the parts of a character as ‹F0 9F›. */
+function readable(key) {
+  let text = key;
+  if (key.startsWith("bytes:")) {
+    text = key.slice(6).replaceAll("\\x", "").replace(WHOLE_CHARACTER_OR_BYTE, (hex) => {
+      const character = new TextDecoder().decode(Uint8Array.from(hex.match(/../g), (byte) => parseInt(byte, 16)));
+      return character.includes("\ufffd") ? hex.toUpperCase().replace(/../g, "‹$&›") : character;
+    });
+  }
+  return text.replaceAll(" ", "·").replaceAll("\n", "↵").replace(/(?<=‹\w\w)›‹/g, " ");
 }
 
-function summarise(form, scores) {
-  const mean = -scores.reduce((sum, score) => sum + score, 0) / scores.length;
-  const perplexity = element("b", "", scores.length ? Math.exp(mean).toFixed(2) : "–");
-  const detail = scores.length ? ` · ${(mean / Math.LN2).toFixed(2)} bits a token` : "";
-  $(".summary", form).replaceChildren("Perplexity ", perplexity, ` · ${scores.length} tokens scored${detail}`);
-}
-
-function alternativesTable({ token, top }) {
-  if (!top) return element("p", "hint", "No score: nothing comes before this token.");
-  const rows = Object.entries(top).sort((a, b) => b[1] - a[1]).map(([text, logprob]) => {
-    const visible = text.replaceAll(" ", "·").replaceAll("\n", "↵");
-    const row = shareRow(visible, Math.exp(logprob), logprob.toFixed(2));
-    row.classList.toggle("actual", text === token);
+function alternativesOf({ token, top }, index, parts) {
+  const part = element("div", "part");
+  if (parts.length > 1) part.append(element("p", "hint", `Token ${index + 1} of ${parts.length}`));
+  if (!top) {
+    const isFirst = !described.previousSibling && !index;
+    part.append(element("p", "", isFirst ? "No score: nothing comes before this token." : "No score could be found for this token."));
+    return part;
+  }
+  const rows = Object.entries(top).sort((a, b) => b[1] - a[1]).map(([key, logprob]) => {
+    const row = shareRow(readable(key), Math.exp(logprob), logprob.toFixed(2));
+    row.classList.toggle("actual", key === token);
     return row;
   });
-  return element("table", "", ...rows);
+  part.append(element("table", "", ...rows));
+  return part;
 }
 
+/** Shows the alternatives of a token's box, wholly inside the window. Any other target hides them. */
 function showAlternatives(target) {
   const tip = $("#alternatives");
-  tip.hidden = !entriesOf.has(target);
-  $("[aria-describedby]")?.removeAttribute("aria-describedby");
-  if (tip.hidden) return;
+  described?.removeAttribute("aria-describedby");
+  described = entriesOf.has(target) && target.isConnected ? target : null;
+  tip.hidden = !described;
+  if (!described) return;
   target.setAttribute("aria-describedby", tip.id);
-  tip.replaceChildren(...entriesOf.get(target).map(alternativesTable));
-  const { left, bottom } = target.getBoundingClientRect();
-  const rightmost = document.documentElement.clientWidth - tip.offsetWidth - 8;
-  tip.style.left = `${Math.max(Math.min(left, rightmost), 0) + scrollX}px`;
-  tip.style.top = `${bottom + scrollY + 6}px`;
+  tip.replaceChildren(...entriesOf.get(target).map(alternativesOf));
+  tip.style.left = tip.style.top = "0";
+
+  const { left, top, bottom } = target.getBoundingClientRect();
+  const { clientWidth, clientHeight } = document.documentElement;
+  const [above, below] = [top - 2 * MARGIN, clientHeight - bottom - 2 * MARGIN];
+  // Where room is short, the least likely alternatives give way.
+  for (let kept = ALTERNATIVES; kept >= 0 && tip.scrollHeight > Math.max(above, below); kept--) {
+    for (const table of tip.querySelectorAll("table")) table.querySelectorAll("tr:not(.actual)")[kept]?.remove();
+  }
+  const inside = (start, size, room) => `${Math.max(Math.min(start, room - size - MARGIN), MARGIN)}px`;
+  const start = tip.offsetHeight <= below ? bottom + MARGIN : top - MARGIN - tip.offsetHeight;
+  tip.style.top = inside(start, tip.offsetHeight, clientHeight);
+  tip.style.left = inside(left, tip.offsetWidth, clientWidth);
 }
 
 // The three forms
@@ -120,13 +194,13 @@ function showAlternatives(target) {
 async function score(form) {
   const body = { prompt: $("#text").value, echo: true, logprobs: ALTERNATIVES, max_tokens: 0 };
   const reply = await (await request("v1/completions", body)).json();
-  $(".tokens", form).replaceChildren();
-  summarise(form, appendTokens($(".tokens", form), reply.choices[0], 0));
+  new ScoredText(form).add(reply.choices[0]);
 }
 
 async function rank(form) {
   const context = $("#question").value;
   const choices = $("#choices").value.split("\n").map((line) => line.trim()).filter(Boolean);
+  if (!choices.length) throw new Error("Write at least one choice.");
   const continuations = choices.map((choice) => (/\S$/.test(context) ? " " : "") + choice);
   const reply = await (await request("scoreproxy/score", { items: [{ context, continuations }] })).json();
   const ranked = reply.results[0].map((result, index) => ({ ...result, choice: choices[index] }));
@@ -138,7 +212,7 @@ async function rank(form) {
 }
 
 async function generate(form) {
-  const [prompt, box, stop] = [$("#prompt").value, $(".tokens", form), new AbortController()];
+  const [prompt, stop] = [$("#prompt").value, new AbortController()];
   const body = {
     prompt,
     stream: true,
@@ -149,15 +223,9 @@ async function generate(form) {
   Object.assign($("#stop"), { disabled: false, onclick: () => stop.abort() });
   try {
     const response = await request("v1/completions", body, stop.signal);
-    box.replaceChildren(element("span", "given", prompt));
+    const text = new ScoredText(form, element("span", "given", prompt));
     showResult(form, true);
-    const scores = [];
-    let length = 0;
-    for await (const { choices: [choice] } of events(response)) {
-      scores.push(...appendTokens(box, choice, length));
-      length += [...choice.text].length;
-      summarise(form, scores);
-    }
+    for await (const { choices: [choice] } of events(response)) text.add(choice);
   } catch (error) {
     if (!stop.signal.aborted) throw error;
   } finally {
@@ -168,6 +236,10 @@ async function generate(form) {
 function showResult(form, shown) {
   $("section", form).hidden = !shown;
   showLegend();
+}
+
+function clearErrors() {
+  for (const error of document.querySelectorAll(".error")) error.textContent = "";
 }
 
 function showLegend() {
@@ -181,12 +253,16 @@ for (const [name, action] of Object.entries({ score, rank, generate })) {
     if (form.ariaBusy === "true") return;
     form.ariaBusy = "true";
     $(".error", form).textContent = "";
+    showAlternatives(null);
+    const shownBefore = $(".tokens, tbody", form).lastChild;
     try {
       await action(form);
+      clearErrors();
       showResult(form, true);
     } catch (error) {
       $(".error", form).textContent = error.message;
-      showResult(form, false);
+      // An older result would pass for this one's. What a broken stream did bring stays.
+      showResult(form, $(".tokens, tbody", form).lastChild !== shownBefore);
     }
     form.ariaBusy = "false";
   });
@@ -209,7 +285,7 @@ for (const chosen of tabs) {
 document.addEventListener("keydown", (event) => {
   const { target, key } = event;
   if (key === "Enter" && (event.ctrlKey || event.metaKey)) target.form?.requestSubmit();
-  if (key === "Escape") showAlternatives(document.body);
+  if (key === "Escape") showAlternatives(null);
   if (!target.matches(".token, [role=tab]")) return;
   const peers = [...target.parentElement.querySelectorAll("[tabindex], [role=tab]")];
   const here = peers.indexOf(target);
@@ -219,14 +295,16 @@ document.addEventListener("keydown", (event) => {
   [target.tabIndex, next.tabIndex] = [-1, 0];
   next.focus();
 });
-for (const type of ["mouseover", "focusin"]) {
-  document.addEventListener(type, (event) => showAlternatives(event.target));
-}
+document.addEventListener("focusin", (event) => showAlternatives(event.target));
+// Not mouseover, which also fires when the page moves under a resting pointer.
+document.addEventListener("mousemove", ({ target }) => target === described || showAlternatives(target));
+for (const type of ["scroll", "resize"]) addEventListener(type, () => showAlternatives(described));
 
 // The strip
 
 let previous = null;
 
+/** Returns the error, if there was one. */
 async function refreshStrip() {
   try {
     const status = await (await request("scoreproxy/status")).json();
@@ -238,8 +316,9 @@ async function refreshStrip() {
     $("#throughput").textContent = `${Math.round(rate)} tokens/s`;
     $("#hits").textContent = `${Math.round(100 * status.tokens_cached / (status.tokens_requested || 1))}%`;
     $("#queue").textContent = status.queue_depth;
-  } catch {
-    $("#model").textContent = $("#unlock").hidden ? "no connection" : "locked";
+  } catch (error) {
+    $("#model").textContent = $("#unlock").hidden || error.message === NO_ANSWER ? "no connection" : "locked";
+    return error;
   }
 }
 
@@ -247,9 +326,10 @@ $("#unlock").addEventListener("submit", async (event) => {
   event.preventDefault();
   // fetch refuses a header that is not Latin-1, and a pasted key can bring such a character along.
   sessionStorage.setItem("key", $("#key").value.trim().replace(/[^ -~]/g, "?"));
-  await refreshStrip();
+  const error = await refreshStrip();
+  clearErrors();
   if ($("#unlock").hidden) $("[aria-selected=true]").focus();
-  else $("label", $("#unlock")).textContent = "That key was refused. Try another";
+  else $("#unlock .error").textContent = error.message;
 });
 
 refreshStrip();
