@@ -148,8 +148,8 @@ class Probe:
             log.warning(
                 "llama-server's settings cannot be read, so its logprobs were probed: %s. "
                 "A similar type of cache, a small change of RoPE, a faint control vector "
-                "or a light fine-tune cannot be ruled out; to be sure of the settings, give its flags as "
-                "upstream_flags",
+                "or a light fine-tune cannot be ruled out; to be sure of the settings, give its "
+                "flags as upstream_flags",
                 found,
             )
         else:
