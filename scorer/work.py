@@ -1,10 +1,15 @@
 """What the engine is asked, and what it answers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from scorer.identity import Adapter
 from scorer.scores import Floats, Ids, Scores
+
+# Takes a token's index among the scored ones, the logits that predict it and their log-sum-exp,
+# in the scoring process. The logits are only valid during the call.
+RowReader = Callable[[int, Floats, float], object]
 
 
 class Draws(NamedTuple):
@@ -20,6 +25,7 @@ class Span(NamedTuple):
     tokens: Ids
     first: int
     draws: Draws | None = None
+    reader: RowReader | None = None
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,7 @@ class Work:
     adapters: tuple[Adapter, ...] = ()
     counted: bool = True  # the proxy's own checks stay out of `tokens_decoded`
     named: tuple[int, ...] = ()  # tokens to score at every scored position, however unlikely
+    bulk: bool = False  # worth large batches, whatever the length of its spans
 
 
 class Trial(NamedTuple):
@@ -47,6 +54,7 @@ class Scored(NamedTuple):
     drawn: Scores
     cached_tokens: int
     named: Floats  # a row for each of `scores`, a column for each of `Work.named`
+    readings: list[object]  # what `Span.reader` made of each row
 
 
 class Reply(NamedTuple):

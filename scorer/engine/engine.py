@@ -4,6 +4,8 @@ import time
 from collections.abc import Sequence
 from itertools import chain
 
+import numpy as np
+
 from scorer.engine import planner
 from scorer.engine.backend import Backend, Feed
 from scorer.engine.jobs import Job, Request
@@ -121,6 +123,12 @@ class Engine:
         logits = self._backend.decode(batch)
         self.decode_seconds += time.perf_counter() - started
         answers = self._reducer.reduce(logits, list(queries.values()))
+        for job in naming:
+            if reader := job.span.reader:
+                for node in filter(job.named.__contains__, queries):
+                    row, index = logits[queries[node].row], node.depth - job.span.first
+                    total = np.exp(row - row.max()).sum()
+                    job.readings[index] = reader(index, row, float(row.max() + np.log(total)))
         return dict(zip(queries, answers, strict=True))
 
     def _commit(self, runs: list[Run], answers: dict[Node, Answer], jobs: list[Job]) -> None:

@@ -42,8 +42,9 @@ class Job:
         draws = self.span.draws
         self.sampling: Draws | None = draws if draws and draws.temperature else None
         # The tree keeps no scores of named tokens, so the job takes them from fresh rows.
-        scored = self.path[self.span.first :] if work.named else ()
+        scored = self.path[self.span.first :] if work.named or self.span.reader else ()
         self.named: dict[Node, list[float]] = {node.parent: [] for node in scored}
+        self.readings: list[object] = [None] * len(scored) if self.span.reader else []
         self.missing = self._find_missing_rows()  # the next one last
         self.cost = self._claim_tokens()
 
@@ -94,6 +95,7 @@ class Job:
             _columns(self._drawn_rows(), self._top),
             cached_tokens=max(fed - self.decoded, 0) if rows or self.span.draws else 0,
             named=np.array([*self.named.values()], np.float32),
+            readings=self.readings,
         )
 
     def _drawn_rows(self) -> list[tuple[int, Score, Top]]:
