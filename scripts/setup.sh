@@ -8,6 +8,11 @@ llama_source=$cache/llama_cpp_python-$binding/vendor/llama.cpp
 cores=$(getconf _NPROCESSORS_ONLN)
 mkdir -p "$cache"
 
+# GCC 12 takes the AMX tiles' configuration for dead stores, and the first matrix product crashes.
+if grep -qs amx_int8 /proc/cpuinfo && "${CXX:-c++}" --version 2>/dev/null | grep -q 'Free Software'; then
+    export CXXFLAGS="-fno-tree-dse -fno-dse ${CXXFLAGS:-}"
+fi
+
 say() { printf '==> %s\n' "$*" >&2; }
 fail() { say "$*"; exit 1; }
 

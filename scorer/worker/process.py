@@ -18,6 +18,11 @@ from scorer.tasks import spawn
 from scorer.work import Reply
 from scorer.worker.messages import HEADER, Call, Cancel, Progress, Step, frame
 
+_BAD_BUILD = (
+    " (llama-cpp-python was built for another processor, or by a GCC that breaks its AMX code; "
+    "docs/deployment.md says how to build it again)"
+)
+
 log = logging.getLogger(__name__)
 
 _CHILD_DEFAULTS = {
@@ -113,6 +118,7 @@ class Process:
                 reason = "took longer than scorer.load_timeout"
         elif status < 0:
             reason = f"was ended by {signal.Signals(-status).name}"
+            reason += _BAD_BUILD if -status == signal.SIGILL else ""
         else:
             reason = f"exited with status {status}"
         self.ended.set_result(reason)
