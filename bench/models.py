@@ -7,8 +7,14 @@ from huggingface_hub import snapshot_download
 from scripts import smollm2
 from tests.support import models
 
-SMOLLM2 = {"135M": "SmolLM2-135M", "360M": "SmolLM2-360M", "1.7B": "SmolLM2-1.7B-Instruct"}
-NAMES = [*SMOLLM2, "GPT-2", "MoE"]
+SMOLLM2 = {
+    "135M": "SmolLM2-135M",
+    "135M-Instruct": "SmolLM2-135M-Instruct",
+    "360M": "SmolLM2-360M",
+    "1.7B": "SmolLM2-1.7B-Instruct",
+    "1.7B-base": "SmolLM2-1.7B",
+}
+NAMES = ["135M", "360M", "1.7B", "GPT-2", "MoE"]
 
 
 def path(name, kind):

@@ -9,7 +9,6 @@ import time
 from bench import models
 from bench.common import print_table
 from scorer.options import usable_cores
-from tests.support import models as test_models
 from tests.support import servers
 
 _KINDS = ("Q8_0", "Q4_K_M")
@@ -51,7 +50,7 @@ def caches(names):
             print(name, kind, cells, flush=True)
     print_table("Served", rows)
 
-    instruct, base = test_models.path("instruct-Q8_0"), models.path("135M", "Q8_0")
+    instruct, base = models.path("135M-Instruct", "Q8_0"), models.path("135M", "Q8_0")
     cells = {}
     for cache in _CACHES:
         with llama_server(instruct, "-ctk", cache, "-ctv", cache) as upstream:

@@ -80,14 +80,17 @@ def test_a_generated_end_of_text_has_its_entry(tiny):
     oracle.assert_close(choice["logprobs"]["token_logprobs"][1:], oracle.scores("tiny", [*ids, 0]))
 
 
-def test_so_has_one_that_the_scorer_chose():
-    prompt = (
-        "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nHello! How can I help you today?"
+def test_so_has_one_that_the_scorer_chose(tiny):
+    ids = oracle.encode("Good night")
+    likeliest = tiny.upstream.complete(ids, max_tokens=1, temperature=0, logprobs=1)
+    end = likeliest["choices"][0]["logprobs"]["content"][0]["id"]
+    override = f"tokenizer.ggml.eos_token_id=int:{end}"
+    with servers.scorer_alone(models.path("tiny"), scorer_override_kv=override) as proxy:
+        (choice,) = proxy.complete(ids, **E, max_tokens=1)["choices"]
+    assert (choice["text"], choice["finish_reason"]) == ("Good night", "stop")
+    oracle.assert_close(
+        choice["logprobs"]["token_logprobs"][1:], oracle.scores("tiny", [*ids, end])
     )
-    with servers.scorer_alone(models.path("instruct-Q8_0")) as proxy:
-        (choice,) = proxy.complete(prompt, **E, max_tokens=1)["choices"]
-    assert (choice["text"], choice["finish_reason"]) == (prompt, "stop")
-    assert choice["logprobs"]["tokens"][-1] == "<|im_end|>"
 
 
 def test_offsets_count_characters(tiny):

@@ -123,7 +123,7 @@ def test_a_sleeping_server_is_left_asleep():
     [
         ("tiny", "spm", "n_vocab"),
         ("tiny", "sliding", "n_params"),
-        ("instruct-Q8_0", Q8, "other weights"),
+        ("tuned", Q8, "other weights"),
     ],
 )
 def test_a_wrong_model_flag_is_a_409(served, given, phrase):

@@ -70,11 +70,10 @@ def hf_folder(name):
 
 
 def path(name):
-    """The GGUF of a model: `smol[-KIND]`, `instruct-KIND`, or one of the recipes below."""
+    """The GGUF of a model: `smol[-KIND]`, or one of the recipes below."""
     family, _, kind = name.partition("-")
-    if family in ("smol", "instruct"):
-        suffix = "-Instruct" if family == "instruct" else ""
-        return smollm2.smollm2(kind or "F32", smollm2.BASE + suffix)
+    if family == "smol":
+        return smollm2.smollm2(kind or "F32")
     target = FOLDER / f"{name}.gguf"
     if not target.exists():
         FOLDER.mkdir(parents=True, exist_ok=True)
@@ -206,6 +205,18 @@ def _broken(name, target):
     smollm2.write_gguf(target, smollm2.model_metadata(config) | _bpe(), tensors)
 
 
+def _tuned(name, target):
+    """`smol-Q8_0` with its weights moved a little, as by fine-tuning."""
+    config, generator = smollm2.read_json(smol_folder() / "config.json"), np.random.default_rng(0)
+    tensors = smollm2.read_tensors(smol_folder(), config)
+    for key in [key for key in tensors if "ffn_" in key and tensors[key].ndim == 2]:
+        tensors[key] = tensors[key] * (1 + generator.standard_normal(tensors[key].shape, "f4") / 4)
+    whole = target.with_suffix(".f32")
+    smollm2.write_gguf(whole, smollm2.model_metadata(config) | _bpe(), tensors)
+    smollm2.quantise(whole, target, "Q8_0")
+    whole.unlink()
+
+
 def _longrope(name, target):
     """`tiny` with RoPE factors that switch at a context of 512."""
     folder = hf_folder("tiny")
@@ -247,6 +258,7 @@ RECIPES = {
     "thinker": _with_template("Qwen3.5-4B", {10: "<think>", 11: "</think>", 12: "<|done|>"}),
     "suppressing": _suppressing,
     "pooled": _tiny_with({"llama.pooling_type": 3}),
+    "tuned": _tuned,
     "broken": _broken,
     "longrope": _longrope,
     "undeclared": lambda name, target: smollm2.convert(
@@ -271,7 +283,7 @@ RECIPES = {
 }
 
 if __name__ == "__main__":
-    for name in ["smol-F16", "smol-Q8_0", "smol-Q4_K_M", "instruct-Q8_0", *RECIPES]:
+    for name in ["smol-F16", "smol-Q8_0", "smol-Q4_K_M", *RECIPES]:
         if name in RECIPES and not (FOLDER / f"{name}.gguf").exists():
             print(f"==> Making the test model {name}", file=sys.stderr)
         path(name)
