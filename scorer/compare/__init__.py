@@ -1,0 +1,1 @@
+"""`scoreproxy-compare`: how far each candidate model is from a reference."""
