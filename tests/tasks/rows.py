@@ -21,3 +21,14 @@ def questions(**_):
 
 def texts(**_):
     return {"test": Dataset.from_list([{"text": text} for text in _TEXTS])}
+
+
+def sums(**_):
+    words = ["one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
+    rows = [
+        {"question": f"{a} + {b}", "choices": words[a + b - 1 - a % 3 :][:3], "answer": a % 3}
+        for a in range(1, 7)
+        for b in range(1, 7)
+        if a + b <= 10
+    ]
+    return {"test": Dataset.from_list(rows[4:]), "shots": Dataset.from_list(rows[:4])}

@@ -1,0 +1,3 @@
+from scorer.compare.cli import main
+
+main()

@@ -1,0 +1,146 @@
+"""The results, in the shape that `--json` writes. docs/compare.md explains the fields."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from scorer.compare.statistics import Estimate, Interval
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Divergence:
+    mean: float
+    interval: Interval | None
+    median: float
+    p90: float
+    p99: float
+    p999: float
+    max: float
+
+
+@dataclass(frozen=True)
+class Change:
+    """Of the true token's probability: the candidate's minus the reference's."""
+
+    mean: float
+    interval: Interval | None
+    rms: float
+    p1: float
+    p99: float
+
+
+@dataclass(frozen=True)
+class FileResult:
+    name: str
+    tokens: int
+    kl: Divergence
+    top_agreement: Estimate
+    perplexity_ratio: Estimate
+
+
+@dataclass(frozen=True)
+class Guess:
+    """What one model made of a position."""
+
+    true_probability: float
+    top_token: str
+    top_probability: float
+
+
+@dataclass(frozen=True)
+class MovedToken:
+    file: str
+    kl: float
+    before: str
+    token: str
+    after: str
+    reference: Guess
+    candidate: Guess
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    task: str
+    groups: list[str]  # those asked for that hold this task; each has an entry too
+    metric: str
+    questions: int
+    accuracy: Estimate
+
+
+@dataclass(frozen=True)
+class Flips(Accuracy):
+    right_to_wrong: int
+    wrong_to_right: int
+    changed: int  # also from one wrong answer to another
+    p_value: float
+
+
+@dataclass
+class Model:
+    name: str
+    system_fingerprint: str | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    size_bytes: int | None = None
+    bits_per_weight: float | None = None
+    perplexity: Estimate | None = None
+
+
+@dataclass
+class ReferenceResult(Model):
+    llama_cpp_python: str = ""
+    tasks: list[Accuracy] = field(default_factory=list)
+
+
+@dataclass
+class Candidate(Model):
+    error: str | None = None
+    kl: Divergence | None = None
+    top_agreement: Estimate | None = None
+    perplexity_ratio: Estimate | None = None
+    true_token_change: Change | None = None
+    files: list[FileResult] = field(default_factory=list)
+    tasks: list[Flips] = field(default_factory=list)
+    moved_most: list[MovedToken] = field(default_factory=list)
+    kl_percentiles: list[tuple[float, float]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Two candidates by their index, and the second's mean KL minus the first's."""
+
+    first: int
+    second: int
+    kl_difference: Estimate
+    p_value: float | None
+    distinguishable: bool
+
+
+@dataclass(frozen=True)
+class TaskPair:
+    """Two candidates by their index, and the questions that only one of them gets right."""
+
+    task: str
+    metric: str
+    first: int
+    second: int
+    only_first: int
+    only_second: int
+    p_value: float
+    distinguishable: bool
+
+
+@dataclass
+class Comparison:
+    version: int
+    llama_cpp_python: str
+    files: list[str]
+    tokens: int
+    windows: int
+    longest_window: int
+    reference: ReferenceResult
+    candidates: list[Candidate]
+    pairs: list[Pair]
+    task_pairs: list[TaskPair]
+    findings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
