@@ -14,9 +14,15 @@ from scorer.text.vocabulary import FimTokens, Vocabulary
 
 TEXT = "aa 🦔 東京é🦔🦔".encode()
 PIECES = sorted({TEXT[start : start + size] for start in range(len(TEXT)) for size in (1, 2, 3)})
-NONE = frozenset()
 VOCABULARY = Vocabulary(
-    "bpe", PIECES, NONE, NONE, NONE, NONE, None, None, None, False, False, FimTokens(), None, 0
+    kind="bpe",
+    pieces=PIECES,
+    fim=FimTokens(),
+    trained_context=0,
+    suppressed=(),
+    **dict.fromkeys(("control", "special", "fallback_bytes", "enders"), frozenset()),
+    **dict.fromkeys(("bos", "eos", "pad", "chat_template", "longrope")),
+    **dict.fromkeys(("asks_for_bos", "adds_space"), False),
 )
 
 
