@@ -1,57 +1,45 @@
 """The `scoreproxy` command."""
 
-import argparse
 import asyncio
 import logging
 import os
 import sys
-from importlib.metadata import version
 from pathlib import Path
 
+from proxy.config.arguments import parse_arguments
 from proxy.config.settings import Settings
-from proxy.config.sources import CONFIG_VARIABLE, ConfigError, Value, load_settings
+from proxy.config.sources import CONFIG_VARIABLE, ConfigError, load_settings
 from proxy.server import systemd
 from proxy.server.lifecycle import serve
 from proxy.upstream.launcher import Launcher
 
-_FLAGS = {"upstream": "upstream", "listen": "listen", "model": "model", "fast": "scorer.fast"}
 
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="scoreproxy",
-        usage="%(prog)s [options] [-- llama-server ARGS]",
-        description="A transparent proxy that gives llama-server prompt log-probabilities.",
-        epilog="Flags override SCOREPROXY_* variables, which override the config file.",
-    )
-    add = parser.add_argument
-    add("--upstream", metavar="ADDRESS", help="llama-server: :8080, HOST:PORT, a URL or a socket")
-    add("--listen", metavar="ADDRESS", help="where clients connect (default: 127.0.0.1:8081)")
-    add("--model", metavar="GGUF", help="default: the file that llama-server names")
-    add("--config", metavar="YAML", help="a file of settings")
-    add("--fast", action="store_const", const="true", help="give up repeatable scores for speed")
-    add("--version", action="version", version=f"%(prog)s {version('scoreproxy')}")
-    return parser
-
-
-def configure(arguments: list[str]) -> tuple[Settings, Launcher | None]:
-    split = arguments.index("--") if "--" in arguments else len(arguments)
-    options, command = vars(_parser().parse_args(arguments[:split])), arguments[split + 1 :]
-    flags = {name: Value(options[f], f"--{f}") for f, name in _FLAGS.items() if options[f]}
-    if command and "upstream" in flags:
-        raise ConfigError("give either --upstream or a llama-server command, not both")
+def configure(words: list[str]) -> tuple[Settings, Launcher | None]:
+    flags, config, command = parse_arguments(words)
     launcher = Launcher(command) if command else None
-    file = options["config"] or os.environ.get(CONFIG_VARIABLE)
+    file = config or os.environ.get(CONFIG_VARIABLE)
     flags |= launcher.settings() if launcher else {}
     settings = load_settings(Path(file) if file else None, os.environ, flags)
     if not (settings.upstream or settings.model):
         raise ConfigError(
             "name a llama-server with --upstream :8080, start one with -- llama-server -m FILE, "
-            "or score a GGUF alone with --model FILE"
+            "or score a GGUF alone with --model FILE; --help has examples"
         )
-    if settings.model and not settings.model.is_file():
-        raise ConfigError(f"the GGUF {settings.model} does not exist; see --model")
+    if settings.model:
+        _require_file(settings.model)
     return settings, launcher
+
+
+def _require_file(model: Path) -> None:
+    if model.is_dir():
+        if inside := min(model.glob("*.gguf"), default=None):
+            raise ConfigError(f"{model} is a folder; name a GGUF in it, such as {inside}")
+        raise ConfigError(
+            f"{model} is a folder with no GGUF in it; name a GGUF file. llama.cpp's "
+            "convert_hf_to_gguf.py makes one of a Transformers model"
+        )
+    if not model.is_file():
+        raise ConfigError(f"the GGUF {model} does not exist; see --help")
 
 
 def _hide_request_bytes(record: logging.LogRecord) -> bool:

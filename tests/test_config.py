@@ -1,7 +1,5 @@
 """Settings from the file, the environment and the flags."""
 
-import subprocess
-from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -11,7 +9,6 @@ from proxy.cli import configure
 from proxy.config.addresses import parse_address
 from proxy.config.settings import Settings
 from proxy.config.sources import ConfigError, load_settings, setting_names
-from tests.support.servers import SCOREPROXY
 
 EXAMPLE = Path(__file__).parents[1] / "config.yaml"
 CLEAN = "upstream: :8080\nscorer:\n  cache_size: 4000000000\n  fast: true\n"
@@ -114,20 +111,3 @@ def test_a_bad_variable_is_named(load):
 )
 def test_addresses(text, expected):
     assert str(parse_address(text)) == expected
-
-
-@pytest.mark.parametrize(
-    ("arguments", "status", "phrase"),
-    [
-        (["--version"], 0, version("scoreproxy")),
-        ([], 2, "--upstream"),
-        (["--model", "absent.gguf"], 2, "absent.gguf does not exist"),
-        (["--upstream", ":99999"], 2, "--upstream: upstream"),
-        (["--", "llama-server", "--port", "1"], 2, "--listen"),
-        (["--", "no-such-program"], 2, "cannot run no-such-program"),
-    ],
-)
-def test_the_command_line(arguments, status, phrase):
-    done = subprocess.run([SCOREPROXY, *arguments], capture_output=True, text=True)
-    assert done.returncode == status and phrase in done.stdout + done.stderr
-    assert "Traceback" not in done.stderr

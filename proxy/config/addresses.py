@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from yarl import URL
 
+_NEW_DEFAULT_PORT = 9931
+
 
 @dataclass(frozen=True)
 class Address:
@@ -14,6 +16,13 @@ class Address:
 
     def __str__(self) -> str:
         return f"unix:{self.socket}" if self.socket else str(self.url).rstrip("/")
+
+    @property
+    def port_hint(self) -> str:
+        """For a message which says that no llama-server answers here."""
+        if self.socket or self.url.port == _NEW_DEFAULT_PORT:
+            return ""
+        return f" (newer llama-server builds listen on {_NEW_DEFAULT_PORT}, older ones on 8080)"
 
     @property
     def is_local(self) -> bool:

@@ -39,6 +39,10 @@ def setting_names(section: type[BaseModel] = Settings, prefix: str = "") -> Iter
 _NAMES = list(setting_names())
 
 
+def variable_of(setting: str) -> str:
+    return VARIABLE_PREFIX + setting.upper().replace(".", "_")
+
+
 def load_settings(
     file: Path | None, environment: Mapping[str, str], flags: Mapping[str, Value]
 ) -> Settings:
@@ -63,7 +67,7 @@ def load_settings(
 
 
 def _from_environment(environment: Mapping[str, str]) -> dict[str, Value]:
-    names = {VARIABLE_PREFIX + name.upper().replace(".", "_"): name for name in _NAMES}
+    names = {variable_of(name): name for name in _NAMES}
     values = {}
     for variable, text in environment.items():
         if name := names.get(variable.replace("__", "_")):

@@ -69,7 +69,7 @@ class ScoreproxyLM(LM):  # type: ignore[misc]
             )
         else:
             key, name = api_key or os.environ.get("OPENAI_API_KEY"), model and str(model)
-            url = base_url or _DEFAULT_URL
+            url = str(base_url or _DEFAULT_URL)
             self._target = RemoteTarget(url, name, key, max_retries, num_concurrent)
         target = self._target
         self._chat = ChatFormat(template or target.chat_template, target.special_tokens, variables)

@@ -12,11 +12,19 @@ from scorer.text.batches import Batch, Pair, batches
 log = logging.getLogger(__name__)
 
 
+def _root(base_url: str) -> str:
+    """Also takes a port, HOST:PORT, and the URLs that OpenAI's clients are given."""
+    if base_url.startswith(":") or base_url.isdecimal():
+        base_url = f"127.0.0.1:{base_url.removeprefix(':')}"
+    url = base_url if "://" in base_url else f"http://{base_url}"
+    return url.rstrip("/").removesuffix("/completions").removesuffix("/chat").removesuffix("/v1")
+
+
 class RemoteTarget:
     def __init__(
         self, base_url: str, model: str | None, key: str | None, retries: int, concurrency: int
     ) -> None:
-        base_url = base_url.rstrip("/").removesuffix("/completions").removesuffix("/v1")
+        base_url = _root(base_url)
         if model:
             base_url += f"/scoreproxy/models/{quote(model, safe='')}"
         self._client = client = Client(base_url, key, retries, concurrency)

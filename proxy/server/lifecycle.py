@@ -53,7 +53,7 @@ async def serve(settings: Settings, launcher: Launcher | None) -> int:
         site, address = await _listen(runner, settings.listen)
         log.info("listening on %s", address)
         systemd.notify("READY=1")
-        stack.callback(asyncio.create_task(start_up(state, address)).cancel)
+        stack.callback(asyncio.create_task(start_up(state, address, bool(launcher))).cancel)
 
         status = await _until_stopped(stop, launcher)
         systemd.notify("STOPPING=1")

@@ -14,8 +14,8 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.25
 
 
-async def start_up(state: ProxyState, address: Address) -> None:
-    needs_key = await _wait_for_upstream(state)
+async def start_up(state: ProxyState, address: Address, is_launched: bool) -> None:
+    needs_key = await _wait_for_upstream(state, is_launched)
     if not (needs_key or address.is_local):
         cure = "start llama-server with --api-key" if state.upstream else "set api_key"
         log.warning("listening beyond loopback with no API key, so anyone can use it; %s", cure)
@@ -34,9 +34,9 @@ async def start_up(state: ProxyState, address: Address) -> None:
         print(_banner(state, address), file=sys.stderr)
 
 
-async def _wait_for_upstream(state: ProxyState) -> bool:
+async def _wait_for_upstream(state: ProxyState, is_launched: bool) -> bool:
     """Returns whether clients need a key."""
-    announced = False
+    announced = None
     while True:
         try:
             await state.guard.admit(Caller())
@@ -45,9 +45,10 @@ async def _wait_for_upstream(state: ProxyState) -> bool:
             refused = error.status in (401, 403)
             if refused or (isinstance(error, UpstreamError) and error.status != 503):
                 return refused
-            if not announced:
-                log.info("waiting for llama-server at %s", state.settings.upstream)
-                announced = True
+            is_starting = is_launched or error.status == 503
+            reason = f" at {state.settings.upstream}" if is_starting else f": {error}"
+            if reason != announced:
+                log.info("waiting for llama-server%s", announced := reason)
         await asyncio.sleep(_POLL_SECONDS)
 
 

@@ -93,11 +93,12 @@ class Upstream:
         try:
             yield
         except (aiohttp.ClientError, TimeoutError) as error:
+            hint = self.address.port_hint if isinstance(error, aiohttp.ClientConnectorError) else ""
             # Only the kind of error: its text can hold the URL, and so a key.
             raise ApiError(
                 502,
                 f"scoreproxy got no answer from llama-server at {self.address} "
-                f"({type(error).__name__}); check that it runs and that --upstream names it",
+                f"({type(error).__name__}); check that it runs and that --upstream names it{hint}",
             ) from None
 
     @asynccontextmanager

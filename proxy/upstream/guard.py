@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from multidict import CIMultiDict
 
+from proxy.config.addresses import Address
 from proxy.config.settings import Settings
 from proxy.http.errors import ApiError, UpstreamError
 from proxy.upstream.client import Caller, Upstream
@@ -37,6 +38,8 @@ class Guard:
                 props = Props.parse(self._upstream.parse(await response.read()))
         except UpstreamError as error:
             self.known_to_refuse |= error.status in (401, 403)
+            if error.status == 404:
+                _refuse_client_url(self._upstream.address)
             raise
         if props != self._last_seen:
             self._last_seen = props
@@ -50,3 +53,12 @@ class Guard:
         given_bytes = given.removeprefix("Bearer ").encode(errors="surrogateescape")
         if self._key and not hmac.compare_digest(given_bytes, self._key.encode()):
             raise ApiError(401, "Invalid API Key")
+
+
+def _refuse_client_url(address: Address) -> None:
+    """Only once it has failed, since /v1 may also be llama-server's --api-prefix."""
+    prefix, v1, _ = f"{address.url.path}/".rpartition("/v1/")
+    if v1:
+        root = Address(address.url.with_path(prefix))
+        message = f"there is no llama-server under {address}; leave out /v1: --upstream {root}"
+        raise ApiError(502, message) from None

@@ -1,0 +1,113 @@
+"""The flags of the `scoreproxy` command."""
+
+import argparse
+import difflib
+import re
+from importlib.metadata import version
+from pathlib import Path
+from typing import NamedTuple
+
+from proxy.config.settings import Settings
+from proxy.config.sources import ConfigError, Value, setting_names, variable_of
+
+_SETTINGS = {
+    "upstream": "upstream",
+    "listen": "listen",
+    "model": "model",
+    "threads": "scorer.threads",
+    "fast": "scorer.fast",
+}
+_EPILOG = """\
+examples:
+  scoreproxy --upstream :8080                beside a running llama-server
+  scoreproxy -- llama-server -m model.gguf   start llama-server too
+  scoreproxy model.gguf --port 9000          only score, with no llama-server
+
+the other two commands, which need no server:
+  scoreproxy-eval --model scoreproxy --model_args pretrained=model.gguf --tasks hellaswag
+  scoreproxy-compare f16.gguf q4_k_m.gguf --text book.txt
+
+Flags override SCOREPROXY_* variables, which override the config file.
+Those two hold many more settings: config.yaml lists them all."""
+_SERVER_FLAGS = "llama-server's own flags go after its name: scoreproxy -- llama-server -m FILE …"
+
+
+class Arguments(NamedTuple):
+    settings: dict[str, Value]
+    config: str | None
+    command: list[str]  # llama-server's
+
+
+def parse_arguments(words: list[str]) -> Arguments:
+    split = words.index("--") if "--" in words else len(words)
+    own, command, parser = words[:split], words[split + 1 :], _parser()
+    _refuse_other_commands(own)
+    _refuse_unknown_flags(own, [*parser._option_string_actions])
+    options = vars(parser.parse_args(own))
+    settings = {name: Value(options[f], f"--{f}") for f, name in _SETTINGS.items() if options[f]}
+    if options["file"]:
+        if "model" in settings:
+            raise ConfigError(f"two models are named: {options['file']} and {options['model']}")
+        settings["model"] = Value(options["file"], "the command line")
+    if options["host"] or options["port"]:
+        if "listen" in settings:
+            raise ConfigError("give either --listen, or --host and --port")
+        settings["listen"] = _listen(options["host"], options["port"])
+    if command and "upstream" in settings:
+        raise ConfigError("give either --upstream or a llama-server command, not both")
+    return Arguments(settings, options["config"], command)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="scoreproxy",
+        usage="%(prog)s [GGUF] [options] [-- llama-server ARGS]",
+        description="A transparent proxy that gives llama-server prompt log-probabilities.",
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("file", metavar="GGUF", nargs="?", help="the same as --model")
+    add("--upstream", metavar="ADDRESS", help="llama-server: :8080, HOST:PORT, a URL or a socket")
+    add("-m", "--model", metavar="GGUF", help="default: the file that llama-server names")
+    add("--listen", metavar="ADDRESS", help="where clients connect (default: 127.0.0.1:8081)")
+    add("--host", help="with --port, another way to write --listen")
+    add("--port")
+    add("-t", "--threads", metavar="N", help="for scoring (default: the physical cores)")
+    add("--fast", action="store_const", const="true", help="give up repeatable scores for speed")
+    add("--config", metavar="YAML", help="a file of settings")
+    add("--version", action="version", version=f"%(prog)s {version('scoreproxy')}")
+    return parser
+
+
+def _listen(host: str | None, port: str | None) -> Value:
+    default = Settings().listen.url
+    host = f"[{host.strip('[]')}]" if host and ":" in host else host
+    return Value(f"{host or default.host}:{port or default.port}", "--host and --port")
+
+
+def _refuse_other_commands(words: list[str]) -> None:
+    first = words[0] if words else ""
+    if first in ("eval", "compare"):
+        raise ConfigError(f"that is a command of its own: scoreproxy-{first}")
+    if Path(first).name == "llama-server":
+        raise ConfigError(f"put -- before llama-server's command: scoreproxy -- {first} …")
+
+
+def _refuse_unknown_flags(words: list[str], known: list[str]) -> None:
+    """argparse would read llama-server's `-ts 3,1` as `-t s`, and suggests nothing."""
+    for word in words:
+        flag = word.partition("=")[0]
+        is_flag = re.match(r"-+[a-zA-Z]", flag) and not re.fullmatch(r"-t\d+", flag)
+        if is_flag and not any(name.startswith(flag) for name in known):
+            raise ConfigError(f"unknown flag {flag}; {_advice(flag, known)}")
+
+
+def _advice(flag: str, known: list[str]) -> str:
+    name = flag.lstrip("-")
+    for setting in setting_names():
+        if setting not in _SETTINGS.values() and setting.split(".")[-1] == name.replace("-", "_"):
+            return f"set {variable_of(setting)}, or {setting} in a config file. {_SERVER_FLAGS}"
+    long = [other.lstrip("-") for other in known if other.startswith("--")]
+    close = difflib.get_close_matches(name, long, n=1, cutoff=0.7)
+    return f"did you mean --{close[0]}?" if close else f"see --help. {_SERVER_FLAGS}"
