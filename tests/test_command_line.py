@@ -48,6 +48,8 @@ def test_threads(configured, flag):
         ("--upstrem :8080", "did you mean --upstream?"),
         ("-model model.gguf", "did you mean --model?"),
         ("model.gguf --cache-size=1GB", "set SCOREPROXY_SCORER_CACHE_SIZE"),
+        ("model.gguf -ngl 99", "set SCOREPROXY_SCORER_GPU_LAYERS"),
+        ("localhost:8080", "--upstream localhost:8080"),
         ("model.gguf -ts 3,1", "unknown flag -ts; see --help. llama-server's own flags go after"),
         ("llama-server -m model.gguf -c 512", "scoreproxy -- llama-server"),
         ("compare a.gguf b.gguf", "scoreproxy-compare"),

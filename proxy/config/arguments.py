@@ -17,6 +17,13 @@ _SETTINGS = {
     "threads": "scorer.threads",
     "fast": "scorer.fast",
 }
+# llama-server's flags whose setting here has another name.
+_RENAMED = {
+    **dict.fromkeys(("ngl", "n-gpu-layers"), "gpu-layers"),
+    **dict.fromkeys(("c", "ctx-size"), "max-context"),
+    "ctk": "cache-type-k",
+    "ctv": "cache-type-v",
+}
 _EPILOG = """\
 examples:
   scoreproxy --upstream :8080                beside a running llama-server
@@ -46,6 +53,8 @@ def parse_arguments(words: list[str]) -> Arguments:
     options = vars(parser.parse_args(own))
     settings = {name: Value(options[f], f"--{f}") for f, name in _SETTINGS.items() if options[f]}
     if options["file"]:
+        if re.match(r"https?://|[\w.-]*:\d+(/|$)", options["file"]):
+            raise ConfigError(f"name llama-server's address with --upstream {options['file']}")
         if "model" in settings:
             raise ConfigError(f"two models are named: {options['file']} and {options['model']}")
         settings["model"] = Value(options["file"], "the command line")
@@ -105,8 +114,9 @@ def _refuse_unknown_flags(words: list[str], known: list[str]) -> None:
 
 def _advice(flag: str, known: list[str]) -> str:
     name = flag.lstrip("-")
+    key = _RENAMED.get(name, name).replace("-", "_")
     for setting in setting_names():
-        if setting not in _SETTINGS.values() and setting.split(".")[-1] == name.replace("-", "_"):
+        if setting not in _SETTINGS.values() and setting.split(".")[-1] == key:
             return f"set {variable_of(setting)}, or {setting} in a config file. {_SERVER_FLAGS}"
     long = [other.lstrip("-") for other in known if other.startswith("--")]
     close = difflib.get_close_matches(name, long, n=1, cutoff=0.7)
