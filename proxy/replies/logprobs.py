@@ -23,11 +23,28 @@ def keys(vocabulary: Vocabulary, by_id: bool) -> Key:
     return "token_id:{}".format if by_id else vocabulary.keys.__getitem__
 
 
-def slices(scores: Scores) -> Iterator[tuple[int, list[Entry]]]:
-    """The entries a few at a time, with the index of the first."""
+def _slices(scores: Scores) -> Iterator[slice]:
     step = max(_VALUES_PER_SLICE // (scores.top_tokens.shape[1] + 1), 1)
-    for start in range(0, len(scores), step):
-        yield start, scores.entries(start, start + step)
+    return (slice(start, start + step) for start in range(0, len(scores), step))
+
+
+def scored_arrays(scores: Scores, offsets: list[int], key: Key, top: int) -> Iterator[Columns]:
+    """As `arrays`, a few tokens at a time. Whole columns are several times faster than entries."""
+    for part in _slices(scores):
+        tokens = list(map(key, scores.tokens[part].tolist()))
+        values = scores.logprobs[part].tolist()
+        rows = [{token: value} for token, value in zip(tokens, values, strict=True)]
+        ids, others = scores.top_tokens[part, :top], scores.top_logprobs[part, :top]
+        owners = rows * ids.shape[1]
+        names = map(key, ids.T.ravel().tolist())
+        for row, name, value in zip(owners, names, others.T.ravel().tolist(), strict=True):
+            row.setdefault(name, value)
+        yield _columns(tokens, values, rows, offsets[part])
+
+
+def _columns(*columns: list[Any]) -> Columns:
+    names = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+    return dict(zip(names, columns, strict=True))
 
 
 def arrays(entries: list[Entry], offsets: list[int], key: Key, top: int) -> Columns:
@@ -40,12 +57,8 @@ def arrays(entries: list[Entry], offsets: list[int], key: Key, top: int) -> Colu
         for other, value in alternatives[:top]:
             row.setdefault(key(other), value)
         tops.append(row)
-    return {
-        "tokens": [key(entry.token) for entry in entries],
-        "token_logprobs": [entry.logprob for entry in entries],
-        "top_logprobs": tops,
-        "text_offset": offsets,
-    }
+    tokens, values = [key(entry.token) for entry in entries], [entry.logprob for entry in entries]
+    return _columns(tokens, values, tops, offsets)
 
 
 async def joined(parts: Iterable[Columns]) -> dict[str, orjson.Fragment]:
@@ -81,24 +94,26 @@ class ScoredPrompt:
     def offsets(self) -> list[int]:
         return self.prompt.offsets(self._vocabulary)
 
-    def _slices(self) -> Iterator[tuple[int, list[Entry]]]:
+    def _entries(self) -> Iterator[tuple[int, list[Entry]]]:
         assert self._scores is not None
         unscored = 1 - self.prompt.added  # nothing comes before the first token
         if unscored:
             yield 0, [Entry(self.prompt.ids[0])]
-        for start, entries in slices(self._scores):
-            yield start + unscored, entries
+        for part in _slices(self._scores):
+            yield part.start + unscored, self._scores.entries(part.start, part.stop)
 
     def arrays(self, key: Key, top: int) -> Iterator[Columns]:
-        for start, entries in self._slices():
-            yield arrays(entries, self.offsets[start : start + len(entries)], key, top)
+        assert self._scores is not None
+        if not self.prompt.added:
+            yield arrays([Entry(self.prompt.ids[0])], self.offsets[:1], key, top)
+        yield from scored_arrays(self._scores, self.offsets[1 - self.prompt.added :], key, top)
 
     async def prompt_logprobs(self, top: int) -> orjson.Fragment:
         return (await joined(self._prompt_logprobs(top)))["rows"]
 
     def _prompt_logprobs(self, top: int) -> Iterator[Columns]:
         decoder, pieces = codecs.getincrementaldecoder("utf-8")("replace"), self._vocabulary.pieces
-        for start, entries in self._slices():
+        for start, entries in self._entries():
             rows: list[Any] = []
             for index, (token, logprob, rank, alternatives) in enumerate(entries, start):
                 unfinished = decoder.getstate()[0]

@@ -81,9 +81,7 @@ async def _answer(vocabulary: Vocabulary, key: Key, scores: Scores, top: int | N
     }
     if top is not None:
         offsets = locate_joined([vocabulary.pieces[token] for token in scores.tokens.tolist()])
-        parts = logprobs.slices(scores) if offsets else [(0, [])]
-        answer["logprobs"] = await logprobs.joined(
-            logprobs.arrays(entries, offsets[start : start + len(entries)], key, top)
-            for start, entries in parts
-        )
+        nothing = [logprobs.arrays([], [], key, top)]
+        parts = logprobs.scored_arrays(scores, offsets, key, top) if offsets else nothing
+        answer["logprobs"] = await logprobs.joined(parts)
     return answer

@@ -2,6 +2,9 @@
 
 import codecs
 from collections.abc import Iterable
+from itertools import accumulate
+
+import numpy as np
 
 _Decoder = codecs.getincrementaldecoder("utf-8")
 
@@ -39,9 +42,22 @@ def locate(text: str, pieces: Iterable[bytes], optional: Iterable[bool]) -> list
     return offsets
 
 
+def locate_all(text: str, pieces: list[bytes]) -> list[int]:
+    """As `locate` with no optional piece, and much faster where they spell the text exactly."""
+    data = b"".join(pieces)
+    if data != text.encode(errors="replace") or not all(pieces):
+        return locate(text, pieces, [False] * len(pieces))
+    starts = list(accumulate(map(len, pieces), initial=0))[:-1]
+    if data.isascii():
+        return starts
+    begins_character = np.frombuffer(data, np.uint8) & 0xC0 != 0x80
+    offsets: list[int] = (np.cumsum(begins_character)[starts] - 1).tolist()
+    return offsets
+
+
 def locate_joined(pieces: list[bytes]) -> list[int]:
     """Where each piece starts in the text that they spell together."""
-    return locate(b"".join(pieces).decode(errors="replace"), pieces, [False] * len(pieces))
+    return locate_all(b"".join(pieces).decode(errors="replace"), pieces)
 
 
 def _may_be_dropped(character: str) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from scorer.errors import InputError, TooLong
-from scorer.text.offsets import locate
+from scorer.text.offsets import locate_all
 from scorer.text.vocabulary import Tokenizer, Vocabulary
 from scorer.work import Span
 
@@ -37,8 +37,7 @@ class Prompt:
 
     def offsets(self, vocabulary: Vocabulary) -> list[int]:
         """Where each token that was sent starts in the spelling."""
-        pieces = vocabulary.prompt_pieces(self.sent)
-        return locate(self.spelling(vocabulary), pieces, [False] * len(pieces))
+        return locate_all(self.spelling(vocabulary), vocabulary.prompt_pieces(self.sent))
 
     def span(self, first: int = 1) -> Span:
         return Span(np.array(self.ids, np.int32), first)
