@@ -1,7 +1,10 @@
 """Small asyncio patterns."""
 
 import asyncio
+import threading
+from collections import defaultdict
 from collections.abc import Callable, Coroutine, Iterable
+from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -32,6 +35,32 @@ def spawn(coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     task.add_done_callback(_background.discard)
     task.add_done_callback(lambda done: done.cancelled() or done.exception())
     return task
+
+
+def in_thread(function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
+    """Unlike `asyncio.to_thread`, it neither waits for a free thread nor holds up the exit."""
+
+    def run(result: Future[T]) -> None:
+        try:
+            result.set_result(function(*args))
+        except Exception as error:
+            result.set_exception(error)
+            del result  # the traceback holds this frame
+
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+    threading.Thread(target=run, args=[future], daemon=True).start()
+    return asyncio.wrap_future(future)
+
+
+class Lanes:
+    """Limits how many jobs run at once, such that a job waits only for others of about its size."""
+
+    def __init__(self, width: int) -> None:
+        self._lanes: dict[int, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(width))
+
+    def for_size(self, size: int) -> asyncio.Semaphore:
+        return self._lanes[size.bit_length() // 3]
 
 
 class Once(Generic[T]):

@@ -28,6 +28,16 @@ class Channel:
         with self._sending, contextlib.suppress(OSError):  # the receiver ends the process
             self._socket.sendall(data)
 
+    def take_socket(self) -> socket.socket:
+        """The next one that the parent has handed over."""
+        with socket.fromfd(int(sys.argv[2]), socket.AF_UNIX, socket.SOCK_STREAM) as hatch:
+            _, (descriptor,), _, _ = socket.recv_fds(hatch, 1, 1)
+        return socket.socket(fileno=descriptor)
+
+    def disown(self) -> None:
+        """For a fork, whose copy of the socket would hide the end of the original."""
+        os.close(self._socket.fileno())
+
     def _receive(self) -> None:
         # However the parent ends, its socket closes, and that ends this process even in mid-decode.
         try:

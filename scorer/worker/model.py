@@ -8,10 +8,11 @@ from typing import Concatenate, ParamSpec, TypeVar, cast
 from scorer import identity
 from scorer.identity import Adapter
 from scorer.options import ScorerInfo, ScorerOptions
+from scorer.tasks import Lanes, in_thread
 from scorer.text.prompts import Framing
 from scorer.text.vocabulary import Tokenizer, Vocabulary
 from scorer.work import Scored, Trial, Work
-from scorer.worker.messages import Apply, Progress
+from scorer.worker.messages import Apply, Progress, TooSlow, pickled
 from scorer.worker.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ _NO_DEVICES = {
     "HIP_VISIBLE_DEVICES": "-1",
     "GGML_DISABLE_VULKAN": "1",
 }
+_SHORT_COMMAND = 2**15  # bytes
 
 
 class Model:
@@ -35,6 +37,7 @@ class Model:
         self.path = options.files[0].path
         self.info: ScorerInfo | None = None
         self._cache_bytes = 0
+        self._forks = Lanes(width=2)
         settings = options.settings
         self.tokenizer = Supervisor(
             "tokenizer", "scorer.worker.tokenizing", options, _NO_DEVICES, None
@@ -63,8 +66,15 @@ class Model:
     async def apply(
         self, rule: Callable[Concatenate[Tokenizer, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """Runs a function of `scorer.text` in the tokenizing process."""
-        return cast(T, await self.tokenizer.call(Apply(rule, args, kwargs)))
+        """Runs a function of `scorer.text` in the tokenizing process, or if long in a fork."""
+        command = Apply(rule, args, kwargs)
+        if pieces := pickled(command, _SHORT_COMMAND):
+            result = await self.tokenizer.call(b"".join(pieces))
+            if not isinstance(result, TooSlow):
+                return cast(T, result)
+        pieces = pieces or await in_thread(pickled, command)
+        async with self._forks.for_size(sum(map(len, pieces))):
+            return cast(T, await self.tokenizer.call_in_fork(pieces))
 
     async def load(self) -> ScorerInfo:
         return cast(ScorerInfo, await self.scorer.ready())

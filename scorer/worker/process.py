@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import itertools
 import logging
 import os
@@ -14,9 +15,9 @@ from collections.abc import Callable, Mapping
 
 from scorer.errors import ScorerError
 from scorer.options import VARIABLE_PREFIX, ScorerOptions
-from scorer.tasks import spawn
+from scorer.tasks import in_thread, spawn
 from scorer.work import Reply
-from scorer.worker.messages import HEADER, Call, Cancel, Progress, Step, frame
+from scorer.worker.messages import HEADER, Call, Cancel, Fork, Progress, Step, frame
 
 _BAD_BUILD = (
     " (llama-cpp-python was built for another processor, or by a GCC that breaks its AMX code; "
@@ -31,6 +32,7 @@ _CHILD_DEFAULTS = {
     "GOMP_SPINCOUNT": "10000",
     "OPENBLAS_NUM_THREADS": "1",  # numpy's pool is never used
 }
+_STALLED = "made no progress within scorer.stall_timeout"
 
 
 class Died(Exception):
@@ -56,13 +58,15 @@ class Process:
 
     async def start(self, module: str, variables: Mapping[str, str]) -> None:
         ours, theirs = socket.socketpair()
+        self._hatch, their_hatch = socket.socketpair()  # sockets for forks go through it
+        descriptors = [theirs.fileno(), their_hatch.fileno()]
         environment = {k: v for k, v in os.environ.items() if not k.startswith(VARIABLE_PREFIX)}
-        with theirs:
+        with theirs, their_hatch:
             # -P and the root folder keep the user's files from shadowing a module or a ggml
             # plug-in. A session of its own keeps Ctrl-C for the parent.
             self._process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", module, str(theirs.fileno())),
-                pass_fds=[theirs.fileno()],
+                *(sys.executable, "-P", "-m", module, *map(str, descriptors)),
+                pass_fds=descriptors,
                 stdin=asyncio.subprocess.DEVNULL,
                 env={**_CHILD_DEFAULTS, **environment, **variables},
                 cwd="/",
@@ -86,6 +90,23 @@ class Process:
                 self._writer.write(frame(Cancel(id)))
             raise
 
+    async def call_in_fork(self, pieces: list[bytes]) -> object:
+        """For a pickled command that takes long. The fork ends as soon as its socket is shut."""
+        ours, theirs = socket.socketpair()
+        with ours:
+            try:
+                with theirs, contextlib.suppress(OSError):  # the call then finds the process dead
+                    socket.send_fds(self._hatch, [b"\0"], [theirs.fileno()])
+                await self.call(Fork())
+                async with asyncio.timeout(self._stall_timeout):
+                    value = await in_thread(_converse, ours.dup(), pieces)
+            except TimeoutError:
+                raise Died(_STALLED) from None
+            finally:
+                with contextlib.suppress(OSError):
+                    ours.shutdown(socket.SHUT_RDWR)
+        return _returned(value)
+
     async def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError):
             self._process.kill()
@@ -101,9 +122,7 @@ class Process:
             value = await reply
         finally:
             del self._pending[id]
-        if isinstance(value, ScorerError | Died):
-            raise value
-        return value
+        return _returned(value)
 
     async def _listen(self) -> None:
         with contextlib.suppress(asyncio.IncompleteReadError, OSError):
@@ -112,8 +131,9 @@ class Process:
                 self._take(pickle.loads(await self._reader.readexactly(size)))
         status = await self._process.wait()
         self._writer.close()
+        self._hatch.close()
         if self._stalled:
-            reason = "made no progress within scorer.stall_timeout"
+            reason = _STALLED
             if self.hello is None:
                 reason = "took longer than scorer.load_timeout"
         elif status < 0:
@@ -143,3 +163,20 @@ class Process:
             if self._deadline and time.monotonic() > self._deadline:
                 self._stalled = True
                 await self.kill()
+
+
+def _converse(connection: socket.socket, pieces: list[bytes]) -> object:
+    try:
+        with connection, connection.makefile("rb") as stream:
+            for piece in pieces:
+                connection.sendall(piece)
+            return pickle.load(stream)
+    except (OSError, EOFError, pickle.UnpicklingError):
+        return Died("was ended by a fault, or for lack of memory")
+
+
+def _returned(value: object) -> object:
+    if isinstance(value, ScorerError | Died):
+        # A copy: the traceback holds the frames that hold `value`, and so would form a cycle.
+        raise copy.copy(value)
+    return value

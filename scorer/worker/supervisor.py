@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from scorer.errors import Crashed, LoadError, ScorerError, Unavailable, Unscorable
@@ -19,6 +19,8 @@ _FIRST_DELAY = 0.1
 _LONGEST_DELAY = 30.0
 _LONGEST_WAIT = 2.0  # a request sits out a shorter back-off, and is refused during a longer one
 _STEADY_AFTER = 60.0
+
+_Call = Callable[[Process], Awaitable[object]]
 
 
 @dataclass
@@ -56,15 +58,21 @@ class Supervisor:
         return (await self._running()).hello
 
     async def call(self, command: object) -> object:
+        return await self._retried(lambda process: process.call(command))
+
+    async def call_in_fork(self, pieces: list[bytes]) -> object:
+        return await self._retried(lambda process: process.call_in_fork(pieces))
+
+    async def _retried(self, call: _Call) -> object:
         self._calls += 1
         try:
             try:
-                return await self._attempt(command)
+                return await self._attempt(call)
             except Died:
                 # One retry at a time, so that an input which kills the process takes no other
                 # request's last chance with it.
                 async with self._retrying:
-                    return await self._attempt(command)
+                    return await self._attempt(call)
         except Died as death:
             message = f"the {self.name} {death}, twice, while it worked on this request"
             raise Crashed(message, retry_after=1) from None
@@ -96,8 +104,8 @@ class Supervisor:
             log.info("unloading the idle %s", self.name)
             await self.stop()
 
-    async def _attempt(self, command: object) -> object:
-        result = await (await self._running()).call(command)
+    async def _attempt(self, call: _Call) -> object:
+        result = await call(await self._running())
         self._delay = 0.0
         return result
 
