@@ -66,9 +66,8 @@ class UpstreamError(ApiError):
 
 
 def json_response(payload: object, status: int = 200) -> web.Response:
-    return web.Response(
-        status=status, body=orjson.dumps(payload), content_type="application/json", charset="utf-8"
-    )
+    body = orjson.dumps(payload, option=orjson.OPT_SERIALIZE_NUMPY)
+    return web.Response(status=status, body=body, content_type="application/json", charset="utf-8")
 
 
 # What a request may end in, other than a bug.

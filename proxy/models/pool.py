@@ -7,9 +7,14 @@ from dataclasses import replace
 
 from proxy.metrics import Metrics
 from scorer.options import ScorerInfo, ScorerOptions
+from scorer.scores import Ids
+from scorer.text import prompts
 from scorer.work import Scored, Trial, Work
 from scorer.worker.messages import Progress
 from scorer.worker.model import Model
+
+_REMEMBERED_TEXTS = 8
+_REMEMBERED_LENGTH = 2**18
 
 
 class PooledModel(Model):
@@ -18,6 +23,17 @@ class PooledModel(Model):
         self.metrics = metrics
         self.scorer.on_crash = metrics.restarts.inc
         self._slots = slots
+        self._encoded: dict[tuple[str, int | None], Ids] = {}  # least recently used first
+
+    async def encode(self, text: str, bos: int | None) -> Ids:
+        """Remembers the last few texts, since lm-eval sends a context again for each choice."""
+        if (ids := self._encoded.pop((text, bos), None)) is None:
+            ids = await self.apply(prompts.encode_packed, text, bos)
+        if len(text) <= _REMEMBERED_LENGTH:
+            self._encoded[text, bos] = ids
+        if len(self._encoded) > _REMEMBERED_TEXTS:
+            del self._encoded[next(iter(self._encoded))]
+        return ids
 
     async def load(self) -> ScorerInfo:
         async with self._slots.hold(self):

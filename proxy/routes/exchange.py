@@ -1,6 +1,7 @@
 """One request on its way through the proxy: its body, its admission, and its way upstream."""
 
 from dataclasses import replace
+from functools import cached_property
 from urllib.parse import quote, unquote
 
 from aiohttp import web
@@ -43,7 +44,7 @@ class Exchange:
         self.path = self._raw_path = path
         self.pinned_model = self.pinned_model or model
 
-    @property
+    @cached_property
     def caller(self) -> Caller:
         return Caller.client(self.request.headers)
 
@@ -78,6 +79,18 @@ class Exchange:
             self.reply_headers.update(cors)
             self._props = props or await self.state.catalog.props(self.caller)
         return self._props
+
+    def reuse_admission(self) -> None:
+        """Spares a run of small requests their calls to /props. Never for one that is scored.
+
+        llama-server's keys and origins are fixed when it starts. So a verdict stands for as long
+        as the process that gave it can be seen to run.
+        """
+        recalled, served = self.state.guard.recall(self.caller), self.state.catalog.served.get(None)
+        is_seen = served and served.mirror.process
+        if recalled and recalled.props and served and is_seen and served.is_run(recalled.props):
+            self._props = recalled.props
+            self.reply_headers.update(recalled.cors)
 
     async def parse(self, schema: type[Schema]) -> Schema:
         await self.admit()

@@ -26,12 +26,13 @@ async def tokenize(exchange: Exchange) -> web.StreamResponse:
     fields = (await exchange.body()).fields
     if "content" in fields or not {"prompt", "messages"} & fields.keys():
         return await exchange.relay()
+    exchange.reuse_admission()
     request = await exchange.parse(TokenizeRequest)
     binding = await exchange.bind(request)
     text = request.prompt
     if text is None:
         text = await rendering.render(exchange, binding, request)
-    ids = await binding.model.apply(prompts.encode, text, binding.framing.bos)
+    ids = await binding.model.encode(text, binding.framing.bos)
     return json_response(
         {"tokens": ids, "count": len(ids), "max_model_len": binding.framing.max_length}
     )
@@ -40,6 +41,7 @@ async def tokenize(exchange: Exchange) -> web.StreamResponse:
 async def detokenize(exchange: Exchange) -> web.StreamResponse:
     if "tokens" not in (await exchange.body()).fields:
         return await exchange.relay()
+    exchange.reuse_admission()
     request = await exchange.parse(DetokenizeRequest)
     try:
         vocabulary = (await exchange.bind(request)).vocabulary

@@ -5,6 +5,7 @@ nothing and loads nothing. So there is no copy of its rules to fall out of step.
 """
 
 import hmac
+import time
 from typing import NamedTuple
 
 from multidict import CIMultiDict
@@ -15,6 +16,9 @@ from proxy.http.errors import ApiError, UpstreamError
 from proxy.upstream.client import Caller, Upstream
 from proxy.upstream.props import Props
 from scorer.tasks import spawn
+
+_REMEMBERED_SECONDS = 1.0
+_REMEMBERED_CALLERS = 64
 
 
 class Admission(NamedTuple):
@@ -27,7 +31,13 @@ class Guard:
         self._upstream = upstream
         self._key = settings.key_for_clients()
         self._last_seen: Props | None = None
+        self._admitted: dict[tuple[tuple[str, str], ...], tuple[Admission, float]] = {}
         self.known_to_refuse = bool(self._key or settings.key_for_upstream())
+
+    def recall(self, caller: Caller) -> Admission | None:
+        """A moment ago, these very headers were admitted. It holds if the same process runs."""
+        admission, since = self._admitted.get(tuple(caller.headers.items()), (None, 0.0))
+        return admission if time.monotonic() - since < _REMEMBERED_SECONDS else None
 
     async def admit(self, caller: Caller) -> Admission:
         if self._upstream is None:
@@ -43,10 +53,15 @@ class Guard:
             raise
         if props != self._last_seen:
             self._last_seen = props
+            self._admitted.clear()
             spawn(self.admit(Caller()))  # learns whether this llama-server lets anyone in
         headers = response.headers.items()
         cors = CIMultiDict(h for h in headers if h[0].lower().startswith("access-control-"))
-        return Admission(props, cors)
+        if len(self._admitted) >= _REMEMBERED_CALLERS:
+            self._admitted.clear()
+        admission = Admission(props, cors)
+        self._admitted[tuple(caller.headers.items())] = admission, time.monotonic()
+        return admission
 
     def _check_key(self, caller: Caller) -> None:
         given = caller.headers.get("Authorization") or caller.headers.get("X-Api-Key", "")

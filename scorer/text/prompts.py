@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from scorer.errors import InputError, TooLong
+from scorer.scores import Ids
 from scorer.text.offsets import locate_all
 from scorer.text.vocabulary import Tokenizer, Vocabulary
 from scorer.work import Span
@@ -101,6 +102,10 @@ def encode(tokenizer: Tokenizer, text: str, bos: int | None = None) -> list[int]
     """The ids of a text of any length. BOS is never doubled."""
     ids = tokenizer.encode(text)
     return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
+
+
+def encode_packed(tokenizer: Tokenizer, text: str, bos: int | None) -> Ids:
+    return np.array(encode(tokenizer, text, bos), np.int32)
 
 
 def encode_following(tokenizer: Tokenizer, source: Source, parse_special: bool) -> list[int]:
