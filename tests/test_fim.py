@@ -170,7 +170,7 @@ def test_a_middles_score_and_its_sharing(fim):
         assert result["logprob"] == pytest.approx(expected.sum(), abs=oracle.TOLERANCE)
     assert fim.status()["tokens_decoded"] - before <= len(context) + 5
     assert_error(
-        fim.post("/v1/completions", E | {"prompt": "a", "suffix": ""}), 400, "/scoreproxy/score"
+        fim.post("/v1/completions", E | {"prompt": "a", "suffix": "b"}), 400, "/scoreproxy/score"
     )
 
 
