@@ -4,6 +4,7 @@ import contextlib
 import mmap
 import os
 import time
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -29,6 +30,9 @@ class ServerProcess:
 
     def __init__(self, process: psutil.Process) -> None:
         self._process = process
+        # Once open, it stays this process's even if the pid is used again.
+        self._stat = os.open(f"/proc/{process.pid}/stat", os.O_RDONLY)
+        weakref.finalize(self, os.close, self._stat)
         self._mappings = list(_mappings(process.pid))
         self._started = _start_time(process)
         self.folder = process.cwd()
@@ -52,7 +56,11 @@ class ServerProcess:
         return None
 
     def is_running(self) -> bool:
-        return self._process.is_running()
+        """Asked for every request, and psutil's own check is slow."""
+        try:
+            return bool(os.pread(self._stat, 1, 0))
+        except OSError:
+            return False
 
     def started_after(self, file: FileVersion) -> bool:
         return file.changed / 1e9 < self._started + _CLOCK_TICK
