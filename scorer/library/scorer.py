@@ -169,7 +169,7 @@ class Scorer:
         window = inputs.whole_number(longest if window is None else window, "window", 1, longest)
         stride = inputs.whole_number(window if stride is None else stride, "stride", 1, window)
         source = inputs.source(self.vocabulary, text, "text")
-        ids = self.tokenize(source) if isinstance(source, str) else source
+        ids = self.tokenize(source) if isinstance(source, str) else list(source)
         start = windows.start_token(self.vocabulary)
         ids = ids[1:] if ids[:1] == [start] else ids  # it is context, and never scored
         if not ids:

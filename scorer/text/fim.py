@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from scorer.errors import TooLong
-from scorer.text.prompts import Framing, Prompt, Source, check_sources
+from scorer.text import cuts
+from scorer.text.prompts import Framing, Prompt, Source, check_sources, encode_parts, kept_text
 from scorer.text.vocabulary import FimTokens, Tokenizer
 
 
@@ -38,16 +39,23 @@ def prepare(
     parts = [part for prefix in prefixes for part in prefix]
     texts = [infill.suffix, *(file.text for file in infill.files)]
     check_sources(tokenizer.vocabulary, framing, [*parts, *texts], field)
-    repository = _joined(tokenizer, _repository(infill.layout.tokens, infill.files))
-    suffix = _joined(tokenizer, [infill.suffix])
+
+    def encode(parts: Sequence[Source]) -> list[int]:
+        """Special tokens are not parsed, so that marker text in code stays text."""
+        return encode_parts(tokenizer, framing, parts, field, parse_special=False)
+
+    repository = encode(_repository(infill.layout.tokens, infill.files))
+    near = kept_text(tokenizer, framing, infill.suffix, parse_special=False, side=cuts.head)
+    suffix = tokenizer.encode(near, False)
     room, truncate = framing.max_length - reserved, framing.truncate
     limit = None if truncate is None else room if truncate < 0 else min(truncate, room)
-    prompts = []
+    prompts, total = [], 0
     for prefix in prefixes:
-        sections = _Sections(repository, _joined(tokenizer, prefix), suffix)
+        sections = _Sections(repository, encode(prefix), suffix)
         ids = _lay_out(sections, infill.layout, framing.bos, limit)
         if len(ids) > room:
             raise TooLong.of(len(ids) + reserved, framing.max_length, field)
+        framing.tokens.check(total := total + len(ids))
         prompts.append(Prompt(ids))
     return prompts
 
@@ -66,12 +74,6 @@ def _repository(tokens: FimTokens, files: Sequence[ExtraFile]) -> list[Source]:
     for file in files:
         parts += [[tokens.sep], file.name + "\n", file.text]
     return [*parts, [tokens.sep], "filename\n"]
-
-
-def _joined(tokenizer: Tokenizer, parts: Sequence[Source]) -> list[int]:
-    """Special tokens are not parsed, so that marker text in code stays text."""
-    encoded = (tokenizer.encode(part, False) if isinstance(part, str) else part for part in parts)
-    return [token for ids in encoded for token in ids]
 
 
 def _last(tokens: list[int], count: int) -> list[int]:

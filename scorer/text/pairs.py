@@ -6,7 +6,16 @@ from typing import NamedTuple
 from scorer.errors import InputError, about_item
 from scorer.text import fim
 from scorer.text.fim import Infill
-from scorer.text.prompts import Framing, Prompt, Source, check_sources, encode_following, fit
+from scorer.text.prompts import (
+    Framing,
+    Prompt,
+    Source,
+    check_sources,
+    encode_following,
+    encode_parts,
+    fit,
+    kept_text,
+)
 from scorer.text.vocabulary import Tokenizer, Vocabulary
 from scorer.work import Span
 
@@ -26,27 +35,31 @@ class _Pair(NamedTuple):
 
 def spans(tokenizer: Tokenizer, framing: Framing, items: Sequence[Item]) -> list[Span]:
     """One span for each continuation, in order."""
-    return [span for some in _spans_by_item(tokenizer, framing, items) for span in some]
+    return list(_spans(tokenizer, framing, items))
 
 
 def check(tokenizer: Tokenizer, framing: Framing, items: Sequence[Item]) -> None:
     """Fails as `spans` would, and keeps nothing."""
-    for _ in _spans_by_item(tokenizer, framing, items):
+    for _ in _spans(tokenizer, framing, items):
         pass
 
 
-def _spans_by_item(
-    tokenizer: Tokenizer, framing: Framing, items: Sequence[Item]
-) -> Iterator[list[Span]]:
+def _spans(tokenizer: Tokenizer, framing: Framing, items: Sequence[Item]) -> Iterator[Span]:
+    total = 0
     for index, item in enumerate(items):
         with about_item(index):
-            yield list(_spans_of(tokenizer, framing, item))
+            for done, span in enumerate(_spans_of(tokenizer, framing, item), 1):
+                total += len(span.tokens)
+                # Each continuation repeats the context, so a small item can stand for a huge one.
+                framing.tokens.check(total + span.first * (len(item.continuations) - done))
+                yield span
 
 
 def _spans_of(tokenizer: Tokenizer, framing: Framing, item: Item) -> Iterator[Span]:
     vocabulary = tokenizer.vocabulary
     check_sources(vocabulary, framing, [item.context], "context")
-    check_sources(vocabulary, framing._replace(truncate=None), item.continuations, "continuations")
+    uncut = framing._replace(truncate=None)
+    check_sources(vocabulary, uncut, item.continuations, "continuations")
     if item.infill:
         middles = [encode_following(tokenizer, source, False) for source in item.continuations]
         # One cut for all the middles, so that their scores can be compared.
@@ -55,12 +68,25 @@ def _spans_of(tokenizer: Tokenizer, framing: Framing, item: Item) -> Iterator[Sp
         (prompt,) = fim.prepare(tokenizer, around, [[item.context]], item.infill, longest, "items")
         yield from (Prompt(prompt.ids + middle).span(len(prompt.ids)) for middle in middles)
         return
-    for context, continuation in _pairs(tokenizer, item.context, item.continuations):
+    kept = _kept_context(tokenizer, framing, item)
+    for context, continuation in _pairs(tokenizer, kept, item.continuations):
         if not context:
             context, continuation = _with_start(vocabulary, continuation)
         length = len(continuation)
         context = fit(_for_context(framing, length), context, length, "items").ids
         yield Prompt(context + continuation).span(len(context))
+
+
+def _kept_context(tokenizer: Tokenizer, framing: Framing, item: Item) -> Source:
+    if not isinstance(item.context, str):
+        return encode_parts(tokenizer, framing, [item.context], "context")
+    words = item.context.rstrip()
+    space = item.context[len(words) :]
+    # Only a continuation that is given as text takes the whitespace, which then cannot be cut.
+    if any(end and isinstance(end, str) for end in item.continuations):
+        check_sources(tokenizer.vocabulary, framing._replace(truncate=None), [space], "context")
+    framing.characters.check(len(space))
+    return kept_text(tokenizer, framing, words, len(item.continuations)) + space
 
 
 def _for_context(framing: Framing, continuation: int) -> Framing:
@@ -76,7 +102,8 @@ def _for_context(framing: Framing, continuation: int) -> Framing:
 
 def _pairs(tokenizer: Tokenizer, context: Source, endings: Sequence[Source]) -> Iterator[_Pair]:
     if context and not isinstance(context, str):
-        yield from (_Pair(context, encode_following(tokenizer, end, True)) for end in endings)
+        ids = list(context)
+        yield from (_Pair(ids, encode_following(tokenizer, end, True)) for end in endings)
         return
     text = context if isinstance(context, str) else ""
     # Trailing whitespace belongs to the next word's token, so it is scored with the continuation.
@@ -90,10 +117,12 @@ def _pairs(tokenizer: Tokenizer, context: Source, endings: Sequence[Source]) -> 
             yield _Pair(whole[:shared], whole[shared:])
         else:
             as_sent = tokenizer.encode(text) if as_sent is None else as_sent
-            yield _Pair(as_sent, ending or [])
+            yield _Pair(as_sent, encode_following(tokenizer, ending or [], True))
 
 
 def _common_length(first: list[int], second: list[int]) -> int:
+    if second[: len(first)] == first:
+        return len(first)
     differences = (n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))
 

@@ -1,18 +1,33 @@
 """From a user's text and ids to the tokens that the model sees."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
 from scorer.errors import InputError, TooLong
 from scorer.scores import Ids
+from scorer.text import cuts
 from scorer.text.offsets import locate_all
 from scorer.text.vocabulary import Tokenizer, Vocabulary
 from scorer.work import Span
 
-Source = str | list[int]
+Source = str | Sequence[int]
+_CHARACTERS_PER_TOKEN = 8  # a high guess
+
+
+class Quota(NamedTuple):
+    """A limit on the size of a request, and the words in which one that is past it is refused."""
+
+    most: float = math.inf
+    refusal: str = ""  # with {} for the amount
+
+    def check(self, amount: int) -> None:
+        if amount > self.most:
+            raise InputError(self.refusal.format(amount))
 
 
 class Framing(NamedTuple):
@@ -21,6 +36,15 @@ class Framing(NamedTuple):
     max_length: int
     bos: int | None  # put in front of a sequence that lacks it
     truncate: int | None = None  # keep this many tokens; -1 keeps what fits; None cuts nothing
+    tokens: Quota = Quota()  # of all the sequences that one call makes
+    characters: Quota = Quota()  # of a text that is tokenized whole
+
+    @property
+    def most_kept(self) -> int | None:
+        """By truncation, if there is any."""
+        if self.truncate is None:
+            return None
+        return self.max_length if self.truncate < 0 else min(self.truncate, self.max_length)
 
 
 @dataclass(frozen=True)
@@ -44,7 +68,7 @@ class Prompt:
         return Span(np.array(self.ids, np.int32), first)
 
 
-def check_ids(vocabulary: Vocabulary, ids: list[int], field: str) -> None:
+def check_ids(vocabulary: Vocabulary, ids: Sequence[int], field: str) -> None:
     for token in (min(ids), max(ids)) if ids else ():
         if not 0 <= token < len(vocabulary):
             reason = f"token id {token} is outside the vocabulary, 0 to {len(vocabulary) - 1}"
@@ -54,14 +78,57 @@ def check_ids(vocabulary: Vocabulary, ids: list[int], field: str) -> None:
 def check_sources(
     vocabulary: Vocabulary, framing: Framing, sources: Sequence[Source], field: str
 ) -> None:
-    """Checks ids, and refuses without tokenizing a text that cannot fit."""
+    """Checks ids, and refuses without tokenizing or copying what cannot fit."""
     for source in sources:
+        fewest = len(source) // (vocabulary.longest_piece if isinstance(source, str) else 1)
+        # What is only a little too long gets its exact length in the message, from `fit`.
+        if framing.truncate is None and fewest > 2 * framing.max_length:
+            raise TooLong.of(f"at least {fewest}", framing.max_length, field)
         if not isinstance(source, str):
             check_ids(vocabulary, source, field)
         elif framing.truncate is None:
-            fewest = len(source) // vocabulary.longest_piece
-            if fewest > framing.max_length:
-                raise TooLong.of(f"at least {fewest}", framing.max_length, field)
+            framing.characters.check(len(source))
+
+
+def kept_text(
+    tokenizer: Tokenizer,
+    framing: Framing,
+    text: str,
+    uses: int = 1,
+    parse_special: bool = True,
+    side: Callable[[Tokenizer, str, int, bool], str] = cuts.tail,
+) -> str:
+    """As much of a text as truncation may need. The caller will tokenize it `uses` times."""
+    keep = framing.most_kept
+    if keep is None:
+        return text
+    is_worth_cutting = len(text) * uses > cuts.cost(tokenizer)
+    kept = side(tokenizer, text, keep, parse_special) if is_worth_cutting else text
+    framing.characters.check(len(kept))
+    framing.tokens.check(len(kept) // _CHARACTERS_PER_TOKEN * (uses - 1))
+    return kept
+
+
+def encode_parts(
+    tokenizer: Tokenizer,
+    framing: Framing,
+    parts: Sequence[Source],
+    field: str,
+    parse_special: bool = True,
+) -> list[int]:
+    """Each part is tokenized apart. The start may be missing where truncation would drop it."""
+    keep, backwards, count = framing.most_kept, [], 0
+    for part in reversed(parts):
+        if keep is not None and count > keep:
+            break
+        if count > framing.max_length:
+            raise TooLong.of(f"at least {count}", framing.max_length, field)
+        if isinstance(part, str):
+            text = kept_text(tokenizer, framing, part, parse_special=parse_special)
+            part = tokenizer.encode(text, parse_special)
+        backwards.append(part if keep is None else part[-keep - 1 :])
+        count += len(part)
+    return list(chain.from_iterable(reversed(backwards)))
 
 
 def fit(framing: Framing, ids: list[int], reserved: int, field: str) -> Prompt:
@@ -84,14 +151,13 @@ def prepare(
     """Each prompt is a list of parts, which are tokenized apart and joined."""
     every_part = [part for parts in prompts for part in parts]
     check_sources(tokenizer.vocabulary, framing, every_part, field)
-    prepared = []
+    prepared, total = [], 0
     for parts in prompts:
-        ids: list[int] = []
-        for part in parts:
-            ids += tokenizer.encode(part) if isinstance(part, str) else part
+        ids = encode_parts(tokenizer, framing, parts, field)
         if not ids:
             raise InputError("the prompt is empty; it must hold at least one token", field)
         fitted = fit(framing, ids, reserved, field)
+        framing.tokens.check(total := total + len(fitted.ids))
         whole = len(fitted.ids) - fitted.added == len(ids)
         text = parts[0] if whole and len(parts) == 1 and isinstance(parts[0], str) else None
         prepared.append(Prompt(fitted.ids, fitted.added, text))
@@ -108,10 +174,19 @@ def encode_packed(tokenizer: Tokenizer, text: str, bos: int | None) -> Ids:
     return np.array(encode(tokenizer, text, bos), np.int32)
 
 
+def decode(tokenizer: Tokenizer, ids: Sequence[int], characters: Quota) -> tuple[str, str]:
+    """The tokens' pieces as they are, and the text that they were made from."""
+    vocabulary = tokenizer.vocabulary
+    check_ids(vocabulary, ids, "tokens")
+    pieces = [vocabulary.pieces[token] for token in ids]
+    characters.check(sum(map(len, pieces)))
+    return b"".join(pieces).decode(errors="replace"), vocabulary.prompt_text(ids)
+
+
 def encode_following(tokenizer: Tokenizer, source: Source, parse_special: bool) -> list[int]:
     """The ids of what goes on from other tokens, so without SentencePiece's added space."""
     if not isinstance(source, str):
-        return source
+        return list(source)
     if tokenizer.vocabulary.adds_space:
         # A line break takes the added space, and no piece joins it to what follows.
         lead, led = (tokenizer.encode("\n" + text, parse_special) for text in ("", source))

@@ -12,11 +12,16 @@ from pathlib import Path
 from scorer.worker.messages import HEADER, frame
 
 
+def give_way(niceness: int = 5) -> None:
+    """If memory runs out, the kernel is to end this process and not llama-server or the parent."""
+    with contextlib.suppress(OSError):
+        os.nice(niceness)
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
 class Channel:
     def __init__(self) -> None:
-        # If memory runs out, the kernel is to end this process and not llama-server or the parent.
-        with contextlib.suppress(OSError):
-            Path("/proc/self/oom_score_adj").write_text("1000")
+        give_way(niceness=0)
         self.inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._socket = socket.socket(fileno=int(sys.argv[1]))
         self._socket.setblocking(True)

@@ -18,13 +18,13 @@ from scorer.errors import ScorerError
 from scorer.llama.tokenizer import LlamaTokenizer
 from scorer.options import ScorerOptions
 from scorer.text import templates
+from scorer.text.resuming import ResumingTokenizer
 from scorer.text.vocabulary import Tokenizer
 from scorer.work import Reply
-from scorer.worker.channel import Channel
+from scorer.worker.channel import Channel, give_way
 from scorer.worker.messages import Apply, Call, Cancel, Fork, TooSlow
 
 _SHORT_SECONDS = 0.02  # of CPU time
-_FORK_NICENESS = 10
 # A template's first use compiles it, and a fork would not keep the result.
 _UNTIMED = (templates.render_one, templates.render_all)
 
@@ -66,7 +66,7 @@ def _serve_as_fork(tokenizer: Tokenizer, connection: socket.socket) -> None:
         finally:
             os._exit(0)
 
-    os.nice(_FORK_NICENESS)
+    give_way()
     with connection.makefile("rwb") as stream:
         command = pickle.load(stream)
         threading.Thread(target=exit_with_caller, daemon=True).start()
@@ -115,7 +115,7 @@ def main() -> None:
         return
     channel.send(Reply(0, tokenizer.vocabulary))
     gc.freeze()  # a collection would outlast a short command, and copy a fork's pages
-    serve(channel, tokenizer)
+    serve(channel, ResumingTokenizer(tokenizer))
 
 
 if __name__ == "__main__":
