@@ -89,6 +89,14 @@ def test_a_router(tmp_path):
         assert not is_running(first)
         in_parallel(lambda name: assert_serves(proxy, name, model=name), ["tiny", "other"] * 2)
 
+        def client(name):
+            for _ in range(20):
+                proxy.ask("/v1/completions", **SCORING, model=name)
+
+        loads = proxy.log.count("has loaded")
+        in_parallel(client, ["tiny", "other"])
+        assert proxy.log.count("has loaded") - loads <= 4
+
         base = "/scoreproxy/models/other"
         assert proxy.get(f"{base}/props").json()["model_path"].endswith("other.gguf")
         assert proxy.ask(f"{base}/v1/completions", prompt="a", max_tokens=1)["model"] == "other"

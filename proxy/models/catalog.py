@@ -7,8 +7,9 @@ from proxy.http.errors import UpstreamError
 from proxy.metrics import Metrics
 from proxy.models import files
 from proxy.models.mirror import Mirror, read_mirror
-from proxy.models.pool import PooledModel, ScorerSlots
+from proxy.models.pool import PooledModel
 from proxy.models.served import ServedModel
+from proxy.models.slots import ScorerSlots
 from proxy.upstream.client import Caller, Upstream
 from proxy.upstream.props import Props
 from scorer.errors import LoadError

@@ -32,7 +32,8 @@ async def tokenize(exchange: Exchange) -> web.StreamResponse:
     text = request.prompt
     if text is None:
         text = await rendering.render(exchange, binding, request)
-    ids = await binding.model.encode(text, binding.framing.bos)
+    binding.framing.characters.check(len(text))
+    ids = await binding.model.apply(prompts.encode_packed, text, binding.framing.bos)
     return json_response(
         {"tokens": ids, "count": len(ids), "max_model_len": binding.framing.max_length}
     )
@@ -44,17 +45,13 @@ async def detokenize(exchange: Exchange) -> web.StreamResponse:
     exchange.reuse_admission()
     request = await exchange.parse(DetokenizeRequest)
     try:
-        vocabulary = (await exchange.bind(request)).vocabulary
+        binding = await exchange.bind(request)
     except FAILURES as failure:
         error = as_api_error(failure, exchange.state.upstream is not None)
         if exchange.state.upstream and error.status != 400 and type(error) is not UpstreamError:
             return await exchange.relay()  # llama-server's own clients do not need our GGUF
         raise
-    prompts.check_ids(vocabulary, request.tokens, "tokens")
-    content = b"".join(vocabulary.pieces[token] for token in request.tokens)
-    return json_response(
-        {
-            "content": content.decode(errors="replace"),
-            "prompt": vocabulary.prompt_text(request.tokens),
-        }
+    content, prompt = await binding.model.apply(
+        prompts.decode, request.tokens, binding.framing.characters
     )
+    return json_response({"content": content, "prompt": prompt})

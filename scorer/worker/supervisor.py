@@ -36,6 +36,7 @@ class Supervisor:
 
     def __post_init__(self) -> None:
         self.resting = False  # unloaded on purpose
+        self.load_seconds: float | None = None  # of its latest start
         self._process: Process | None = None
         self._starting: asyncio.Task[Process] | None = None
         self._calls = 0
@@ -141,6 +142,7 @@ class Supervisor:
             message = f"the {self.name} {death} while loading; see the log, and the free memory"
             raise self._note_failure(LoadError(message)) from None
         self._process, self._failure = process, None
+        self.load_seconds = time.monotonic() - started
         process.ended.add_done_callback(lambda _: self._note_end(process, started))
         self.on_start(process.hello)
         self.restart_idle_timer()

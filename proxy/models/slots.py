@@ -1,0 +1,81 @@
+"""Limits how many scorers are loaded, and has a router's models take turns at them.
+
+Times are multiples of what a model took to load, so they suit a small one and a huge one alike.
+"""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+from scorer.worker.model import Model
+
+_TURN = 5.0  # so that loading takes a fifth of the time at most
+_LINGER = 0.25  # a client sends its next request only when it has the last reply
+
+
+@dataclass
+class _Slot:
+    model: Model
+    users: int = 0
+    is_stopping: bool = False
+    taken: float = field(default_factory=time.monotonic)
+    released: float = 0.0
+
+    @property
+    def turn_end(self) -> float:
+        seconds = self.model.scorer.load_seconds
+        return math.inf if seconds is None else self.taken + _TURN * seconds
+
+    @property
+    def free_at(self) -> float:
+        if self.users:
+            return math.inf
+        return min(self.turn_end, self.released + _LINGER * (self.model.scorer.load_seconds or 0))
+
+
+class ScorerSlots:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._slots: dict[Model, _Slot] = {}
+        self._groups: WeakKeyDictionary[Model, asyncio.Lock] = WeakKeyDictionary()
+        self._queue = asyncio.Lock()
+        self._released = asyncio.Event()
+
+    @contextlib.asynccontextmanager
+    async def hold(self, model: Model) -> AsyncIterator[None]:
+        # One request queues for its model, and the model's others go in with it.
+        async with self._groups.setdefault(model, asyncio.Lock()):
+            slot = self._slots.get(model)
+            if slot is None or not self._admits(slot):
+                async with self._queue:
+                    slot = await self._take(model)
+            slot.users += 1
+        try:
+            yield
+        finally:
+            slot.users -= 1
+            slot.released = time.monotonic()
+            self._released.set()
+
+    def _admits(self, slot: _Slot) -> bool:
+        is_wanted = self._queue.locked()
+        return not (is_wanted and (slot.is_stopping or time.monotonic() > slot.turn_end))
+
+    async def _take(self, model: Model) -> _Slot:
+        while model not in self._slots and len(self._slots) >= self._limit:
+            first = min(self._slots.values(), key=lambda slot: (slot.free_at, slot.released))
+            if (wait := first.free_at - time.monotonic()) > 0:
+                self._released.clear()
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._released.wait(), min(wait, 3600))
+                continue
+            first.is_stopping = True
+            try:
+                await first.model.scorer.stop()
+            finally:
+                del self._slots[first.model]
+        return self._slots.setdefault(model, _Slot(model))
