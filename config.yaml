@@ -70,8 +70,13 @@ fim:
 limits:
   body_size: 100 MiB         # of a request that the proxy reads
   json_depth: 128
+  json_values: 1000000       # in one body, not counting token ids
+  text_length: 16000000      # characters of a text that is tokenized or detokenized whole
   prompts: 16384             # prompts x samples, or continuations, in one request
   samples: 128               # n and best_of
   logprobs: 256              # alternatives for each token
   reply_entries: 20000000    # tokens x (alternatives + 1) in one reply
   queued_tokens: 16000000    # tokens of all the requests that wait for a scorer
+  client_timeout: 120        # seconds for which a client may neither send nor read, when it should
+  health_timeout: 3          # seconds that health, status and metrics wait for llama-server
+  upstream_timeout: 300      # seconds that other calls of ours wait for it, unless they generate

@@ -64,6 +64,8 @@ def test_each_limit_names_its_setting():
     limits = {
         "body_size": "10 kB",
         "json_depth": 5,
+        "json_values": 50,
+        "text_length": 500,
         "prompts": 4,
         "samples": 2,
         "reply_entries": 900,
@@ -78,12 +80,16 @@ def test_each_limit_names_its_setting():
         for fields, status, setting in [
             ({"prompt": "a" * 10_000}, 413, "body_size"),
             ({"x": [[[[[1]]]]]}, 400, "json_depth"),
+            ({"x": [1] * 50}, 413, "json_values"),
+            ({"prompt": "a" * 501}, 400, "text_length"),
             ({"prompt": ["a"] * 5}, 400, "prompts"),
             ({"n": 3}, 400, "samples"),
             ({"prompt": [5] * 90, "logprobs": 10}, 400, "reply_entries"),
             ({"prompt": [5] * 101}, 400, "queued_tokens"),
         ]:
             assert_error(proxy.post("/v1/completions", GOOD | fields), status, f"limits.{setting}")
+        assert_error(proxy.post("/tokenize", {"prompt": "a" * 501}), 400, "limits.text_length")
+        assert_error(proxy.post("/detokenize", {"tokens": [0] * 40}), 400, "limits.text_length")
         assert_error(proxy.post("/v1/completions", data=iter([b" " * 6000] * 2)), 413)
 
         scorer = proxy.status()["scorer_pid"]

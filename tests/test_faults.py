@@ -91,12 +91,13 @@ def test_llama_server_killed_in_mid_request():
 
 
 def test_a_failure_of_the_scorer_stops_the_generation():
-    body = E | FOREVER | {"prompt": [5, 6], "max_tokens": 100_000}
-    with servers.pair(models.path("tiny"), "--context-shift", limits_queued_tokens=1) as proxy:
+    body = E | FOREVER | {"prompt": [5, 666, 5], "max_tokens": 100_000}
+    with (
+        servers.llama_server(models.path("tiny"), "--context-shift") as upstream,
+        servers.proxy(upstream, "--model", models.path("broken"), verify_model="false") as proxy,
+    ):
         for stream in (False, True):
-            assert_error(
-                proxy.post("/v1/completions", body | {"stream": stream}), 400, "queued_tokens"
-            )
+            assert_error(proxy.post("/v1/completions", body | {"stream": stream}), 500, "NaN")
         proxy.upstream.wait_until_idle()
 
 

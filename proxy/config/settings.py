@@ -21,6 +21,7 @@ from proxy.config.addresses import Address, parse_address
 from scorer.options import ScorerSettings, Section, Size
 
 AnyAddress = Annotated[Address, PlainValidator(lambda value: parse_address(str(value)))]
+Seconds = Annotated[float, Field(gt=0, lt=1e9)]
 UserPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)).absolute())]
 
 
@@ -49,11 +50,16 @@ class FimSettings(Section):
 class Limits(Section):
     body_size: Size = Field(ByteSize(100 * 2**20), gt=0)
     json_depth: int = Field(128, ge=4, le=250)
+    json_values: PositiveInt = 1_000_000
+    text_length: PositiveInt = 16_000_000
     prompts: PositiveInt = 16384
     samples: PositiveInt = 128
     logprobs: NonNegativeInt = 256
     reply_entries: PositiveInt = 20_000_000
     queued_tokens: PositiveInt = 16_000_000
+    client_timeout: Seconds = 120
+    health_timeout: Seconds = 3
+    upstream_timeout: Seconds = 300
 
 
 class Settings(Section):

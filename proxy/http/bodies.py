@@ -3,6 +3,8 @@
 import codecs
 import json
 import re
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 import orjson
@@ -10,8 +12,13 @@ from aiohttp import web
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from proxy.config.settings import Limits
 from proxy.http.errors import ApiError
+from proxy.http.forks import in_fork
+from proxy.http.packing import pack_ids
+from scorer.tasks import in_thread
 
+T = TypeVar("T")
 Schema = TypeVar("Schema", bound=BaseModel)
 Json = dict[str, Any]
 
@@ -19,15 +26,32 @@ Json = dict[str, Any]
 _CUT_CHARACTER = re.compile(r"\A[\ud800-\udfff]{1,3}|[\ud800-\udfff]{1,3}\Z")
 # Here `false` could mean 0 as well as "not set".
 _AMOUNTS = ("max_tokens", "max_completion_tokens", "n_predict", "seed", "temperature", "scale")
+# Up to these sizes, a body takes some milliseconds.
+_MANY_BYTES = 2**22
+_MANY_VALUES = 50_000
+_DEEPEST_PICKLE = 250
+_TOO_DEEP = "the body is nested deeper than limits.json_depth"
 
 
 class Body(NamedTuple):
     raw: bytes
     fields: Json  # empty unless the body is a JSON object
     flaw: str | None = None  # why these fields tell whose request it is, and nothing more
+    is_large: bool = False  # its token ids are then in arrays, and not in lists
+
+    async def compute(self, function: Callable[[], T]) -> T:
+        """For work that grows with the body."""
+        return await in_fork(function, len(self.raw)) if self.is_large else function()
 
 
-async def read(request: web.Request, limit: int) -> bytes:
+async def read(request: web.Request, limits: Limits) -> Body:
+    raw = await _receive(request, limits.body_size)
+    body = Body(raw, {}, is_large=_is_large(raw, min(_MANY_VALUES, limits.json_values)))
+    fields, flaw = await body.compute(lambda: _parse_within(raw, body.is_large, limits))
+    return body._replace(fields=fields, flaw=flaw)
+
+
+async def _receive(request: web.Request, limit: int) -> bytes:
     chunks, size = [], 0
     if (request.content_length or 0) <= limit:
         async for chunk in request.content.iter_any():
@@ -35,11 +59,29 @@ async def read(request: web.Request, limit: int) -> bytes:
             if (size := size + len(chunk)) > limit:
                 break
         else:
-            return b"".join(chunks)
+            return await in_thread(b"".join, chunks) if size > _MANY_BYTES else b"".join(chunks)
     raise ApiError(413, f"the request body is larger than limits.body_size, {limit} bytes")
 
 
-def parse(raw: bytes) -> Body:
+def _is_large(raw: bytes, values: int) -> bool:
+    return len(raw) > _MANY_BYTES or (len(raw) > values and sum(map(raw.count, b",[{")) > values)
+
+
+def _parse_within(raw: bytes, is_large: bool, limits: Limits) -> tuple[Json, str | None]:
+    fields, flaw = _parse(raw)
+    if is_large:
+        pack_ids(fields)
+        values = 0
+        for depth, level in enumerate(_levels(fields)):
+            if (values := values + sum(map(len, level))) > limits.json_values:
+                message = f"the body holds more than limits.json_values, {limits.json_values}"
+                raise ApiError(413, message)
+            if depth > _DEEPEST_PICKLE:
+                raise ApiError(400, _TOO_DEEP)
+    return fields, flaw
+
+
+def _parse(raw: bytes) -> tuple[Json, str | None]:
     data, flaw = raw.removeprefix(codecs.BOM_UTF8), None
     try:
         fields = orjson.loads(data)
@@ -50,12 +92,10 @@ def parse(raw: bytes) -> Body:
         try:
             fields = json.loads(data.decode(errors="replace"))
         except RecursionError:
-            raise ApiError(400, "the body is nested deeper than limits.json_depth") from None
+            raise ApiError(400, _TOO_DEEP) from None
         except ValueError:
             fields = {}
-    if not isinstance(fields, dict):
-        return Body(raw, {}, "the body must be a JSON object")
-    return Body(raw, fields, flaw)
+    return (fields, flaw) if isinstance(fields, dict) else ({}, "the body must be a JSON object")
 
 
 def is_given(fields: Json, name: str) -> bool:
@@ -64,7 +104,7 @@ def is_given(fields: Json, name: str) -> bool:
     return bool(value) or type(value) in (int, float)
 
 
-def without_cut_characters(body: Body) -> Body:
+async def without_cut_characters(body: Body, limits: Limits) -> Body:
     """Editors cut text by UTF-16 units or by bytes, and leave part of a character at either end."""
 
     def trimmed(value: Any) -> Any:
@@ -74,21 +114,31 @@ def without_cut_characters(body: Body) -> Body:
             return [trimmed(member) for member in value]
         return _CUT_CHARACTER.sub("", value) if isinstance(value, str) else value
 
-    if not body.flaw:
-        return body
-    try:
-        fields = trimmed(json.loads(body.raw.decode("utf-8-sig", "surrogateescape")))
-        return parse(json.dumps(fields).encode())
-    except (ValueError, RecursionError):
-        return body
+    def mended() -> Body | None:
+        try:
+            fields = trimmed(json.loads(body.raw.decode("utf-8-sig", "surrogateescape")))
+            raw = json.dumps(fields).encode()
+        except (ValueError, RecursionError):
+            return None
+        return Body(raw, *_parse_within(raw, body.is_large, limits), body.is_large)
+
+    return (await body.compute(mended) if body.flaw else None) or body
 
 
-def validate(schema: type[Schema], body: Body, max_depth: int) -> Schema:
+async def validate(schema: type[Schema], body: Body, max_depth: int) -> Schema:
     """Also respells, in the body, each value of another type whose meaning is plain."""
     if body.flaw:
         raise ApiError(400, body.flaw)
-    if _is_deeper(body.fields, max_depth):
-        raise ApiError(400, f"the body is nested deeper than limits.json_depth, {max_depth}")
+    request, fields = await body.compute(lambda: (_validate(schema, body, max_depth), body.fields))
+    if fields is not body.fields:
+        body.fields.clear()
+        body.fields.update(fields)
+    return request
+
+
+def _validate(schema: type[Schema], body: Body, max_depth: int) -> Schema:
+    if any(islice(_levels(body.fields), max_depth, None)):
+        raise ApiError(400, f"{_TOO_DEEP}, {max_depth}")
     while True:
         try:
             return schema.model_validate({k: v for k, v in body.fields.items() if v is not None})
@@ -125,20 +175,19 @@ def _respell(fields: Json, problem: ErrorDetails) -> bool:
     return True
 
 
-def _is_deeper(fields: Json, limit: int) -> bool:
+def _levels(fields: Json) -> Iterator[list[Any]]:
+    """The objects and lists at each depth."""
     level: list[Any] = [fields]
-    for _ in range(limit):
+    while level:
+        yield level
         members = (item.values() if isinstance(item, dict) else item for item in level)
         # Lists of ids are most of a body, and this passes over them at C speed.
         nesting = (values for values in members if {list, dict} & set(map(type, values)))
         level = [item for values in nesting for item in values if isinstance(item, list | dict)]
-        if not level:
-            return False
-    return True
 
 
 def dump(fields: Json) -> bytes:
     try:
-        return orjson.dumps(fields)
+        return orjson.dumps(fields, default=list)
     except TypeError:  # orjson writes fewer levels than it reads
-        raise ApiError(400, "the body is nested deeper than limits.json_depth") from None
+        raise ApiError(400, _TOO_DEEP) from None

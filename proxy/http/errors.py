@@ -17,6 +17,7 @@ _TYPES = {
     501: "not_supported_error",
     502: "bad_gateway_error",
     503: "unavailable_error",
+    504: "timeout_error",
 }
 
 
@@ -30,6 +31,9 @@ class ApiError(Exception):
         self.status = status
         self.param = param
         self.retry_after = retry_after
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ApiError, (self.status, str(self), self.param, self.retry_after)
 
     def payload(self) -> Any:
         kind = _TYPES.get(self.status, "invalid_request_error")

@@ -3,8 +3,10 @@
 from proxy.config.settings import Limits
 from proxy.http.errors import ApiError
 from proxy.http.schemas import GeneratingRequest
-from scorer.text.prompts import check_ids
+from scorer.text.prompts import Quota, check_ids
 from scorer.text.vocabulary import Vocabulary
+
+_ASK_FOR_LESS = "ask for fewer prompts or alternatives at once"
 
 
 def check(limits: Limits, setting: str, amount: int | None, param: str) -> None:
@@ -21,13 +23,30 @@ def check_scores(limits: Limits, request: GeneratingRequest, vocabulary: Vocabul
     check_ids(vocabulary, request.logprob_token_ids, "logprob_token_ids")
 
 
-def check_tokens(limits: Limits, tokens: int) -> None:
-    if tokens > limits.queued_tokens:
-        raise ApiError(
-            400,
-            f"the request holds {tokens} tokens or more, but limits.queued_tokens is "
-            f"{limits.queued_tokens}; send fewer prompts at once",
-        )
+def tokens(limits: Limits) -> Quota:
+    return Quota(
+        limits.queued_tokens,
+        "the request holds {} tokens or more, but limits.queued_tokens is "
+        f"{limits.queued_tokens}; send fewer prompts at once",
+    )
+
+
+def echoed_tokens(limits: Limits, copies: int, top: int) -> Quota:
+    """For prompts that the reply lists, so that they are refused before all are tokenized."""
+    in_reply = Quota(
+        limits.reply_entries // (copies * (top + 1)),
+        "the reply would list {} prompt tokens or more, which with their alternatives is past "
+        f"limits.reply_entries, {limits.reply_entries}; {_ASK_FOR_LESS}",
+    )
+    return min(tokens(limits), in_reply)
+
+
+def characters(limits: Limits) -> Quota:
+    return Quota(
+        limits.text_length,
+        f"a text has {{}} characters, but limits.text_length is {limits.text_length}; "
+        "send it in parts",
+    )
 
 
 def check_reply(limits: Limits, tokens: int, top: int) -> None:
@@ -35,6 +54,6 @@ def check_reply(limits: Limits, tokens: int, top: int) -> None:
         raise ApiError(
             400,
             f"the reply would hold {entries} entries, but limits.reply_entries is "
-            f"{limits.reply_entries}; ask for fewer prompts or alternatives at once",
+            f"{limits.reply_entries}; {_ASK_FOR_LESS}",
             "logprobs",
         )

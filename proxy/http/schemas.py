@@ -1,5 +1,7 @@
 """The request fields that the proxy reads. The others go to llama-server as they came."""
 
+from array import array
+from collections.abc import Callable
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PlainValidator, field_validator, model_validator
@@ -14,7 +16,7 @@ _PROMPT_FORMS = "expected a string, a list of token ids, or a list of those"
 
 
 def _is_ids(value: object) -> bool:
-    return isinstance(value, list) and set(map(type, value)) <= {int}
+    return isinstance(value, array) or (isinstance(value, list) and set(map(type, value)) <= {int})
 
 
 def _with_whole_ids(value: Any) -> Any:
@@ -124,6 +126,11 @@ class TokenizeRequest(ModelRequest, WithMessages):
 
 class DetokenizeRequest(ModelRequest):
     tokens: list[int]
+
+    @field_validator("tokens", mode="wrap")
+    @classmethod
+    def _may_be_packed(cls, value: object, validate: Callable[[object], object]) -> object:
+        return value if isinstance(value, array) else validate(value)
 
 
 class ScoringRequest(ModelRequest):

@@ -3,6 +3,7 @@
 import contextlib
 from dataclasses import dataclass
 
+from proxy.http import limits
 from proxy.http.errors import FAILURES
 from proxy.http.schemas import ModelRequest, ScoringRequest
 from proxy.models.adapters import Active
@@ -35,6 +36,8 @@ class Binding:
         self.framing = framing._replace(
             bos=framing.bos if self.request.add_special_tokens else None,
             truncate=scoring.truncate_prompt_tokens,
+            tokens=limits.tokens(self.queue.limits),
+            characters=limits.characters(self.queue.limits),
         )
 
     @property

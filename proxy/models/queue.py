@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from proxy.config.settings import Limits
+from proxy.http import limits as quotas
 from proxy.http.errors import ApiError
-from proxy.http.limits import check_tokens
 from proxy.metrics import Metrics
 
 
@@ -18,7 +18,7 @@ class ScoringQueue:
 
     @contextmanager
     def place_for(self, tokens: int) -> Iterator[None]:
-        check_tokens(self.limits, tokens)
+        quotas.tokens(self.limits).check(tokens)
         if self._tokens + tokens > (limit := self.limits.queued_tokens):
             message = f"the scorer's queue is full (limits.queued_tokens is {limit})"
             raise ApiError(429, message, retry_after=2)

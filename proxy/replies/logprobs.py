@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from proxy.replies.pacing import yield_to_loop
+from proxy.replies.pacing import paced
 from scorer.scores import Entry, Scores
 from scorer.text.offsets import whole_characters
 from scorer.text.prompts import Prompt
@@ -64,10 +64,9 @@ def arrays(entries: list[Entry], offsets: list[int], key: Key, top: int) -> Colu
 async def joined(parts: Iterable[Columns]) -> dict[str, orjson.Fragment]:
     """Encodes and joins columns part by part, so that a long reply stalls no other client."""
     encoded: dict[str, list[bytes]] = {}
-    for part in parts:
+    async for part in paced(parts):
         for name, values in part.items():
             encoded.setdefault(name, []).append(orjson.dumps(values)[1:-1])
-        await yield_to_loop()
     return {
         name: orjson.Fragment(b"[%b]" % b",".join(filter(None, pieces)))
         for name, pieces in encoded.items()

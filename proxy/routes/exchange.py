@@ -1,7 +1,7 @@
 """One request on its way through the proxy: its body, its admission, and its way upstream."""
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from urllib.parse import quote, unquote
 
 from aiohttp import web
@@ -36,6 +36,7 @@ class Exchange:
             name, _, rest = self._raw_path.removeprefix(_MODEL_PREFIX).partition("/")
             self.pinned_model, self._raw_path = unquote(name), "/" + rest
         self.path = unquote(self._raw_path)
+        self._limits = state.settings.limits
         self._body: Body | None = None
         self._props: Props | None = None
 
@@ -60,13 +61,12 @@ class Exchange:
 
     async def body(self) -> Body:
         if self._body is None:
-            raw = await bodies.read(self.request, self.state.settings.limits.body_size)
-            self._body = bodies.parse(raw)
+            self._body = await bodies.read(self.request, self._limits)
         return self._body
 
     async def drop_cut_characters(self) -> None:
         """For a request that only generates. A scored text must be the one that was sent."""
-        self._body = bodies.without_cut_characters(await self.body())
+        self._body = await bodies.without_cut_characters(await self.body(), self._limits)
 
     def mark_gaps(self, contents: list[Content]) -> None:
         if any(content["logprob"] is None for content in contents):
@@ -94,7 +94,7 @@ class Exchange:
 
     async def parse(self, schema: type[Schema]) -> Schema:
         await self.admit()
-        return bodies.validate(schema, await self.body(), self.state.settings.limits.json_depth)
+        return await bodies.validate(schema, await self.body(), self._limits.json_depth)
 
     async def model_caller(self, request: ModelRequest) -> Caller:
         """The caller for requests about the model, which on a router must be named."""
@@ -152,6 +152,6 @@ class Exchange:
         body = await self.body() if changes else self._body
         data = body.raw if body else None
         if body and changes and not body.flaw:
-            data = bodies.dump(body.fields | changes)
+            data = await body.compute(partial(bodies.dump, body.fields | changes))
         target = f"{self._raw_path}?{query}"
         return await passthrough.relay(upstream, request, target, data)

@@ -1,6 +1,7 @@
 """Health, status, models and metrics. None of them wakes llama-server or loads a router's model."""
 
 import asyncio
+from contextlib import AbstractAsyncContextManager, nullcontext
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -19,7 +20,8 @@ _READINESS_WAIT = 0.5
 async def health(exchange: Exchange) -> web.StreamResponse:
     state = exchange.state
     if state.upstream:
-        await state.upstream.json(exchange.path, exchange.caller)
+        async with _promptly(exchange):
+            await state.upstream.json(exchange.path, exchange.caller)
     caller = state.own_caller if state.own_caller.headers else exchange.caller
     preparing = state.catalog.prepare(caller)
     await asyncio.wait([preparing], timeout=_READINESS_WAIT)
@@ -29,14 +31,21 @@ async def health(exchange: Exchange) -> web.StreamResponse:
     # A model that can never be scored is no outage: llama-server serves all that there is.
     if problem and not isinstance(problem, Unscorable):
         raise ApiError(503, await _explain(exchange, problem), retry_after=5)
-    return await exchange.relay() if state.upstream else json_response({"status": "ok"})
+    async with _promptly(exchange):
+        return await exchange.relay() if state.upstream else json_response({"status": "ok"})
+
+
+def _promptly(exchange: Exchange) -> AbstractAsyncContextManager[None]:
+    upstream, seconds = exchange.state.upstream, exchange.state.settings.limits.health_timeout
+    return upstream.deadline(seconds, "health_timeout") if upstream else nullcontext()
 
 
 async def _explain(exchange: Exchange, problem: BaseException) -> str:
     if isinstance(problem, UpstreamError) and problem.status == 401:
         return "llama-server refuses the scorer's checks; set SCOREPROXY_UPSTREAM_API_KEY"
     try:
-        await exchange.admit()
+        async with _promptly(exchange):
+            await exchange.admit()
     except ApiError:  # health is public, and the reason may name files
         return "the scorer cannot serve; the reason is in scoreproxy's log"
     return f"the scorer cannot serve: {problem}"
@@ -45,9 +54,10 @@ async def _explain(exchange: Exchange, problem: BaseException) -> str:
 async def admit_observer(exchange: Exchange) -> None:
     """Counters matter most while llama-server is down. They stay shut if it ever needed a key."""
     try:
-        await exchange.admit()
+        async with _promptly(exchange):
+            await exchange.admit()
     except ApiError as error:
-        if error.status not in (502, 503) or exchange.state.guard.known_to_refuse:
+        if error.status not in (502, 503, 504) or exchange.state.guard.known_to_refuse:
             raise
 
 

@@ -5,11 +5,10 @@ from aiohttp import web
 
 from proxy.http import limits
 from proxy.http.bodies import Json
-from proxy.http.errors import json_response
-from proxy.http.schemas import ScoreItem, ScoreRequest
+from proxy.http.schemas import ScoreRequest
 from proxy.replies import logprobs
 from proxy.replies.logprobs import Key
-from proxy.replies.pacing import yield_to_loop
+from proxy.replies.pacing import listing_response, paced
 from proxy.routes import rendering
 from proxy.routes.exchange import Exchange
 from scorer.errors import about_item
@@ -19,8 +18,6 @@ from scorer.text.offsets import locate_joined
 from scorer.text.pairs import Item
 from scorer.text.vocabulary import Vocabulary
 
-_CHARACTERS_PER_TOKEN = 8
-
 
 async def score(exchange: Exchange) -> web.Response:
     request = await exchange.parse(ScoreRequest)
@@ -28,13 +25,11 @@ async def score(exchange: Exchange) -> web.Response:
     count = sum(len(item.continuations) or 1 for item in request.items)
     limits.check(bounds, "prompts", count, "items")
     limits.check(bounds, "logprobs", request.logprobs, "logprobs")
-    # Each continuation repeats its context, so a small body can stand for a huge request.
-    limits.check_tokens(bounds, sum(map(_estimated_tokens, request.items)))
     binding = await exchange.bind(request)
     identity, vocabulary = await binding.identity(), binding.vocabulary
 
     items = []
-    for index, item in enumerate(request.items):
+    async for index, item in paced(enumerate(request.items)):
         with about_item(index):
             context = (
                 item.context
@@ -48,29 +43,17 @@ async def score(exchange: Exchange) -> web.Response:
     results = iter(await binding.score(spans, top))
 
     key, rendered = logprobs.keys(vocabulary, request.return_tokens_as_token_ids), []
-    for item in request.items:
+    async for item in paced(request.items):
         answers = [
             await _answer(vocabulary, key, next(results).scores, request.logprobs)
-            for _ in item.continuations
+            async for _ in paced(item.continuations)
         ]
-        rendered.append(orjson.Fragment(orjson.dumps(answers)))
-        await yield_to_loop()
+        rendered.append(orjson.dumps(answers))
     usage = {
         "prompt_tokens": binding.tokens_scored,
         "prompt_tokens_details": {"cached_tokens": binding.tokens_cached},
     }
-    return json_response(identity | {"results": rendered, "usage": usage})
-
-
-def _estimated_tokens(item: ScoreItem) -> int:
-    """A low estimate of the tokens that an item's contexts add up to."""
-    texts = [item.suffix or "", *(file.text for file in item.input_extra)]
-    texts += [str(message.get("content", "")) for message in item.messages or ()]
-    sizes = (
-        len(source) // _CHARACTERS_PER_TOKEN if isinstance(source, str) else len(source)
-        for source in (item.context, *texts)
-    )
-    return sum(sizes) * len(item.continuations)
+    return listing_response(identity, "results", rendered, {"usage": usage})
 
 
 async def _answer(vocabulary: Vocabulary, key: Key, scores: Scores, top: int | None) -> Json:

@@ -12,7 +12,8 @@ class ProxyState:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.metrics = Metrics()
-        self.upstream = Upstream(settings.upstream) if settings.upstream else None
+        timeouts = settings.limits.upstream_timeout, settings.scorer.load_timeout
+        self.upstream = Upstream(settings.upstream, *timeouts) if settings.upstream else None
         self.catalog = Catalog(settings, self.upstream, self.metrics)
         self.queue = ScoringQueue(settings.limits, self.metrics)
         self.guard = Guard(settings, self.upstream)

@@ -5,8 +5,11 @@ import logging
 import re
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 
-from aiohttp import web
+from aiohttp import StreamReader, web
+from aiohttp.abc import AbstractStreamWriter
+from multidict import CIMultiDict
 
 from proxy.http.errors import FAILURES, ApiError, UpstreamError, as_api_error
 from proxy.routes import monitoring, page, score, tokenizer, unanswered
@@ -15,6 +18,8 @@ from proxy.routes.completions import completions, completions_without_v1
 from proxy.routes.exchange import Exchange
 from proxy.routes.responses import responses
 from proxy.routes.state import ProxyState
+from proxy.server.memory import Sweeper
+from proxy.server.stalls import StallWatch
 from proxy.upstream.passthrough import Relayed
 
 log = logging.getLogger(__name__)
@@ -47,31 +52,41 @@ _ROUTES_ALONE: dict[tuple[str, str], Handler] = {
     ("GET", "/models"): monitoring.models,
 }
 _ENGINE_ROUTE = re.compile(r"(?:/v1)?/engines/(.+)/completions")
-_EXCHANGE = web.RequestKey("exchange", Exchange)
+_HEADERS = web.RequestKey("reply_headers", CIMultiDict)
 _CLIENT_LEFT = 499
 
 
 class Application:
     def __init__(self, state: ProxyState) -> None:
         self.in_flight: set[asyncio.Task[object]] = set()
+        self.stalls = StallWatch(state.settings.limits.client_timeout)
         self._state = state
+        self._sweeper = Sweeper()
         self.app = web.Application()
         self.app.router.add_route("*", r"/{path:[\s\S]*}", self._handle)
         self.app.on_response_prepare.append(self._finish_headers)
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
-        exchange = request[_EXCHANGE] = Exchange(request, self._state)
+        exchange = Exchange(request, self._state)
+        request[_HEADERS] = exchange.reply_headers
+        self.stalls.follow(request)
         route, handler = _find_route(exchange)
         task, started, status = asyncio.current_task(), time.monotonic(), _CLIENT_LEFT
         assert task
         self.in_flight.add(task)  # the task also writes the reply, so it is dropped when done
-        task.add_done_callback(self.in_flight.discard)
+        task.add_done_callback(partial(self._note_end, request.content, request.writer))
         try:
             response = await _answer(handler, exchange)
             status = response.status
             return response
         finally:
             self._record(exchange, route, status, time.monotonic() - started)
+
+    def _note_end(
+        self, body: StreamReader, writer: AbstractStreamWriter, task: asyncio.Task[object]
+    ) -> None:
+        self.in_flight.discard(task)
+        self._sweeper.after_request(body.total_bytes + writer.output_size)
 
     def _record(self, exchange: Exchange, route: str, status: int, seconds: float) -> None:
         metrics, binding = self._state.metrics, exchange.binding
@@ -87,8 +102,8 @@ class Application:
     async def _finish_headers(request: web.Request, response: web.StreamResponse) -> None:
         if isinstance(response, Relayed):
             response.drop_added_headers()
-        elif exchange := request.get(_EXCHANGE):
-            response.headers.update(exchange.reply_headers)
+        else:
+            response.headers.update(request.get(_HEADERS, ()))
 
 
 def _find_route(exchange: Exchange) -> tuple[str, Handler]:
@@ -115,10 +130,8 @@ async def _answer(handler: Handler, exchange: Exchange) -> web.StreamResponse:
     try:
         return await handler(exchange)
     except FAILURES as failure:
-        error = as_api_error(failure, exchange.state.upstream is not None)
-        if error.status == 500 and not isinstance(error, UpstreamError):
-            log.error("%s", error)
-        return error.response()
+        # No local may hold the error: with its traceback that is a cycle, which keeps the body.
+        return _refusal(as_api_error(failure, exchange.state.upstream is not None))
     except ConnectionError:
         return web.Response(status=_CLIENT_LEFT)
     except Exception:
@@ -126,3 +139,9 @@ async def _answer(handler: Handler, exchange: Exchange) -> web.StreamResponse:
         if exchange.request.writer.output_size and exchange.request.transport:
             exchange.request.transport.close()  # a reply has begun, and must not look whole
         return ApiError(500, "scoreproxy failed unexpectedly; its log has the details").response()
+
+
+def _refusal(error: ApiError) -> web.Response:
+    if error.status == 500 and not isinstance(error, UpstreamError):
+        log.error("%s", error)
+    return error.response()

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import resource
 import signal
+import sys
 
 from aiohttp import web
 
@@ -28,6 +29,8 @@ _OPEN_FILES = 10240  # each relayed request holds two sockets; macOS allows 256 
 async def serve(settings: Settings, launcher: Launcher | None) -> int:
     """Returns the exit status."""
     _raise_open_file_limit()
+    # While a thread passes a large request on, the loop waits this long after each system call.
+    sys.setswitchinterval(0.0005)
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -50,6 +53,8 @@ async def serve(settings: Settings, launcher: Launcher | None) -> int:
         )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
+        assert runner.server
+        stack.callback(asyncio.create_task(application.stalls.run(runner.server)).cancel)
         site, address = await _listen(runner, settings.listen)
         log.info("listening on %s", address)
         systemd.notify("READY=1")

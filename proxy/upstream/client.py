@@ -1,5 +1,6 @@
 """The connection to llama-server."""
 
+import asyncio
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from multidict import CIMultiDict, MultiMapping
 from yarl import URL
 
 from proxy.config.addresses import Address
+from proxy.http import bodies
 from proxy.http.errors import ApiError, UpstreamError
 
 # llama-server closes a connection after 5 idle seconds. Ours must be given up well before.
@@ -31,6 +33,8 @@ _HOP_BY_HOP = frozenset(
 )
 # These describe the client's own exchange. A conversation id keeps a stream alive past a hang-up.
 _NOT_FOR_OUR_CALLS = ("content-", "accept", "if-", "range", "x-conversation-id")
+# These wait for a free slot and then for the model, so no time is too long for them.
+_GENERATING = ("/completion", "/infill", "/v1/chat/completions")
 MAX_HEADER_LINE = 2**16
 
 
@@ -59,8 +63,10 @@ class Caller:
 
 
 class Upstream:
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, timeout: float, load_timeout: float) -> None:
         self.address = address
+        self._timeout = timeout
+        self._load_timeout = load_timeout
         connector = (
             aiohttp.UnixConnector(address.socket, limit=0, keepalive_timeout=_KEEP_ALIVE)
             if address.socket
@@ -102,6 +108,17 @@ class Upstream:
             ) from None
 
     @asynccontextmanager
+    async def deadline(self, seconds: float | None, setting: str) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(seconds) as timer:
+                yield
+        except TimeoutError:
+            if not timer.expired():
+                raise
+            message = f"llama-server at {self.address} did not answer within limits.{setting}"
+            raise ApiError(504, f"{message}; it may be frozen", retry_after=5) from None
+
+    @asynccontextmanager
     async def call(
         self, path: str, caller: Caller, body: dict[str, Any] | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
@@ -111,13 +128,18 @@ class Upstream:
         if body is None:
             query |= named
         else:
-            data = orjson.dumps(body | named)
+            data = bodies.dump(body | named)
             headers["Content-Type"] = "application/json"
         url, method = self.url(path).with_query(query), "POST" if data else "GET"
+        # A router loads the model that a call names.
+        timeout = self._timeout + (self._load_timeout if caller.model else 0)
         with self.failures_as_502():
-            async with self.client.request(
-                method, url, headers=headers, data=data, allow_redirects=False
-            ) as response:
+            async with (
+                self.deadline(None if path in _GENERATING else timeout, "upstream_timeout"),
+                self.client.request(
+                    method, url, headers=headers, data=data, allow_redirects=False
+                ) as response,
+            ):
                 if response.status != 200:
                     kept = end_to_end(response.headers)
                     raise UpstreamError(response.status, await response.read(), kept)

@@ -21,6 +21,11 @@ def start_post(server, path, fields):
     )
 
 
+def is_connected(connection):
+    """Without reading, which a stalled client must not do."""
+    return not connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+
+
 def read_until(connection, ending=None):
     data = b""
     while not (ending and ending in data) and (chunk := connection.recv(65536)):

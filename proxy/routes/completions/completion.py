@@ -15,6 +15,7 @@ from proxy.http.schemas import CompletionRequest
 from proxy.models.binding import Binding
 from proxy.replies import envelope, logprobs
 from proxy.replies.logprobs import Columns, Key, ScoredPrompt
+from proxy.replies.pacing import paced
 from proxy.routes.exchange import Exchange
 from proxy.upstream.contents import to_entry
 from scorer.text import fim, prompts
@@ -57,6 +58,9 @@ class Completion:
         fields = (await exchange.body()).fields
 
         model, framing, reserved = binding.model, binding.framing, int(request.max_tokens != 0)
+        if request.echo or request.prompt_logprobs is not None:
+            quota = limits.echoed_tokens(bounds, request.samples, _top(request, binding))
+            framing = framing._replace(tokens=quota)
         if infill := await exchange.infill(binding, request):
             prepared = await model.apply(
                 fim.prepare, framing, request.prompt, infill, reserved, "prompt"
@@ -95,12 +99,12 @@ class Completion:
             prompt.span(1 if request.scores_prompt else len(prompt.ids))._replace(
                 draws=self._draws()
             )
-            for prompt in self.prompts
+            async for prompt in paced(self.prompts)
         ]
         results = await self.binding.score(spans, _top(request, self.binding))
         self.scorer_cached = sum(result.cached_tokens for result in results)
         scored = []
-        for prompt, result in zip(self.prompts, results, strict=True):
+        async for prompt, result in paced(zip(self.prompts, results, strict=True)):
             drawn = [samples.from_scorer(vocabulary, entry) for entry in result.drawn.entries()]
             for sample in drawn if request.logprob_token_ids else ():
                 filler = GapFiller.after(prompt, self.binding, request, top=1)

@@ -7,10 +7,9 @@ import orjson
 from aiohttp import web
 
 from proxy.generation.sample import Sample
-from proxy.http.errors import json_response
 from proxy.replies import logprobs
 from proxy.replies.logprobs import ScoredPrompt
-from proxy.replies.pacing import yield_to_loop
+from proxy.replies.pacing import listing_response, paced
 from proxy.routes.completions.completion import Completion
 from proxy.routes.exchange import Exchange
 from scorer.tasks import both, together
@@ -20,20 +19,19 @@ async def answer(exchange: Exchange, completion: Completion) -> web.Response:
     request = completion.request
     scored, generated = await both(completion.score(), _generate(completion))
     by_prompt = generated or [drawn for _, drawn in scored]
-    choices: list[orjson.Fragment] = []
-    for (prompt, _), group in zip(scored, by_prompt, strict=True):
+    choices: list[bytes] = []
+    async for (prompt, _), group in paced(zip(scored, by_prompt, strict=True)):
         if request.samples > request.n:
             group = sorted(group, key=lambda sample: -sample.mean_logprob)[: request.n]
-        for sample in group:
+        async for sample in paced(group):
             if request.logprobs is not None:
                 exchange.mark_gaps(sample.contents)
             choice = await _choice(completion, prompt, sample)
-            choices.append(orjson.Fragment(orjson.dumps({"index": len(choices)} | choice)))
-            await yield_to_loop()
-    reply = completion.head | {"choices": choices, "usage": completion.usage(by_prompt)}
+            choices.append(orjson.dumps({"index": len(choices)} | choice))
+    closing = {"usage": completion.usage(by_prompt)}
     if timings := by_prompt[0][0].timings:
-        reply["timings"] = timings
-    return json_response(reply)
+        closing["timings"] = timings
+    return listing_response(completion.head, "choices", choices, closing)
 
 
 async def _generate(completion: Completion) -> list[list[Sample]]:

@@ -1,6 +1,7 @@
 """Decides who answers a completion request."""
 
 import contextlib
+from array import array
 
 from aiohttp import web
 
@@ -53,10 +54,10 @@ async def _missing_bos(exchange: Exchange, fields: Json) -> Json:
     """llama-server adds BOS to text only, and lm-eval sends ids."""
 
     def starts_with_id(prompt: object) -> bool:
-        return isinstance(prompt, list) and bool(prompt) and type(prompt[0]) is int
+        return isinstance(prompt, list | array) and bool(prompt) and type(prompt[0]) is int
 
     prompt = fields.get("prompt")
-    if not isinstance(prompt, list) or exchange.state.upstream is None:
+    if not isinstance(prompt, list | array) or exchange.state.upstream is None:
         return {}
     single = int in map(type, prompt)
     prompts = [prompt] if single else prompt
@@ -67,5 +68,7 @@ async def _missing_bos(exchange: Exchange, fields: Json) -> Json:
             bos = (await exchange.bind(await exchange.parse(ModelRequest))).framing.bos
     if bos is None:
         return {}
-    with_bos = [[bos, *p] if starts_with_id(p) and p[0] != bos else p for p in prompts]
-    return {} if with_bos == prompts else {"prompt": with_bos[0] if single else with_bos}
+    lacking = [ids for ids in prompts if starts_with_id(ids) and ids[0] != bos]
+    for ids in lacking:
+        ids.insert(0, bos)
+    return {"prompt": prompt} if lacking else {}

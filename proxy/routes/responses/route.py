@@ -3,7 +3,7 @@
 from aiohttp import web
 
 from proxy.http import bodies
-from proxy.http.bodies import Body, is_given
+from proxy.http.bodies import is_given
 from proxy.http.errors import FAILURES, ApiError, as_api_error, json_response
 from proxy.http.schemas import ChatRequest
 from proxy.replies.events import EventStream
@@ -46,8 +46,9 @@ async def responses(exchange: Exchange) -> web.StreamResponse:
 async def _as_chat(exchange: Exchange) -> Conversation:
     await exchange.drop_cut_characters()
     asked = await exchange.parse(ResponsesRequest)
-    body = Body(b"", asked.as_chat((await exchange.body()).fields))
-    request = bodies.validate(ChatRequest, body, exchange.state.settings.limits.json_depth)
+    sent = await exchange.body()
+    body = sent._replace(fields=await sent.compute(lambda: asked.as_chat(sent.fields)))
+    request = await bodies.validate(ChatRequest, body, exchange.state.settings.limits.json_depth)
     for name in ("prompt_logprobs", "truncate_prompt_tokens"):
         if getattr(request, name) is not None:
             raise ApiError(400, f"{name} is not part of a Response; use /v1/chat/completions", name)
