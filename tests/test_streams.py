@@ -211,6 +211,15 @@ def test_filling_gaps_decodes_each_token_a_bounded_number_of_times(name, cache):
     assert decoded < 4 * len(entries)
 
 
+def test_a_hybrid_model_is_never_asked_to_take_a_token_back():
+    """Build 9222 aborts on a prompt that equals what a slot holds."""
+    with servers.pair(models.path("hybrid"), "--chat-template", "chatml") as proxy:
+        *text, end = chat_entries(streamed(proxy, grammar=spelled("a b"), cache_prompt=True))
+        (cut,) = plain(proxy, grammar=spelled("🦔"), max_tokens=1, cache_prompt=True)
+        assert proxy.upstream.get("/health").ok
+    assert all(entry["logprob"] for entry in [*text, cut]) and end["logprob"] is None
+
+
 def test_under_speculation_no_placeholder_passes_for_a_score(tiny):
     model, fields = models.path("tiny"), {"max_tokens": 24}
     drafting = ("-md", model, "--spec-type", "draft-simple", "--spec-draft-p-min", 0)

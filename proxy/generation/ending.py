@@ -25,6 +25,9 @@ async def find_ender(
     upstream: Upstream, binding: Binding, fields: Json, top: int, ids: list[int]
 ) -> Content | None:
     """`fields` are the chat's, whose penalties and biases had a say in which one was drawn."""
+    if binding.vocabulary.is_recurrent:
+        # The slot cannot step back: build 9222 aborts, and later ones decode the reply again.
+        return None
     body = native_fields(fields) | {
         "prompt": ids,
         "n_predict": 1,

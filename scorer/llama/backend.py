@@ -33,9 +33,7 @@ class LlamaBackend:
         handle = model.handle
         self.vocabulary: int = llama.llama_vocab_n_tokens(model.vocab)
         self.batch_size = batch_size
-        self.rewinds = not (
-            llama.llama_model_is_recurrent(handle) or llama.llama_model_is_hybrid(handle)
-        )
+        self.rewinds = not model.is_recurrent
         self.window: int = llama.llama_model_n_swa(handle)
         # More sequences than tokens in a batch abort the process.
         self.sequences = min(batch_size, _MAX_SEQUENCES if self.rewinds else _RECURRENT_SEQUENCES)

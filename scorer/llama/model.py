@@ -60,6 +60,12 @@ class LlamaModel:
             params.tensor_buft_overrides = ctypes.cast(rules, ctypes.c_void_p)
             self._arrays.append(rules)
 
+    @property
+    def is_recurrent(self) -> bool:
+        """In any layer."""
+        handle = self.handle
+        return bool(llama.llama_model_is_recurrent(handle) or llama.llama_model_is_hybrid(handle))
+
     def close(self) -> None:
         llama.llama_model_free(self.handle)
 

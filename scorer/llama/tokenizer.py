@@ -81,4 +81,5 @@ class LlamaTokenizer:
             trained_context=int(model.architecture_metadata("context_length") or 0),
             longrope=model.longrope,
             suppressed=self._suppressed(),
+            is_recurrent=model.is_recurrent,
         )

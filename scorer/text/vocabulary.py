@@ -52,6 +52,7 @@ class Vocabulary:
     trained_context: int
     longrope: LongRope | None
     suppressed: tuple[int, ...]  # llama-server never draws these
+    is_recurrent: bool = False  # in any layer, so that no token can be taken back
     keys: list[str] = field(init=False)  # a distinct string for each id
     longest_piece: int = field(init=False)
 

@@ -103,9 +103,10 @@ async def _recover_ids(
     if chat.request.has_media:
         raise unknown
     request = chat.request.model_copy(update={"seed": seed, "max_tokens": count})
-    generator = Generator(
-        chat.exchange.upstream, await chat.binding(), request, chat.fields, top=1, fim=False
-    )
+    binding, fields = await chat.binding(), chat.fields
+    if count == 1 and binding.vocabulary.is_recurrent:
+        fields = fields | {"cache_prompt": False}  # a prompt equal to its slot's aborts build 9222
+    generator = Generator(chat.exchange.upstream, binding, request, fields, top=1, fim=False)
     again = await generator.native_reply(await chat.checked_prompt(), 0)
 
     def shown(contents: list[Json]) -> list[object]:
