@@ -17,6 +17,7 @@ class Draws(NamedTuple):
 
     temperature: float
     uniforms: tuple[float, ...]
+    banned: tuple[int, ...] = ()
 
 
 class Span(NamedTuple):

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from scorer.engine import repeatability
 from scorer.engine.engine import Engine
+from scorer.engine.shapes import PAGE, Shape, Shapes
 from scorer.errors import LoadError, ScorerError
 from scorer.identity import Adapter, FileVersion
 from scorer.work import Draws, Span, Work
@@ -20,7 +21,8 @@ def span(tokens, first=1, draws=None):
 
 
 def engine_on(backend, cache=10**9, multiple=None):
-    return Engine(backend, cache, threads=1, multiple=multiple)
+    shapes = Shapes(Shape(backend.batch_size, multiple or 1), repeatable=bool(multiple))
+    return Engine(backend, cache, 1, shapes)
 
 
 def drain(engine):
@@ -42,7 +44,7 @@ def assert_entry(entry, prefix, work):
 
 
 def assert_right(work, results):
-    for (tokens, first, draws), result in zip(work.spans, results, strict=True):
+    for (tokens, first, draws, reader), result in zip(work.spans, results, strict=True):
         tokens = tokens.tolist()
         assert result.scores.tokens.tolist() == tokens[first:]
         for index, entry in enumerate(result.scores.entries(), first):
@@ -51,52 +53,59 @@ def assert_right(work, results):
                 logits = logits_after(tokens[:index], work.adapters)
                 expected = logits[[*work.named]] - np.logaddexp.reduce(logits)
                 assert result.named[index - first] == pytest.approx(expected, abs=1e-5)
+            if reader:
+                expected = index - first, pytest.approx(entry.logprob, abs=1e-5)
+                place, logprobs = result.readings[index - first]
+                assert (place, logprobs[entry.token]) == expected
         assert len(result.drawn) == (len(draws.uniforms) if draws else 0)
         for entry in result.drawn.entries():
             assert_entry(entry, tokens, work)
-            assert draws.temperature or entry.rank == 1
+            assert entry.token not in draws.banned
+            assert draws.temperature or draws.banned or entry.rank == 1
 
 
 def assert_nothing_pinned(engine):
-    engine.tree._budget = 0
+    engine.tree.budget = 0
     engine.tree.evict()
     assert engine.tree.bytes == 0
 
 
+def read_row(index, logits, normaliser):
+    return index, logits - normaliser
+
+
+DRAWS = [Draws(0, (0.5,)), Draws(1, (0.1, 0.9)), Draws(2, (0.3,)), Draws(0, (0.5,), (*range(40),))]
+
+
 @st.composite
-def spans(draw):
-    stem = [7] * draw(st.sampled_from([0, 3, 11, 20]))
+def spans(draw, stems):
+    stem = [7] * draw(st.sampled_from(stems))
     tokens = stem + draw(st.lists(st.sampled_from([0, 1, 2, 40]), min_size=1, max_size=12))
-    first = draw(st.sampled_from([1, draw(st.integers(1, len(tokens)))]))
-    return span(
-        tokens,
-        first,
-        draw(st.sampled_from([None, Draws(0, (0.5,)), Draws(1, (0.1, 0.9)), Draws(2, (0.3,))])),
+    first = draw(st.sampled_from([1, max(len(stem), 1), draw(st.integers(1, len(tokens)))]))
+    draws, reader = draw(st.sampled_from([None, *DRAWS])), draw(st.sampled_from([None, read_row]))
+    return span(tokens, first, draws)._replace(reader=reader)
+
+
+def histories(stems):
+    works = st.builds(
+        Work,
+        spans=st.lists(spans(stems), min_size=1, max_size=6),
+        top=st.sampled_from([0, 1, 40]),
+        use_cache=st.sampled_from([True, True, True, False]),
+        adapters=st.sampled_from([(), (), ADAPTER]),
+        named=st.sampled_from([(), (), (1, 33, 5)]),
+        bulk=st.booleans(),
     )
+    others = st.sampled_from(["step", "step", "drain", "cancel", "fail"])
+    return st.lists(works | others, max_size=16)
 
 
-works = st.builds(
-    Work,
-    spans=st.lists(spans(), min_size=1, max_size=6),
-    top=st.sampled_from([0, 1, 40]),
-    use_cache=st.sampled_from([True, True, True, False]),
-    adapters=st.sampled_from([(), (), ADAPTER]),
-    named=st.sampled_from([(), (), (1, 33, 5)]),
-)
-backends = st.builds(
-    HashBackend,
-    batch_size=st.sampled_from([4, 8, 32]),
-    sequences=st.sampled_from([2, 3, 16]),
-    rewinds=st.booleans(),
-    window=st.sampled_from([0, 5]),
-)
-events = st.lists(works | st.sampled_from(["step", "step", "drain", "cancel", "fail"]), max_size=16)
+def was_hit(work, backend):
+    texts = [tuple(span.tokens.tolist()) for span in work.spans]
+    return any(text[: len(failed)] == failed for text in texts for failed in backend.failed)
 
 
-@settings(max_examples=300)
-@given(backends, st.sampled_from([0, 20_000, 10**9]), st.sampled_from([None, 1, 4]), events)
-def test_any_history_gives_right_scores_and_leaves_nothing_pinned(backend, cache, multiple, events):
-    engine = engine_on(backend, cache, multiple)
+def live_through(events, engine, backend):
     submitted, replies = {}, {}
     for id, event in enumerate([*events, "drain"]):
         if isinstance(event, Work):
@@ -109,17 +118,55 @@ def test_any_history_gives_right_scores_and_leaves_nothing_pinned(backend, cache
             backend.fail_next_decode = True
         else:
             replies.update(drain(engine) if event == "drain" else engine.step())
-    assert replies.keys() == submitted.keys()
     for id, work in submitted.items():
         if isinstance(replies[id], ScorerError):
-            assert "fail" in events and str(replies[id]) == "decode failed"
+            assert was_hit(work, backend) and str(replies[id]) == "decode failed"
         else:
             assert_right(work, replies[id])
+    assert engine.tree.bytes <= engine.tree.budget
+    assert_nothing_pinned(engine)
+
+
+backends = st.builds(
+    HashBackend,
+    batch_size=st.sampled_from([4, 8, 32]),
+    sequences=st.sampled_from([2, 3, 16]),
+    rewinds=st.booleans(),
+    window=st.sampled_from([0, 5]),
+    is_device=st.booleans(),
+)
+caches = st.sampled_from([0, 20_000, 10**9])
+
+
+@settings(max_examples=300)
+@given(backends, caches, st.sampled_from([None, 1, 4]), histories([0, 3, 11, 20]))
+def test_any_history_gives_right_scores_and_leaves_nothing_pinned(backend, cache, multiple, events):
+    live_through(events, engine_on(backend, cache, multiple), backend)
     for batch in backend.batches:
         assert len(batch) % (multiple or 1) == 0
         assert sum(feed.wants_row for feed in batch) % (multiple or 1) == 0
-    assert engine.tree.bytes <= cache
-    assert_nothing_pinned(engine)
+
+
+class ByLength(Shapes):
+    """Both shapes, on spans that are short enough for a quick test."""
+
+    def of(self, span, bulk):
+        return self.large if len(span.tokens) > 8 else self.usual
+
+
+@settings(max_examples=80)
+@given(st.data(), st.booleans(), caches, histories([0, 20, PAGE - 4, PAGE, 2 * PAGE - 3, 140]))
+def test_in_tiled_batches_every_cell_lies_at_its_position_in_a_page(data, paged, cache, events):
+    backend = HashBackend(
+        batch_size=data.draw(st.sampled_from([72, 128])),
+        sequences=data.draw(st.sampled_from([5, 7, 40])),
+        window=0 if paged else data.draw(st.sampled_from([0, 40])),
+        is_device=data.draw(st.booleans()),
+    )
+    backend.cells = data.draw(st.sampled_from([200, 2000]))
+    shapes = ByLength(Shape(16, 2), Shape(backend.batch_size, 8, True, paged), repeatable=True)
+    live_through(events, Engine(backend, cache, 1, shapes), backend)
+    assert not backend.misaligned
 
 
 def test_continuations_share_one_row_and_their_last_token_is_never_fed():
@@ -175,8 +222,9 @@ def test_a_stream_of_short_requests_does_not_starve_a_long_one():
     assert 0 in finished
 
 
-def test_nan_fails_its_own_request_only():
-    engine = engine_on(HashBackend(batch_size=32))
+@pytest.mark.parametrize("is_device", [False, True])
+def test_nan_fails_its_own_request_only(is_device):
+    engine = engine_on(HashBackend(batch_size=32, is_device=is_device))
     good = Work([span([1, 2, 3, 4])])
     engine.submit(1, Work([span([1, 2, POISON, 4])]))
     engine.submit(2, good)
@@ -187,7 +235,7 @@ def test_nan_fails_its_own_request_only():
 
 
 def test_a_context_that_cannot_grow_fails_the_long_request_only():
-    engine = engine_on(HashBackend(max_cells=40))
+    engine = engine_on(HashBackend(max_cells=40 + 2 * PAGE))
     good = Work([span([1] * 30)])
     engine.submit(1, good)
     engine.step()
@@ -214,13 +262,41 @@ def test_samples_follow_the_tempered_distribution():
     assert shares == pytest.approx(weights / weights.sum(), abs=1e-3)
 
 
+class Drifting(HashBackend):
+    """Its rounding changes in the batches that `drifts` picks."""
+
+    vocabulary = POISON  # keeps the check's random tokens clear of it
+
+    def __init__(self, drifts, **shape):
+        super().__init__(batch_size=128, sequences=16, **shape)
+        self.drifts = drifts
+
+    def decode(self, batch):
+        rows = super().decode(batch)
+        return rows * np.float32(1.001) if self.drifts(batch, rows) else rows
+
+
 @pytest.mark.parametrize(("kernel_changes_below", "expected"), [(2, 2), (8, 8), (40, None)])
 def test_the_load_check_finds_the_padding_that_the_kernels_need(kernel_changes_below, expected):
-    class Drifting(HashBackend):
-        vocabulary = POISON  # keeps the check's random tokens clear of it
+    backend = Drifting(lambda batch, rows: len(rows) < kernel_changes_below)
+    shapes = repeatability.find_shapes(backend, 1, has_tiled_kernel=False)
+    assert shapes == (expected and Shapes(Shape(56, expected), None, repeatable=True))
 
-        def decode(self, batch):
-            rows = super().decode(batch)
-            return rows * np.float32(1.001) if len(rows) < kernel_changes_below else rows
 
-    assert repeatability.find_multiple(Drifting(batch_size=56), threads=1) == expected
+def has_two_tiled_lanes(batch, rows):
+    return len(batch) >= PAGE and len({feed.sequences[0] for feed in batch}) > 2
+
+
+@pytest.mark.parametrize(
+    ("drifts", "window", "paged"),
+    [
+        (lambda batch, rows: False, 0, True),
+        (lambda batch, rows: False, 32, False),
+        (has_two_tiled_lanes, 0, False),
+        (lambda batch, rows: len(batch) > 100, 0, None),
+    ],
+)
+def test_the_load_check_falls_back_path_by_path(drifts, window, paged):
+    shapes = repeatability.find_shapes(Drifting(drifts, window=window), 1, has_tiled_kernel=True)
+    large = None if paged is None else Shape(128, 8, tiled=True, paged=paged)
+    assert shapes == Shapes(Shape(56, 2), large, repeatable=True)

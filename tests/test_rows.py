@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from scorer.engine.rows import Query, Reducer
+from scorer.engine.rows import Query, Reducer, numpy_sum_of_exps
 from scorer.errors import ScorerError
+from scorer.llama.backend import LlamaBackend
 from scorer.scores import LOWEST_LOGPROB
 
 
@@ -17,20 +18,23 @@ def logits_and_queries(width):
 
 
 @pytest.mark.parametrize("width", [10, 1500, 50_001, 400_000])
-def test_a_row_gives_the_right_numbers_and_the_same_bits_in_any_company(width):
+@pytest.mark.parametrize("sum_of_exps", [numpy_sum_of_exps, LlamaBackend.sum_of_exps])
+def test_a_row_gives_the_right_numbers_and_the_same_bits_in_any_company(width, sum_of_exps):
     logits, queries = logits_and_queries(width)
-    reducer = Reducer(2)
+    reducer = Reducer(2, sum_of_exps)
     for query, answer in zip(queries, reducer.reduce(logits, queries), strict=True):
         row = logits[query.row].astype(np.float64)
         expected = np.maximum(row - np.log(np.exp(row).sum()), LOWEST_LOGPROB)
-        assert answer.top.tokens.tolist() == np.argsort(-row, kind="stable")[: query.top].tolist()
-        assert answer.top.logprobs == pytest.approx(expected[answer.top.tokens], abs=1e-5)
+        assert (
+            answer.row.top.tokens.tolist() == np.argsort(-row, kind="stable")[: query.top].tolist()
+        )
+        assert answer.row.top.logprobs == pytest.approx(expected[answer.row.top.tokens], abs=1e-5)
         for token in query.tokens:
             rank = 1 + (row > row[token]).sum()
-            assert answer.scores[token] == (pytest.approx(expected[token], abs=1e-5), rank)
+            assert answer.row.scores[token] == (pytest.approx(expected[token], abs=1e-5), rank)
         (alone,) = reducer.reduce(logits, [query])
-        assert alone.scores == answer.scores
-        assert np.array_equal(alone.top.logprobs, answer.top.logprobs)
+        assert alone.row.scores == answer.row.scores
+        assert np.array_equal(alone.row.top.logprobs, answer.row.top.logprobs)
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])

@@ -64,7 +64,12 @@ class Binding:
         }
 
     async def score(
-        self, spans: list[Span], top: int, named: tuple[int, ...] = (), in_parts: bool = False
+        self,
+        spans: list[Span],
+        top: int,
+        named: tuple[int, ...] = (),
+        in_parts: bool = False,
+        bulk: bool = False,
     ) -> list[Scored]:
         """`in_parts` is for a text that comes back longer, which only the cache keeps linear."""
         tokens, metrics = sum(len(span.tokens) for span in spans), self.model.metrics
@@ -75,7 +80,7 @@ class Binding:
                 raise Unavailable("llama-server's settings were only just found; try again", 1)
             metrics.tokens_requested.inc(tokens)
             use_cache = self._scoring.cache_prompt or in_parts
-            work = Work(spans, top, use_cache, tuple(active.values()), named=named)
+            work = Work(spans, top, use_cache, tuple(active.values()), named=named, bulk=bulk)
             results = await self.model.score(work)
         cached = sum(result.cached_tokens for result in results)
         metrics.tokens_cached.inc(cached)

@@ -40,7 +40,7 @@ async def score(exchange: Exchange) -> web.Response:
     spans = await binding.model.apply(pairs.spans, binding.framing, items)
     top = request.logprobs or 0
     limits.check_reply(bounds, sum(len(span.tokens) - span.first for span in spans), top)
-    results = iter(await binding.score(spans, top))
+    results = iter(await binding.score(spans, top, bulk=True))
 
     key, rendered = logprobs.keys(vocabulary, request.return_tokens_as_token_ids), []
     async for item in paced(request.items):

@@ -26,6 +26,7 @@ class Backend(Protocol):
     sequences: int
     rewinds: bool  # a sequence can be cut or copied at any position: false for recurrent state
     window: int  # of sliding-window attention, else 0
+    is_device: bool  # it leaves the processor free while it decodes
 
     def grow(self, cells: int) -> None:
         """Empties the context and makes it hold at least this many tokens."""
@@ -37,11 +38,17 @@ class Backend(Protocol):
     def decode(self, batch: Sequence[Feed]) -> Floats:
         """The wanted rows in batch order, valid until the next call."""
 
+    def sum_of_exps(self, row: Floats, peak: float, scratch: Floats) -> float:
+        """The sum of exp(row - peak), on any thread. It may overwrite the scratch row."""
+
     def copy(self, source: int, target: int, start: int, stop: int) -> None: ...
 
     def remove(self, sequence: int) -> None: ...
 
     def save(self, sequence: int) -> State: ...
+
+    def state_size(self, sequence: int) -> int:
+        """The bytes that `save` would copy."""
 
     def restore(self, sequence: int, data: State) -> None: ...
 

@@ -1,12 +1,15 @@
-"""A job is one span on its way through the tree: what it still needs, and then its result."""
+"""A job is one span on its way through the tree: the rows that it still lacks, and those it has."""
 
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
-from scorer.engine.rows import Answer, Score, Top, look_up
-from scorer.engine.tree import Node, PrefixTree
-from scorer.scores import Scores
+from scorer.engine.rows import Answer, Query, Row, Score
+from scorer.engine.shapes import Shape
+from scorer.engine.tree import Node
+from scorer.scores import Floats, Scores
 from scorer.work import Draws, Scored, Span, Work
 
 # Every row keeps at least this many alternatives. A later prompt that forks to one of them
@@ -26,94 +29,112 @@ class Request:
 
 
 class Job:
-    def __init__(self, request: Request, index: int, tree: PrefixTree, vocabulary: int) -> None:
-        work = request.work
+    """A row is known by the node that it follows."""
+
+    def __init__(
+        self, request: Request, index: int, shape: Shape, path: list[Node], vocabulary: int
+    ) -> None:
         self.request = request
         self.index = index
-        self.span: Span = work.spans[index]
-        self.path = tree.insert(
-            work.adapters if work.use_cache else None, self.span.tokens.tolist()
-        )
+        self.shape = shape
+        self.path = path
+        self.span: Span = request.work.spans[index]
         self.decoded = 0
+        self.cost = 0
         self.finish_time = 0.0
-        self._top = min(work.top, vocabulary)
-        self._drawn: Answer | None = None
-        # A greedy choice can be read from a stored top; a sample takes the whole row.
-        draws = self.span.draws
-        self.sampling: Draws | None = draws if draws and draws.temperature else None
-        # The tree keeps no scores of named tokens, so the job takes them from fresh rows.
-        scored = self.path[self.span.first :] if work.named or self.span.reader else ()
-        self.named: dict[Node, list[float]] = {node.parent: [] for node in scored}
-        self.readings: list[object] = [None] * len(scored) if self.span.reader else []
-        self.missing = self._find_missing_rows()  # the next one last
-        self.cost = self._claim_tokens()
+        self.top = min(request.work.top, vocabulary)
+        # Bulk work comes back to its contexts at most, so only their KV is worth a copy.
+        self.reusable = self.span.first if request.work.bulk else len(path)
+        self._drawn: list[int] | None = None
+        nodes = path[self.span.first - 1 : None if self.span.draws else -1]
+        self._rows: list[Row | None] = [self._stored_row(node) for node in nodes]
+        self._readings: list[object] = [None] * len(nodes) if self.span.reader else []
+        # In the order of the path, with each one's place in `_rows`.
+        self.missing = {node: n for n, node in enumerate(nodes) if self._rows[n] is None}
 
-    def _find_missing_rows(self) -> list[Node]:
-        missing = []
-        for node in self.path[self.span.first :]:
-            top = node.parent.top
-            if top and node.score is None:
-                node.score = look_up(top, node.token)
-            if node.score is None or self.named or not self._has_top(node.parent):
-                missing.append(node.parent)
-        if self.span.draws and (self.sampling or not self._has_top(self.path[-1])):
-            missing.append(self.path[-1])
-        for node in missing:
-            stored = len(node.top.tokens) if node.top else 0
-            node.wanted = max(node.wanted, stored, self._top, STORED_TOP)
-        return missing[::-1]
+    def tokens_after(self, node: Node) -> tuple[int, ...]:
+        """Those whose scores it needs from this row."""
+        if node is self.path[-1]:
+            return ()
+        return (self.path[node.depth].token, *self.request.work.named)
 
-    def _has_top(self, node: Node) -> bool:
-        return node.top is not None and len(node.top.tokens) >= self._top
+    def draws_after(self, node: Node) -> Draws | None:
+        """A greedy choice can be read from a stored top; any other takes the whole row."""
+        draws = self.span.draws if node is self.path[-1] else None
+        return draws if draws and (draws.temperature or draws.banned) else None
 
-    def _claim_tokens(self) -> int:
-        """Marks the tokens to be fed, and estimates how many this job will decode itself."""
-        fresh = 0
-        if self.missing:
-            node = self.missing[0]
-            while node.depth and not node.fed:
-                node.fed, node, fresh = True, node.parent, fresh + 1
-        return max(fresh, sum(node.decoded for node in self.missing), 1)
+    def reader_of(self, node: Node) -> Callable[[Floats, float], object] | None:
+        if self.span.reader is None or node is self.path[-1]:
+            return None
+        return partial(self.span.reader, node.depth - self.span.first)
 
-    def take(self, answers: dict[Node, Answer]) -> None:
-        if self.sampling and self.path[-1] in answers:
-            self._drawn = answers[self.path[-1]]
-        for node in self.named.keys() & answers.keys():
-            scores = answers[node].scores
-            self.named[node] = [scores[token].logprob for token in self.request.work.named]
-        while self.missing and not self.missing[-1].wanted:
-            self.missing.pop()
+    def _stored_row(self, node: Node) -> Row | None:
+        row = node.row
+        if row is None or len(row.top.tokens) < self.top:
+            return None
+        if self.draws_after(node) or self.reader_of(node):
+            return None
+        return row if all(map(row.score, self.tokens_after(node))) else None
+
+    def take(self, node: Node, answer: Answer) -> None:
+        """Jobs must take an answer in the order in which they were given to `query`."""
+        place = self.missing.pop(node)
+        self._rows[place] = answer.row
+        if draws := self.draws_after(node):
+            self._drawn = answer.drawn[draws]
+        if self.reader_of(node):
+            self._readings[place] = answer.readings.pop(0)
 
     def result(self) -> Scored:
-        rows = []
-        for node in self.path[self.span.first :]:
-            assert node.score and node.parent.top
-            rows.append((node.token, node.score, node.parent.top))
-        fed = len(self.path) - (self.span.draws is None)
+        span, rows = self.span, [row for row in self._rows if row]
+        tokens = span.tokens[span.first :].tolist()
+        drawn = []
+        if span.draws:
+            drawn = self._drawn or [int(rows[-1].top.tokens[0])] * len(span.draws.uniforms)
+        named = self.request.work.named
+        scored = rows[: len(tokens)]
+        fed = len(self.path) - (span.draws is None)
         return Scored(
-            _columns(rows, self._top),
-            _columns(self._drawn_rows(), self._top),
-            cached_tokens=max(fed - self.decoded, 0) if rows or self.span.draws else 0,
-            named=np.array([*self.named.values()], np.float32),
-            readings=self.readings,
+            _columns(tokens, scored, self.top),
+            _columns(drawn, rows[-1:] * len(drawn), self.top),
+            cached_tokens=max(fed - self.decoded, 0) if rows else 0,
+            named=np.array([[_score(r, t).logprob for t in named] for r in scored if named], "f4"),
+            readings=self._readings[: len(tokens)],
         )
 
-    def _drawn_rows(self) -> list[tuple[int, Score, Top]]:
-        draws, top = self.span.draws, self.path[-1].top
-        if draws is None:
-            return []
-        if answer := self._drawn:
-            return [(token, answer.scores[token], answer.top) for token in answer.drawn[draws]]
-        assert top and not self.sampling
-        return [(int(top.tokens[0]), Score(float(top.logprobs[0]), 1), top)] * len(draws.uniforms)
+
+def demand(jobs: Iterable[Job], nodes: Mapping[Node, object]) -> dict[Node, list[Job]]:
+    """The jobs that lack each of these nodes' rows."""
+    waiting: dict[Node, list[Job]] = {}
+    for job in jobs:
+        for node in job.missing.keys() & nodes.keys():
+            waiting.setdefault(node, []).append(job)
+    return waiting
 
 
-def _columns(rows: list[tuple[int, Score, Top]], count: int) -> Scores:
-    shape = (len(rows), count)
+def query(row: int, node: Node, jobs: list[Job]) -> Query:
+    return Query(
+        row,
+        top=max(STORED_TOP, *(job.top for job in jobs)),
+        tokens={token for job in jobs for token in job.tokens_after(node)},
+        draws={draws for job in jobs if (draws := job.draws_after(node))},
+        readers=[reader for job in jobs if (reader := job.reader_of(node))],
+    )
+
+
+def _score(row: Row, token: int) -> Score:
+    score = row.score(token)
+    assert score
+    return score
+
+
+def _columns(tokens: list[int], rows: list[Row], top: int) -> Scores:
+    scores, shape = list(map(_score, rows, tokens)), (len(rows), top)
+    tops = [row.top for row in rows] if top else []
     return Scores(
-        tokens=np.array([token for token, _, _ in rows], np.int32),
-        logprobs=np.array([score.logprob for _, score, _ in rows], np.float32),
-        ranks=np.array([score.rank for _, score, _ in rows], np.int32),
-        top_tokens=np.array([top.tokens[:count] for *_, top in rows], np.int32).reshape(shape),
-        top_logprobs=np.array([top.logprobs[:count] for *_, top in rows], "f4").reshape(shape),
+        tokens=np.array(tokens, np.int32),
+        logprobs=np.array([score.logprob for score in scores], np.float32),
+        ranks=np.array([score.rank for score in scores], np.int32),
+        top_tokens=np.array([best.tokens[:top] for best in tops], np.int32).reshape(shape),
+        top_logprobs=np.array([best.logprobs[:top] for best in tops], np.float32).reshape(shape),
     )

@@ -3,11 +3,13 @@
 A batch is a list of runs. A run is a chain of nodes that goes on from a resumable node, or forks
 off an earlier run of the batch.
 
-A recurrent state can be copied only as a whole and never rewound. For such models no run forks off
-another. A run ends where the tree forks, and leaves a checkpoint there for the next batch.
+In tiled batches no run forks off another, since a fork needs a copy of its page. Nor can it with a
+recurrent state, which is copied only as a whole and never rewound. There a run ends where the tree
+forks, and leaves a checkpoint for the next batch.
 """
 
-from collections.abc import Iterable
+from bisect import bisect_left
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 
 from scorer.engine.jobs import Job
@@ -24,66 +26,73 @@ class Run:
     ends_at_fork: bool = False
 
 
-def plan(jobs: Iterable[Job], size: int, max_runs: int, rewinds: bool) -> list[Run]:
-    batch = _Batch(size, max_runs, rewinds)
-    for job in jobs:
-        if batch.full:
-            break
-        batch.add_job(job)
-    return batch.runs
+@dataclass
+class Planner:
+    size: int
+    max_runs: int
+    shares_tokens: bool  # a run may fork off another
+    rewinds: bool
+    resumable: Callable[[Node], bool]
+    in_flight: Container[Node]  # their rows are on the way
 
-
-class _Batch:
-    def __init__(self, size: int, max_runs: int, rewinds: bool) -> None:
-        self.runs: list[Run] = []
-        self._size = size
-        self._max_runs = max_runs
-        self._rewinds = rewinds
+    def plan(self, jobs: Sequence[Job]) -> list[Run]:
+        self._runs: list[Run] = []
         self._run_of: dict[Node, Run] = {}
+        self._drawn_from = {job.path[-1] for job in jobs if job.span.draws}
+        for job in jobs:
+            if len(self._run_of) >= self.size:
+                break
+            self._add(job)
+        return self._runs
 
-    @property
-    def full(self) -> bool:
-        return len(self._run_of) >= self._size
-
-    def add_job(self, job: Job) -> None:
-        for target in reversed(job.missing):
-            if not target.wanted or target in self._run_of:
+    def _add(self, job: Job) -> None:
+        for target in job.missing:
+            if target in self._run_of or target in self.in_flight:
                 continue
-            start = target
-            while not (start.parent.resumable or start.parent in self._run_of):
-                start = start.parent
-            for depth in range(start.depth, target.depth + 1):
+            start = target.depth
+            if not self._is_reached(target.parent):  # skip what has never been decoded
+                start = 1 + bisect_left(job.path, True, hi=start - 1, key=self._is_untouched)
+            while not self._is_reached(job.path[start - 1].parent):
+                start -= 1
+            for depth in range(start, target.depth + 1):
                 node = job.path[depth - 1]
-                run = None if self.full else self._run_after(node.parent)
+                run = self._run_after(node.parent) if len(self._run_of) < self.size else None
                 if run is None:
                     return
                 run.nodes.append(node)
                 run.owners.append(job)
                 self._run_of[node] = run
-                if not self._rewinds:
+                if not self.rewinds:
                     following = job.path[depth] if depth < len(job.path) else None
-                    run.ends_at_fork = _needs_checkpoint(node, following)
+                    run.ends_at_fork = self._needs_checkpoint(node, following)
+
+    def _is_untouched(self, node: Node) -> bool:
+        return not (node.decoded or node in self._run_of)
+
+    def _is_reached(self, node: Node) -> bool:
+        return node in self._run_of or self.resumable(node)
 
     def _run_after(self, parent: Node) -> Run | None:
         trunk = self._run_of.get(parent)
         if trunk and trunk.nodes[-1] is parent and not trunk.ends_at_fork:
             return trunk
-        if len(self.runs) == self._max_runs:
+        if len(self._runs) == self.max_runs:
             return None
-        if trunk and self._rewinds:
-            shared = trunk.nodes[: trunk.nodes.index(parent) + 1]
+        if trunk and self.shares_tokens:
+            shared = trunk.nodes[: parent.depth - trunk.nodes[0].depth + 1]
             run = Run(trunk.anchor, trunk, trunk.inherited + shared)
-        elif parent.resumable:
+        elif self.resumable(parent):
             run = Run(parent)
         else:
             return None
-        self.runs.append(run)
+        self._runs.append(run)
         return run
 
-
-def _needs_checkpoint(node: Node, following: Node | None) -> bool:
-    if not node.decoded and sum(child.fed for child in node.children.values()) > 1:
-        return True
-    # A fork that came after its prefix was decoded may be followed by more, and each may need
-    # the row of the forking token. That takes the state from one token earlier.
-    return following is not None and following.decoded and len(following.children) > 1
+    def _needs_checkpoint(self, node: Node, following: Node | None) -> bool:
+        if not node.decoded:
+            fed = (c for c in node.children.values() if c.children or c in self._drawn_from)
+            if sum(1 for _ in fed) > 1:
+                return True
+        # A fork that came after its prefix was decoded may be followed by more, and each may need
+        # the row of the forking token. That takes the state from one token earlier.
+        return following is not None and following.decoded and len(following.children) > 1

@@ -1,42 +1,52 @@
-"""Finds out at load whether this model, on this hardware, gives the same bits in any batch.
+"""Finds out at load in which shapes of batch this model, on this hardware, gives the same bits.
 
-CPU flash attention changes kernel at 64 queries, and matrix kernels change at small sizes. Under
-64 tokens, with the right padding and the workspace's cell order, a token always meets the same
-arithmetic. That depends on the build, the processor and the quantisation, so it is tried here.
+That depends on the build, the processor and the quantisation, so each shape is tried: a text is
+scored in one full batch, and then in pieces that take every path of that shape.
 """
 
 import numpy as np
 
 from scorer.engine.backend import Backend
 from scorer.engine.engine import Engine
+from scorer.engine.shapes import PAGE, SMALL_BATCH, Shape, Shapes
 from scorer.work import Span, Work
 
-BATCH_SIZE = 56
 # Cheapest first. A lone token takes other kernels at long contexts, which a short check would miss.
 _MULTIPLES = (2, 8)
 # (first scored index, length) of growing prefixes: small and odd numbers of tokens and of rows.
-_PIECES = ((1, 2), (2, 4), (6, 7), (7, 11), (13, 16), (16, 22), (25, 30), (56, 57))
-_LENGTH = BATCH_SIZE + 1
+_SMALL_PIECES = ((1, 2), (2, 4), (6, 7), (7, 11), (13, 16), (16, 22), (25, 30), (56, 57))
+# The second has one full page to share, and one to copy.
+_TILED_PIECES = ((PAGE + 4, PAGE + 7), (PAGE + 7, PAGE + 26))
 
 
-def find_multiple(backend: Backend, threads: int) -> int | None:
-    """What batches must be padded to for repeatable scores; None if nothing gives them."""
+def find_shapes(backend: Backend, threads: int, has_tiled_kernel: bool) -> Shapes | None:
+    """None if no shape repeats."""
     # With recurrent state each sequence is a batch of its own, so padding cannot join it.
     multiples = _MULTIPLES if backend.rewinds else (1,)
-    return next((m for m in multiples if _repeats(backend, threads, m)), None)
+    small = (Shape(min(SMALL_BATCH, backend.batch_size), multiple) for multiple in multiples)
+    usual = next((shape for shape in small if _repeats(backend, threads, shape)), None)
+    if usual is None:
+        return None
+    if not (has_tiled_kernel and backend.rewinds and backend.batch_size >= 2 * PAGE):
+        return Shapes(usual, repeatable=True)
+    # The copy of a page would lack the cells that have left a sliding window.
+    pagings = (False,) if backend.window else (True, False)
+    tiled = (Shape(backend.batch_size, max(_MULTIPLES), True, paged) for paged in pagings)
+    large = next((shape for shape in tiled if _repeats(backend, threads, shape)), None)
+    return Shapes(usual, large, repeatable=True)
 
 
-def _repeats(backend: Backend, threads: int, multiple: int) -> bool:
-    random = np.random.default_rng(0)
-    tokens, stranger = random.integers(backend.vocabulary, size=(2, _LENGTH), dtype=np.int32)
-    engine = Engine(backend, 2**40, threads, multiple)
+def _repeats(backend: Backend, threads: int, shape: Shape) -> bool:
+    size = 2, max(shape.size, SMALL_BATCH + 1)
+    texts = np.random.default_rng(0).integers(backend.vocabulary, size=size, dtype=np.int32)
+    tokens, stranger = sorted(texts, key=np.ndarray.tobytes)  # in the scheduler's order
+    engine = Engine(backend, 2**40, threads, Shapes(shape, repeatable=True))
     whole = engine.run(Work([Span(tokens, 1)], use_cache=False))[0].scores.logprobs
-    for first, length in _PIECES:
+    for first, length in _TILED_PIECES if shape.tiled else _SMALL_PIECES:
         spans = [Span(tokens[:length], first)]
-        if (
-            length > 20
-        ):  # a second sequence in the batch, and other cells between this sequence's own
-            spans.append(Span(np.roll(stranger, length)[:4], 1))
+        if length > 20 and (shape.paged or not shape.tiled):
+            # A second sequence in the batch, and other cells between this sequence's own.
+            spans.append(Span(stranger[: length // 7], 1))
         piece = engine.run(Work(spans))[0].scores.logprobs
         if not np.array_equal(piece, whole[first - 1 : length - 1]):
             return False

@@ -3,11 +3,17 @@
 This is weighted fair queueing. A virtual clock counts the tokens that each request would have had
 under equal shares, and jobs run in the order in which they would have finished. So a short request
 overtakes a long one, nobody starves, and long prompts run one after another instead of all holding
-memory at once.
+memory at once. A request is charged for all that it lacks, whoever else may decode it.
 """
 
+from collections.abc import Callable
+
+import numpy as np
+
 from scorer.engine.jobs import Job, Request
-from scorer.engine.tree import PrefixTree
+from scorer.engine.shapes import Shape, Shapes
+from scorer.engine.tree import Node, PrefixTree
+from scorer.scores import Ids
 from scorer.work import Work
 
 # A request's spans enter the tree only this far ahead, which bounds the tree's size.
@@ -16,41 +22,88 @@ _TOKENS_AHEAD = 1024
 
 
 class Scheduler:
-    def __init__(self, tree: PrefixTree, vocabulary: int, batch_size: int) -> None:
+    def __init__(
+        self, tree: PrefixTree, shapes: Shapes, vocabulary: int, resumable: Callable[[Node], bool]
+    ) -> None:
         self.requests: dict[int, Request] = {}
         self._tree = tree
+        self._shapes = shapes
         self._vocabulary = vocabulary
-        self._tokens_ahead = _TOKENS_AHEAD + batch_size
+        self._resumable = resumable
+        self._tokens_ahead = _TOKENS_AHEAD + 2 * (shapes.large or shapes.usual).size
         self._clock = 0.0
 
-    def add(self, id: int, work: Work, alone: bool) -> None:
+    def add(self, id: int, work: Work) -> None:
         # Sorted, spans with a common prefix are neighbours, however small the cache is.
-        order = sorted(range(len(work.spans)), key=lambda i: work.spans[i].tokens.tobytes())
+        def place(index: int) -> tuple[Shape, bytes]:
+            span = work.spans[index]
+            return self._shapes.of(span, work.bulk), span.tokens.tobytes()
+
+        order = sorted(range(len(work.spans)), key=place)
+        # Where a batch's shape moves scores, only a batch of one's own is repeatable.
+        alone = not (work.use_cache or self._shapes.repeatable)
         self.requests[id] = Request(id, work, order[::-1], alone=alone)
 
-    def remove(self, id: int) -> None:
-        if request := self.requests.pop(id, None):
-            for job in request.jobs:
-                self._tree.release(job.path[-1], keep=request.work.use_cache and job.decoded > 0)
+    def remove(self, id: int) -> Request | None:
+        request = self.requests.pop(id, None)
+        for job in request.jobs if request else ():
+            self._tree.release(job.path[-1], keep=job.request.work.use_cache)
+        return request
 
-    def admit(self) -> list[Job]:
-        """Tops up every request's jobs, and returns all jobs, the most urgent first."""
-        for request in self.requests.values():
-            # The running job is left out, so that a long context is joined by its continuations.
-            ahead = sum(job.cost for job in request.jobs[1:])
-            while request.waiting and len(request.jobs) < _JOBS_AHEAD:
-                if ahead >= self._tokens_ahead:
-                    break
-                job = Job(request, request.waiting.pop(), self._tree, self._vocabulary)
-                request.finish_time = max(request.finish_time, self._clock) + job.cost
-                job.finish_time = request.finish_time
-                ahead += job.cost if request.jobs else 0
-                request.jobs.append(job)
-        jobs = [job for request in self.requests.values() for job in request.jobs]
+    def jobs(self) -> list[Job]:
+        """Those that lack a row, the most urgent first."""
+        jobs = (job for request in self.requests.values() for job in request.jobs if job.missing)
         return sorted(jobs, key=lambda job: job.finish_time)
 
+    def batchable(self) -> list[Job]:
+        """The most urgent job, and those that may share a batch with it."""
+        jobs = self.jobs()
+        if not jobs or jobs[0].request.alone:
+            return jobs[:1]
+        kind = jobs[0].shape, jobs[0].request.work.adapters
+        return [
+            j for j in jobs if (j.shape, j.request.work.adapters) == kind and not j.request.alone
+        ]
+
+    def admit(self) -> None:
+        """Tops up every request's jobs."""
+        for request in self.requests.values():
+            if not request.waiting:
+                continue
+            # The running job is left out, so that a long context is joined by its continuations.
+            open_jobs = [job for job in request.jobs if job.missing]
+            count, ahead = len(open_jobs), sum(job.cost for job in open_jobs[1:])
+            for _ in range(min(len(request.waiting), _JOBS_AHEAD - count)):
+                if ahead >= self._tokens_ahead:
+                    break
+                job = self._job(request, request.waiting.pop())
+                request.finish_time = max(request.finish_time, self._clock) + job.cost
+                job.finish_time = request.finish_time
+                ahead += job.cost if count else 0
+                count += 1
+                request.jobs.append(job)
+
+    def _job(self, request: Request, index: int) -> Job:
+        work = request.work
+        span, shape = work.spans[index], self._shapes.of(work.spans[index], work.bulk)
+        last = request.jobs[-1] if request.jobs and work.use_cache else None
+        path, key = [], (work.adapters, shape) if work.use_cache else None
+        if last and last.shape == shape:
+            path = last.path[: _common_length(last.span.tokens, span.tokens)]
+        shared, root = len(path), path[-1] if path else self._tree.root(key)
+        path += self._tree.extend(root, span.tokens[shared:].tolist())
+        job = Job(request, index, shape, path, self._vocabulary)
+        if job.missing:
+            node = deepest = next(reversed(job.missing))
+            # What it shares with the job before it is charged to that one.
+            paid = shared if last and last.missing else 0
+            while node.depth > paid and not (node not in job.missing and self._resumable(node)):
+                node = node.parent
+            job.cost = max(deepest.depth - node.depth, 1)
+        return job
+
     def charge(self, tokens: int) -> None:
-        self._clock += tokens / len(self.requests)
+        self._clock += tokens / max(len(self.requests), 1)
 
     def collect(self) -> list[Request]:
         """Takes the results of finished jobs, and returns the requests that are now complete."""
@@ -64,3 +117,9 @@ class Scheduler:
         for request in done:
             del self.requests[request.id]
         return done
+
+
+def _common_length(first: Ids, second: Ids) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if differences.size else length

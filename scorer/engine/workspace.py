@@ -1,177 +1,156 @@
-"""Uses a context as a workspace: brings saved prefixes in, and saves what was decoded.
+"""Uses a backend as a workspace: gives each run of a batch a lane, and pads the batch."""
 
-Cells are only ever added at the end, and freed only at the end or all at once. That one rule
-leaves no holes, which gives two things. A sequence's cells lie in position order, so attention sums
-them in the same order whatever the cache held. And libllama never searches back over live cells,
-so it never overwrites those that have left a sliding window.
+from collections.abc import Collection, Container, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
 
-A lane is a sequence of the context, known here by the nodes that it holds.
-"""
-
-from itertools import groupby
-
+from scorer.engine import pages
 from scorer.engine.backend import Backend, Feed
-from scorer.engine.planner import Run
-from scorer.engine.tree import Node, PrefixTree, Saved
+from scorer.engine.jobs import Job, Request
+from scorer.engine.lanes import AttentionLanes, Lanes, NoRoom, RecurrentLanes
+from scorer.engine.pages import Pages
+from scorer.engine.planner import Planner, Run
+from scorer.engine.shapes import PAGE, Shape, Shapes
+from scorer.engine.tree import Node, PrefixTree
 from scorer.errors import ScorerError
 
+# Each run adds a page to the cells that its neighbours' queries pay for.
+_PAGED_RUNS = PAGE // 2
 
-class _NoRoom(Exception):
-    pass
+
+@dataclass(eq=False)
+class Batch:
+    jobs: list[Job]  # all that could have had a place in it
+    lanes: dict[Run, int] = field(default_factory=dict)
+    rows: dict[Node, int] = field(default_factory=dict)  # the place of each among the logits
+
+    @property
+    def shape(self) -> Shape:
+        return self.jobs[0].shape
+
+    def nodes(self) -> list[Node]:
+        return [node for run in self.lanes for node in run.nodes]
+
+    def requests(self) -> set[Request]:
+        return {job.request for run in self.lanes for job in run.owners}
 
 
 class Workspace:
-    def __init__(self, backend: Backend, tree: PrefixTree, multiple: int) -> None:
-        self.max_lanes = backend.sequences - 1
+    def __init__(self, backend: Backend, tree: PrefixTree, shapes: Shapes) -> None:
+        is_tiled = (shapes.large or shapes.usual).tiled
+        count = backend.sequences - 1 - (pages.SEQUENCES if is_tiled else 0)
+        kind = AttentionLanes if backend.rewinds else RecurrentLanes
+        self._lanes: Lanes = kind(backend, tree, count)
+        self.resumable = self._lanes.resumable
         self._backend = backend
-        self._tree = tree
-        self._multiple = multiple
-        self._scratch = self.max_lanes  # for transfers and padding; empty in between
-        self._lanes: list[list[Node]] = []
-        self._used = 0
-        self.clear()
+        self._pages = Pages(backend, self._lanes.scratch)
+        self._open_page: int | None = None  # the last lane of the last paged batch
+        self._lanes.clear()
 
-    def clear(self, wipe: bool = False) -> None:
-        self._backend.clear(wipe)
-        self._lanes, self._used = [], 0
+    @property
+    def is_empty(self) -> bool:
+        return not self._lanes.nodes
 
-    def reserve(self, tokens: int) -> None:
-        """Makes sure that a prompt of this length fits beside a batch."""
-        cells = tokens + self._backend.batch_size
-        if cells > self._backend.cells:
-            self._lanes, self._used = [], 0
-            self._backend.grow(cells)
+    def clear(self, live: Iterable[Job]) -> None:
+        """The KV of these jobs goes to the cache, and so does what else it has room for."""
+        self._lanes.save(live, ())
+        self._lanes.clear()
 
-    def place(self, runs: list[Run]) -> dict[Run, int]:
-        """Gives a lane to each of the runs, or to as many of the first as fit."""
-        was_empty = not self._lanes
-        lanes: dict[Run, int] = {}
+    def recover(self, live: Iterable[Job], spoilt: Collection[Node]) -> None:
+        """Clears after a failure."""
+        self._backend.remove(self._lanes.scratch)
+        with suppress(ScorerError):  # what cannot be saved is decoded again
+            self._lanes.save(live, spoilt)
+        self._lanes.clear(wipe=True)  # a NaN left in a masked cell can still spread
+
+    def can_hold(self, tokens: int) -> bool:
+        return tokens + self._lanes.headroom <= self._backend.cells
+
+    def grow(self, tokens: int) -> None:
+        """It must be empty."""
+        self._backend.grow(tokens + self._lanes.headroom)
+
+    def place(self, jobs: list[Job], in_flight: Container[Node]) -> Batch | None:
+        """The next batch for these jobs. Raises `NoRoom` if it takes an empty workspace."""
+        batch, rewinds, was_empty = Batch(jobs), self._backend.rewinds, self.is_empty
+        shape = batch.shape
+        runs = _PAGED_RUNS if shape.paged else 1 if shape.tiled else shape.size
+        planner = Planner(
+            size=shape.size - shape.tiled,  # a tiled batch always has padding
+            max_runs=min(runs, self._lanes.count),
+            shares_tokens=rewinds and not shape.tiled,
+            rewinds=rewinds,
+            resumable=self.resumable,
+            in_flight=in_flight,
+        )
         try:
-            for run in runs:
-                lanes[run] = self._open(run, lanes)
-        except _NoRoom:
+            (self._open_pages if shape.paged else self._open_all)(planner.plan(jobs), batch.lanes)
+        except NoRoom:
             if not was_empty:
-                self.clear()
-                return self.place(runs)
-        if not lanes:
-            raise ScorerError("the context has no room for this prompt")
-        return lanes
+                raise
+            if not batch.lanes:
+                raise ScorerError("the context has no room for this prompt") from None
+        return batch if batch.lanes else None
 
-    def batch(self, lanes: dict[Run, int]) -> list[Feed]:
+    def feeds(self, batch: Batch, wanted: Container[Node]) -> list[Feed]:
+        """Also notes in the batch where the wanted rows will be."""
         sharers: dict[Node, list[int]] = {}
-        for run, lane in lanes.items():
+        for run, lane in batch.lanes.items():
             for node in run.inherited + run.nodes:
                 sharers.setdefault(node, []).append(lane)
-        feeds = [
-            Feed(node.token, node.depth - 1, sharers[node], node.wanted > 0)
-            for run in lanes
-            for node in run.nodes
-        ]
+        nodes, shape = batch.nodes(), batch.shape
+        feeds = [Feed(node.token, node.depth - 1, sharers[node], node in wanted) for node in nodes]
         # Matrix kernels are chosen by the number of tokens, and for the last layers by the number
         # of rows. Padding both keeps every token on the same kernels.
-        padding = range(-len(feeds) % self._multiple)
-        feeds += [Feed(feeds[0].token, position, [self._scratch], False) for position in padding]
+        size, start, owners = len(feeds), 0, [self._lanes.scratch]
+        if shape.tiled:
+            # Padding in two sequences keeps libllama from cutting the batch up by sequence. Its
+            # low position keeps a sliding window from moving the start of the list.
+            size, start = max(size + 1, PAGE), self._pages.release()
+            owners.append(self._pages.filler)
+        padding = range(start, start + size + -size % shape.multiple - len(feeds))
+        feeds += [Feed(feeds[0].token, position, owners, False) for position in padding]
         spare = [index for index, feed in enumerate(feeds) if not feed.wants_row]
-        for index in spare[: len(spare) % self._multiple]:
+        for index in spare[: len(spare) % shape.multiple]:
             feeds[index] = feeds[index]._replace(wants_row=True)
+        with_rows = (node for node, feed in zip(nodes, feeds, strict=False) if feed.wants_row)
+        batch.rows = {node: row for row, node in enumerate(with_rows)}
         return feeds
 
-    def commit(self, lanes: dict[Run, int]) -> None:
-        self._backend.remove(self._scratch)
-        for run, lane in lanes.items():
-            self._lanes[lane] += run.inherited + run.nodes
-            self._used += len(run.nodes)
-            self._check(lane)
-            if self._backend.rewinds:
-                self._save_segments(run, lane)
-            else:
-                self._save_checkpoint(run, lane)
+    def commit(self, batch: Batch) -> None:
+        self._backend.remove(self._lanes.scratch)
+        if batch.shape.tiled:
+            self._pages.finish()
+        for run, lane in batch.lanes.items():
+            self._lanes.extend(lane, run)
+            self._lanes.check(lane)
 
-    def _open(self, run: Run, taken: dict[Run, int]) -> int:
-        anchor = run.anchor
-        for lane, nodes in enumerate(self._lanes):
-            if nodes and nodes[-1] is anchor and not run.trunk and lane not in taken.values():
-                self._require(0)
-                return lane
-        if len(self._lanes) == self.max_lanes:
-            raise _NoRoom
-        if self._backend.rewinds:
-            source = taken[run.trunk] if run.trunk else None
-            self._assemble(anchor, source)
-        else:
-            self._require(anchor.depth)
-            if anchor.saved:
-                self._backend.restore(len(self._lanes), anchor.saved.data)
-            self._used += anchor.depth
-            self._lanes.append(_ancestry(anchor, 0))
-        self._check(len(self._lanes) - 1)
-        return len(self._lanes) - 1
+    def _open_all(self, runs: list[Run], taken: dict[Run, int]) -> None:
+        for run in runs:
+            taken[run] = self._open(run, taken, self._lanes.ending_at(run.anchor), False)
 
-    def _require(self, cells: int) -> None:
-        if self._used + cells + self._backend.batch_size > self._backend.cells:
-            raise _NoRoom
+    def _open_pages(self, runs: list[Run], taken: dict[Run, int]) -> None:
+        # A lane can go on inside its last page only if no other page can have come in between.
+        open_page = self._open_page
+        runs.sort(
+            key=lambda run: open_page is None or self._lanes.ending_at(run.anchor) != open_page
+        )
+        for run in runs:
+            lane = self._lanes.ending_at(run.anchor)
+            if run.anchor.depth % PAGE and (taken or lane != open_page):
+                lane = None
+            if before := next(reversed(taken), None):
+                self._lanes.used += self._pages.hold(before.anchor.depth, len(before.nodes))
+            taken[run] = self._open_page = self._open(run, taken, lane, True)
 
-    def _holder(self, node: Node) -> int | None:
-        for lane, nodes in enumerate(self._lanes):
-            if len(nodes) >= node.depth and nodes[node.depth - 1] is node:
-                return lane
-        return None
-
-    def _assemble(self, anchor: Node, source: int | None) -> None:
-        """Adds a lane that ends at the anchor, from resident cells and then saved segments."""
-        segments = []
-        node = anchor
-        while node.depth and source is None and (source := self._holder(node)) is None:
-            assert node.saved
-            segments.append((node.saved, node.depth))
-            node = node.saved.first.parent
-        self._require(anchor.depth - node.depth)
-
-        lane, backend = len(self._lanes), self._backend
-        shared = []
-        if source is not None:
-            backend.copy(source, lane, 0, node.depth)
-            shared = self._lanes[source][: node.depth]
-        for saved, stop in reversed(segments):
-            # What is not used of a segment is its end, so dropping it leaves no hole.
-            backend.restore(self._scratch, saved.data)
-            backend.copy(self._scratch, lane, 0, stop)
-            backend.remove(self._scratch)
-        self._used += anchor.depth - node.depth
-        self._lanes.append(shared + _ancestry(anchor, node.depth))
-
-    def _check(self, lane: int) -> None:
-        """libllama loses cells silently, so ask what it really holds."""
-        held, length = self._backend.positions(lane), len(self._lanes[lane])
-        if held.stop != length or (self._backend.rewinds and held.start != 0):
-            raise ScorerError(f"the context holds positions {held} where {length} were expected")
-
-    def _save_segments(self, run: Run, lane: int) -> None:
-        # libllama saves no cell outside the window of a sequence's last one, so a segment must
-        # not cross a multiple of the window.
-        window = self._backend.window or self._backend.cells
-        fresh = [node for node in run.nodes if not node.saved]
-        for _, group in groupby(fresh, lambda node: (node.depth - 1) // window):
-            nodes = list(group)
-            self._backend.copy(lane, self._scratch, nodes[0].depth - 1, nodes[-1].depth)
-            self._tree.keep(Saved(self._backend.save(self._scratch), nodes[0]), nodes)
-            self._backend.remove(self._scratch)
-
-    def _save_checkpoint(self, run: Run, lane: int) -> None:
-        anchor, tip = run.anchor, run.nodes[-1]
-        if anchor.saved and anchor.saved.temporary and len(anchor.children) == 1:
-            self._tree.drop_checkpoint(anchor)
-        goes_on = any(child.fed for child in tip.children.values())
-        if tip.saved:
-            tip.saved.temporary &= not run.ends_at_fork
-        elif run.ends_at_fork or goes_on:
-            self._tree.keep(Saved(self._backend.save(lane), tip, not run.ends_at_fork), [tip])
-
-
-def _ancestry(node: Node, above: int) -> list[Node]:
-    """The nodes down to this one, without the first `above`."""
-    nodes = []
-    while node.depth > above:
-        nodes.append(node)
-        node = node.parent
-    return nodes[::-1]
+    def _open(self, run: Run, taken: dict[Run, int], lane: int | None, copies_page: bool) -> int:
+        lanes = self._lanes
+        if lane is not None and not run.trunk and lane not in taken.values():
+            lanes.require(0)
+            lanes.resume(lane)
+            return lane
+        if len(lanes.nodes) == lanes.count:
+            raise NoRoom
+        lane = lanes.open(run.anchor, taken[run.trunk] if run.trunk else None, copies_page)
+        lanes.check(lane)
+        return lane

@@ -66,7 +66,7 @@ class Pipeline:
 
     async def _score(self, batch: Batch) -> list[Scored]:
         spans = await self.model.apply(rules.spans, self.framing, batch.items)
-        return await self.model.score(Work(spans, self.top, adapters=self.adapters))
+        return await self.model.score(Work(spans, self.top, adapters=self.adapters, bulk=True))
 
     def _collect(
         self, pairs: Sequence[Pair], batch: Batch, future: Future[list[Scored]]

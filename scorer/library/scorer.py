@@ -147,7 +147,7 @@ class Scorer:
             preparing = self._model.apply(prompts.prepare, self.framing, [[source]], 0, "text")
             (prompt,) = self._loop.run(preparing)
         self._load()
-        work = Work([prompt.span()], top, adapters=self.adapters)
+        work = Work([prompt.span()], top, adapters=self.adapters, bulk=True)
         (result,) = self._loop.run(self._model.score(work))
         entries = ([] if prompt.added else [Entry(prompt.ids[0])]) + result.scores.entries()
         return token_scores(self.vocabulary, entries, prompt.offsets(self.vocabulary))

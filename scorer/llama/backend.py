@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scorer.engine.backend import Feed, State
+from scorer.engine.rows import numpy_sum_of_exps
 from scorer.errors import LoadError, ScorerError
 from scorer.identity import Adapter
 from scorer.llama import control, ggml
@@ -43,6 +44,7 @@ class LlamaBackend:
         self._threads = options.threads
         self._batch = _Batch(batch_size, self.sequences)
         layers, width = llama.llama_model_n_layer(handle), llama.llama_model_n_embd(handle)
+        self.is_device = model.layout.layers > layers and not model.layout.cpu_tensors
         self._directions = control.directions(options.control_vectors, layers, width)
         self._adapters: tuple[Adapter, ...] = ()
         self._handle: Any = None
@@ -138,14 +140,23 @@ class LlamaBackend:
             return np.empty(shape, np.float32)
         return np.ctypeslib.as_array(llama.llama_get_logits(self._handle), shape)
 
+    @staticmethod
+    def sum_of_exps(row: Floats, peak: float, scratch: Floats) -> float:
+        if ggml.soft_max is None:
+            return numpy_sum_of_exps(row, peak, scratch)
+        return float(ggml.soft_max(len(row), scratch.ctypes.data, row.ctypes.data, peak))
+
     def copy(self, source: int, target: int, start: int, stop: int) -> None:
         llama.llama_memory_seq_cp(self._memory, source, target, start, stop)
 
     def remove(self, sequence: int) -> None:
         llama.llama_memory_seq_rm(self._memory, sequence, -1, -1)
 
+    def state_size(self, sequence: int) -> int:
+        return int(llama.llama_state_seq_get_size(self._handle, sequence))
+
     def save(self, sequence: int) -> State:
-        size = llama.llama_state_seq_get_size(self._handle, sequence)
+        size = self.state_size(sequence)
         data = np.empty(size, np.uint8)
         target = data.ctypes.data_as(_BYTES)
         if not size or not llama.llama_state_seq_get_data(self._handle, target, size, sequence):

@@ -1,7 +1,19 @@
 """The functions of ggml that the binding leaves out. libllama's handle reaches them."""
 
+import contextlib
 import ctypes
-from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
+from ctypes import (
+    POINTER,
+    c_bool,
+    c_char_p,
+    c_double,
+    c_float,
+    c_int,
+    c_int64,
+    c_size_t,
+    c_uint32,
+    c_void_p,
+)
 from typing import Any
 
 import llama_cpp
@@ -21,6 +33,11 @@ def _bind(name: str, result: Any, *arguments: Any) -> Any:
 
 row_size = _bind("ggml_row_size", c_size_t, c_int, c_int64)
 cpu_buffer_type = _bind("ggml_backend_cpu_buffer_type", c_void_p)
+
+# It is not public, and is out of reach where the CPU backend is a plug-in.
+soft_max: Any = None
+with contextlib.suppress(AttributeError):
+    soft_max = _bind("ggml_vec_soft_max_f32", c_double, c_int, c_void_p, c_void_p, c_float)
 
 device_count = _bind("ggml_backend_dev_count", c_size_t)
 device = _bind("ggml_backend_dev_get", c_void_p, c_size_t)

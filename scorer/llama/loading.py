@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import llama_cpp as llama
 
-from scorer.engine import repeatability
 from scorer.engine.engine import Engine
+from scorer.engine.shapes import LARGE_BATCH, Shape, Shapes
 from scorer.errors import LoadError, Unscorable
 from scorer.identity import OpenFile
 from scorer.llama import placement, verdicts
@@ -31,16 +31,16 @@ class LoadedScorer:
         self._files = [OpenFile(file) for file in options.files]
         header = Header.of_model(options)
         planned = placement.plan(options, header)
-        multiple = self._load_as_many_layers_as_fit(header, planned)
+        shapes = self._load_as_many_layers_as_fit(header, planned)
         self._explain(planned, placement.total_layers(header))
-        self.engine = Engine(self.backend, options.settings.cache_size, options.threads, multiple)
+        self.engine = Engine(self.backend, options.settings.cache_size, options.threads, shapes)
         model = self._model
         base = model.architecture_metadata("rope.freq_base")
         self.info = ScorerInfo(
             parameters=llama.llama_model_n_params(model.handle),
             tensor_bytes=llama.llama_model_size(model.handle),
             rope_freq_base=float(base) if base else None,
-            repeatable=multiple is not None,
+            repeatable=shapes.repeatable,
             gpu_layers=model.layout.layers,
             devices=tuple(device.name for device in model.layout.devices),
             warnings=tuple(self._warnings),
@@ -56,9 +56,11 @@ class LoadedScorer:
         changes = trial.changes | {"initial_context": longest + trial.batch_size}
         options = replace(self._options, settings=self._options.settings.model_copy(update=changes))
         with closing(LlamaBackend(self._model, options, trial.batch_size)) as backend:
-            return Engine(backend, 0, options.threads, None).run(trial.work)
+            return Engine(backend, 0, options.threads, Shapes(Shape(trial.batch_size))).run(
+                trial.work
+            )
 
-    def _load_as_many_layers_as_fit(self, header: Header, planned: Layout) -> int | None:
+    def _load_as_many_layers_as_fit(self, header: Header, planned: Layout) -> Shapes:
         """A device may have less memory than it reports, so a failure is met with fewer layers."""
         layers = planned.layers
         while True:
@@ -69,7 +71,7 @@ class LoadedScorer:
                     raise
             layers = layers * 3 // 4
 
-    def _load(self, header: Header, layout: Layout) -> int | None:
+    def _load(self, header: Header, layout: Layout) -> Shapes:
         options, names = self._options, ", ".join(device.name for device in layout.devices)
         self._announce(f"loading {layout.layers} layers on {names}" if names else "loading")
         try:
@@ -80,19 +82,17 @@ class LoadedScorer:
         with ExitStack() as on_failure:
             on_failure.callback(self._model.close)
             _refuse_unscorable(self._model)
-            multiple = self._open_backend()
+            shapes = self._open_backend()
             on_failure.pop_all()
-        return multiple
+        return shapes
 
-    def _open_backend(self) -> int | None:
-        """Returns what batches are padded to, if that makes scores repeat."""
+    def _open_backend(self) -> Shapes:
         options, settings, model = self._options, self._options.settings, self._model
         if not settings.fast:
-            batch_size = min(repeatability.BATCH_SIZE, settings.batch_size)
-            self.backend = LlamaBackend(model, options, batch_size)
+            self.backend = LlamaBackend(model, options, min(LARGE_BATCH, settings.batch_size))
             on_cpu = not model.layout.layers
-            if multiple := verdicts.find_multiple(self.backend, options, on_cpu, self._announce):
-                return multiple
+            if shapes := verdicts.find_shapes(self.backend, options, on_cpu, self._announce):
+                return shapes
             self.backend.close()
         self.backend = LlamaBackend(model, options, settings.batch_size)
         if not settings.fast:
@@ -100,7 +100,7 @@ class LoadedScorer:
                 "with this model and hardware, scores move slightly with the shape of a batch, "
                 "so the fast settings are used; cache_prompt: false still gives repeatable scores"
             )
-        return None
+        return Shapes(Shape(settings.batch_size))
 
     def _explain(self, planned: Layout, total: int) -> None:
         settings, neighbour = self._options.settings, self._options.neighbour

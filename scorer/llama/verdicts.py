@@ -8,29 +8,33 @@ from pathlib import Path
 
 import llama_cpp as llama
 import numpy as np
+from pydantic import TypeAdapter
 
 from scorer import engine, memo
 from scorer.engine import repeatability
+from scorer.engine.shapes import Shapes
 from scorer.identity import FileVersion
 from scorer.llama.backend import LlamaBackend
 from scorer.options import ScorerOptions
 
 _PROCESSOR_FIELDS = ("model name", "flags", "Features", "CPU part")
+_VERDICT: TypeAdapter[Shapes | None] = TypeAdapter(Shapes | None)
 
 
-def find_multiple(
+def find_shapes(
     backend: LlamaBackend, options: ScorerOptions, on_cpu: bool, announce: Callable[[str], None]
-) -> int | None:
-    """As `repeatability.find_multiple`. A device's driver is unknown, so it is always asked."""
+) -> Shapes | None:
+    """As `repeatability.find_shapes`. A device's driver is unknown, so it is always asked."""
     key = _key(backend, options)
     is_kept = on_cpu and all(file.is_settled() for file in options.files)
     if is_kept and (known := memo.recall(key)):
-        return int(known) or None
+        return _VERDICT.validate_json(known)
     announce("checking whether scores repeat")
-    multiple = repeatability.find_multiple(backend, options.threads)
+    has_tiled_kernel = options.settings.cache_types in (("f16", "f16"), ("f32", "f32"))
+    shapes = repeatability.find_shapes(backend, options.threads, has_tiled_kernel)
     if is_kept:
-        memo.remember(key, str(multiple or 0))
-    return multiple
+        memo.remember(key, _VERDICT.dump_json(shapes).decode())
+    return shapes
 
 
 def _key(backend: LlamaBackend, options: ScorerOptions) -> object:

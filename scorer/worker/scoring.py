@@ -1,5 +1,7 @@
 """The scoring process. Its first message is its options; it answers with its info, or an error."""
 
+import sys
+
 from scorer.errors import ScorerError
 from scorer.llama.loading import LoadedScorer
 from scorer.options import ScorerOptions
@@ -39,6 +41,7 @@ def serve(channel: Channel, scorer: LoadedScorer) -> None:
 
 
 def main() -> None:
+    sys.setswitchinterval(0.001)  # a decode starts and ends while other threads reduce rows
     channel = Channel()
     options = channel.inbox.get()
     assert isinstance(options, ScorerOptions)

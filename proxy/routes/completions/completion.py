@@ -117,7 +117,8 @@ class Completion:
         if self.generator or request.max_tokens == 0:
             return None
         uniforms = (random.Random(request.seed_of(n)).random() for n in range(request.samples))
-        return Draws(1.0 if request.temperature is None else request.temperature, tuple(uniforms))
+        temperature = 1.0 if request.temperature is None else request.temperature
+        return Draws(temperature, tuple(uniforms), self.binding.vocabulary.suppressed)
 
     @property
     def key(self) -> Key:
