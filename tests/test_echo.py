@@ -80,17 +80,20 @@ def test_a_generated_end_of_text_has_its_entry(tiny):
     oracle.assert_close(choice["logprobs"]["token_logprobs"][1:], oracle.scores("tiny", [*ids, 0]))
 
 
-def test_so_has_one_that_the_scorer_chose(tiny):
-    ids = oracle.encode("Good night")
-    likeliest = tiny.upstream.complete(ids, max_tokens=1, temperature=0, logprobs=1)
-    end = likeliest["choices"][0]["logprobs"]["content"][0]["id"]
-    override = f"tokenizer.ggml.eos_token_id=int:{end}"
-    with servers.scorer_alone(models.path("tiny"), scorer_override_kv=override) as proxy:
-        (choice,) = proxy.complete(ids, **E, max_tokens=1)["choices"]
+def test_so_has_one_that_the_scorer_chose():
+    with servers.scorer_alone(models.path("ending")) as proxy:
+        (choice,) = proxy.complete("Good night", **E, max_tokens=1)["choices"]
     assert (choice["text"], choice["finish_reason"]) == ("Good night", "stop")
-    oracle.assert_close(
-        choice["logprobs"]["token_logprobs"][1:], oracle.scores("tiny", [*ids, end])
-    )
+    expected = oracle.scores("tiny", [*oracle.encode("Good night"), 0])
+    oracle.assert_close(choice["logprobs"]["token_logprobs"][1:], expected)
+
+
+def test_the_scorer_never_draws_a_suppressed_token():
+    fields = E | {"max_tokens": 1, "temperature": 1, "n": 16, "return_tokens_as_token_ids": True}
+    with servers.scorer_alone(models.path("suppressing")) as proxy:
+        choices = proxy.complete("Good night", **fields)["choices"]
+    drawn = {int(choice["logprobs"]["tokens"][-1].split(":")[1]) for choice in choices}
+    assert len(drawn) > 4 and not any(token % 100 for token in drawn)
 
 
 def test_offsets_count_characters(tiny):

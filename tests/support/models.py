@@ -258,6 +258,7 @@ RECIPES = {
     "thinker": _with_template("Qwen3.5-4B", {10: "<think>", 11: "</think>", 12: "<|done|>"}),
     "suppressing": _suppressing,
     "pooled": _tiny_with({"llama.pooling_type": 3}),
+    "ending": _tiny_with({"tokenizer.ggml.suppress_tokens": [*range(1, SHAPE["vocab_size"])]}),
     "tuned": _tuned,
     "broken": _broken,
     "longrope": _longrope,
