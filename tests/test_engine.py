@@ -10,58 +10,11 @@ from scorer.engine.engine import Engine
 from scorer.engine.shapes import PAGE, Shape, Shapes
 from scorer.errors import LoadError, ScorerError
 from scorer.identity import Adapter, FileVersion
-from scorer.work import Draws, Span, Work
+from scorer.work import Draws, Work
+from tests.support.engines import assert_right, drain, engine_on, span
 from tests.support.hash_backend import POISON, VOCABULARY, HashBackend, logits_after
 
 ADAPTER = (Adapter(FileVersion("lora", 0, 0, 0), 0.5),)
-
-
-def span(tokens, first=1, draws=None):
-    return Span(np.array(tokens, np.int32), first, draws)
-
-
-def engine_on(backend, cache=10**9, multiple=None):
-    shapes = Shapes(Shape(backend.batch_size, multiple or 1), repeatable=bool(multiple))
-    return Engine(backend, cache, 1, shapes)
-
-
-def drain(engine):
-    replies = {}
-    for _ in range(5000):
-        replies.update(engine.step())
-        if not engine.busy:
-            return replies
-    raise AssertionError("the engine makes no progress")
-
-
-def assert_entry(entry, prefix, work):
-    logits = logits_after(prefix, work.adapters).astype(np.float64)
-    expected = logits - np.logaddexp.reduce(logits)
-    assert entry.logprob == pytest.approx(expected[entry.token], abs=1e-5)
-    assert entry.rank == 1 + np.sum(logits > logits[entry.token])
-    assert [token for token, _ in entry.top] == list(np.argsort(-logits)[: work.top])
-    assert dict(entry.top).get(entry.token, entry.logprob) == entry.logprob
-
-
-def assert_right(work, results):
-    for (tokens, first, draws, reader), result in zip(work.spans, results, strict=True):
-        tokens = tokens.tolist()
-        assert result.scores.tokens.tolist() == tokens[first:]
-        for index, entry in enumerate(result.scores.entries(), first):
-            assert_entry(entry, tokens[:index], work)
-            if work.named:
-                logits = logits_after(tokens[:index], work.adapters)
-                expected = logits[[*work.named]] - np.logaddexp.reduce(logits)
-                assert result.named[index - first] == pytest.approx(expected, abs=1e-5)
-            if reader:
-                expected = index - first, pytest.approx(entry.logprob, abs=1e-5)
-                place, logprobs = result.readings[index - first]
-                assert (place, logprobs[entry.token]) == expected
-        assert len(result.drawn) == (len(draws.uniforms) if draws else 0)
-        for entry in result.drawn.entries():
-            assert_entry(entry, tokens, work)
-            assert entry.token not in draws.banned
-            assert draws.temperature or draws.banned or entry.rank == 1
 
 
 def assert_nothing_pinned(engine):
@@ -124,6 +77,7 @@ def live_through(events, engine, backend):
         else:
             assert_right(work, replies[id])
     assert engine.tree.bytes <= engine.tree.budget
+    assert all(small.is_closed for small in backend.small_ones)
     assert_nothing_pinned(engine)
 
 
@@ -139,7 +93,7 @@ caches = st.sampled_from([0, 20_000, 10**9])
 
 
 @settings(max_examples=300)
-@given(backends, caches, st.sampled_from([None, 1, 4]), histories([0, 3, 11, 20]))
+@given(backends, caches, st.sampled_from([None, 1, 4]), histories([0, 3, 11, 20, 40]))
 def test_any_history_gives_right_scores_and_leaves_nothing_pinned(backend, cache, multiple, events):
     live_through(events, engine_on(backend, cache, multiple), backend)
     for batch in backend.batches:
@@ -155,7 +109,7 @@ class ByLength(Shapes):
 
 
 @settings(max_examples=80)
-@given(st.data(), st.booleans(), caches, histories([0, 20, PAGE - 4, PAGE, 2 * PAGE - 3, 140]))
+@given(st.data(), st.booleans(), caches, histories([0, 20, PAGE - 4, PAGE, 2 * PAGE - 3, 140, 330]))
 def test_in_tiled_batches_every_cell_lies_at_its_position_in_a_page(data, paged, cache, events):
     backend = HashBackend(
         batch_size=data.draw(st.sampled_from([72, 128])),

@@ -4,9 +4,10 @@ import random
 
 import pytest
 
+from scorer import Scorer
 from tests.support import models, oracle, servers
 from tests.support.replies import in_parallel
-from tests.support.texts import STORY, prompt_tree
+from tests.support.texts import STORY, distinct_prefixes, prompt_tree, random_ids
 
 
 def story_tree():
@@ -25,14 +26,55 @@ def test_order_clients_eviction_restart_and_route_change_no_bit(kind):
         assert proxy.scores(prompts[0], cache_prompt=False) == reference[tuple(prompts[0])]
         without_eviction = proxy.status()["tokens_decoded"] - len(prompts[0])
 
-    with servers.scorer_alone(model, scorer_cache_size="2 MB") as proxy:
+    with servers.scorer_alone(model, scorer_cache_size="60 kB") as proxy:
         assert in_parallel(proxy.scores, shuffled) == [reference[tuple(ids)] for ids in shuffled]
         for ids in shuffled[:6]:
             (result,) = proxy.score(ids[:-3], [ids[-3:]], logprobs=0)
             assert result["logprobs"]["token_logprobs"] == reference[tuple(ids)][-3:]
         status = proxy.status()
-        assert status["cache_bytes"] <= 2_000_000
+        assert status["cache_bytes"] <= 60_000
         assert status["tokens_decoded"] > without_eviction + 20
+
+
+def forks_around_pages():
+    """(context, continuations) for the large batches; the first is just too short for them."""
+    story = oracle.encode(STORY) * 3
+    endings = [story[7:8], story[9:12], story[20:23] + story[40:42]]
+    items = [(story[:length], endings) for length in (255, 256, 257, 316, 319, 320, 321)]
+    return [*items, (story[:300], [story[30:120]]), (story[:3], [story[3:330]])]
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_K_M", "F16"])
+def test_forks_on_both_sides_of_a_page_boundary_change_no_bit(kind):
+    model, items = models.path(f"smol-{kind}"), forks_around_pages()
+    pairs = [(context, ending) for context, endings in items for ending in endings]
+    with Scorer(model) as scorer:
+        assert scorer.repeatable
+        reference = [score.logprob for score in scorer.score(pairs)]
+
+    order = random.Random(1).sample(range(len(pairs)), len(pairs))
+    # The smallest context is emptied again and again, and the cache holds one copy of the story.
+    with servers.scorer_alone(model, scorer_cache_size="9 MB", scorer_initial_context=1) as proxy:
+
+        def score(index, **fields):
+            return proxy.score(pairs[index][0], [pairs[index][1]], **fields)[0]["logprob"]
+
+        assert in_parallel(score, order) == [reference[index] for index in order]
+        distinct = distinct_prefixes([(context + ending)[:-1] for context, ending in pairs])
+        assert proxy.status()["tokens_decoded"] > distinct
+        assert score(-3, cache_prompt=False) == reference[-3]
+
+
+def test_a_lone_prompt_in_a_small_window_cache_has_the_bits_of_a_full_one():
+    model, ids = models.path("sliding"), random_ids("lone", 1500)
+    scores = []
+    for cells in (512, 2048):
+        with servers.scorer_alone(model, scorer_initial_context=cells) as proxy:
+            assert proxy.status()["repeatable"] is True
+            (result,) = proxy.score(ids[:1], [ids[1:]], logprobs=0)
+            scores.append((result["logprobs"]["token_logprobs"], proxy.scores(ids)))
+    assert scores[0] == scores[1]
+    oracle.assert_close(scores[0][0], oracle.scores("sliding", ids))
 
 
 def test_long_prompts_and_sliding_windows_change_no_bit():

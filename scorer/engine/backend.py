@@ -31,6 +31,14 @@ class Backend(Protocol):
     def grow(self, cells: int) -> None:
         """Empties the context and makes it hold at least this many tokens."""
 
+    def with_small_window_cache(self, cells: int, sequences: int) -> "Backend":
+        """A second backend, whose windowed layers hold a batch, and a window for each sequence."""
+
+    def rewrite_window(self, sequence: int) -> None:
+        """Frees the cells that have left the window, and moves the others to the first cells."""
+
+    def close(self) -> None: ...
+
     def clear(self, wipe: bool = False) -> None: ...
 
     def use_adapters(self, adapters: tuple[Adapter, ...]) -> None: ...

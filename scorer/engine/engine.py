@@ -4,18 +4,21 @@ On a device, a batch's rows are reduced, and more jobs admitted, while the next 
 """
 
 import time
+from collections.abc import Container
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple
 
 from scorer.engine.backend import Backend
+from scorer.engine.batch import Batch
 from scorer.engine.jobs import Job, Request, demand, query
 from scorer.engine.lanes import NoRoom
 from scorer.engine.rows import Reducer
 from scorer.engine.scheduler import Scheduler
 from scorer.engine.shapes import Shapes
+from scorer.engine.sliding import SlidingPass, is_lone
 from scorer.engine.tree import PrefixTree
-from scorer.engine.workspace import Batch, Workspace
+from scorer.engine.workspace import Workspace
 from scorer.errors import ScorerError
 from scorer.scores import Floats
 from scorer.work import Reply, Scored, Work
@@ -38,6 +41,8 @@ class Engine:
         )
         self._reducer = Reducer(threads, backend.sum_of_exps)
         self._background = ThreadPoolExecutor(1, thread_name_prefix="overlap")
+        self._repeatable = shapes.repeatable
+        self._sliding: SlidingPass | None = None
         self._sole_user: Job | None = None
         self._unreduced: _Decoded | None = None
         self._replies: list[Reply] = []
@@ -47,18 +52,11 @@ class Engine:
         return bool(self._scheduler.requests or self._replies or self._unreduced)
 
     def submit(self, id: int, work: Work) -> None:
-        longest = max((len(span.tokens) for span in work.spans), default=0)
-        try:
-            if not self._workspace.can_hold(longest):
-                self._empty()
-                self._workspace.grow(longest)
-        except ScorerError as error:
-            self._replies.append(Reply(id, error))
-        else:
-            self._scheduler.add(id, work)
+        self._scheduler.add(id, work)
 
     def cancel(self, id: int) -> None:
         self._scheduler.remove(id)
+        self._free_sliding()
         self.tree.evict()
 
     def step(self) -> list[Reply]:
@@ -69,6 +67,7 @@ class Engine:
         if not (batch and self._backend.is_device):
             self._settle()
         self._collect()
+        self._free_sliding()
         self.tree.evict()
         replies, self._replies = self._replies, []
         return replies
@@ -85,19 +84,47 @@ class Engine:
 
     def _place(self) -> Batch | None:
         while jobs := self._scheduler.batchable():
-            sole_user = jobs[0] if jobs[0].request.alone else None
+            self._free_sliding()
             try:
-                if sole_user in (None, self._sole_user) or self._workspace.is_empty:
-                    self._sole_user = sole_user
-                    self._backend.use_adapters(jobs[0].request.work.adapters)
-                    in_flight = self._unreduced.batch.rows if self._unreduced else ()
+                if not self._is_sliding(jobs):
                     with suppress(NoRoom):
-                        return self._workspace.place(jobs, in_flight)
-                self._empty()
+                        return self._place_in_workspace(jobs)
+                    self._empty()
+                elif self._sliding:
+                    jobs = [self._sliding.job]  # another long prompt waits for its end
+                    return self._sliding.place(self._scheduler.jobs())
+                else:
+                    self._sliding = SlidingPass(jobs[0], self._backend, self._repeatable)
             except ScorerError as error:
                 self._settle()
                 self._fail({jobs[0].request}, error)
         return None
+
+    def _is_sliding(self, jobs: list[Job]) -> bool:
+        if self._sliding and self._sliding.serves(jobs[0]):
+            return True
+        return is_lone(jobs[0], jobs, self._backend)
+
+    def _place_in_workspace(self, jobs: list[Job]) -> Batch | None:
+        workspace, request = self._workspace, jobs[0].request
+        sole_user = jobs[0] if request.alone else None
+        fits = workspace.can_hold(len(jobs[0].path))
+        if not (workspace.is_empty or (fits and sole_user in (None, self._sole_user))):
+            raise NoRoom
+        if not fits:
+            workspace.grow(max(len(span.tokens) for span in request.work.spans))
+        self._sole_user = sole_user
+        self._backend.use_adapters(request.work.adapters)
+        jobs = [job for job in jobs if workspace.can_hold(len(job.path))]
+        return workspace.place(jobs, self._unreduced.batch.rows if self._unreduced else ())
+
+    def _free_sliding(self, failed: Container[Request] = ()) -> None:
+        """Unless its job goes on."""
+        if self._sliding:
+            job, live = self._sliding.job, self._scheduler.requests
+            if not job.missing or job.request.id not in live or job.request in failed:
+                self._sliding.backend.close()
+                self._sliding = None
 
     def _empty(self) -> None:
         self._settle()  # KV goes to the cache only once its rows have proved finite
@@ -106,20 +133,22 @@ class Engine:
         self._workspace.clear(self._scheduler.jobs())
 
     def _decode(self, batch: Batch) -> None:
-        feeds = self._workspace.feeds(batch, demand(batch.jobs, dict.fromkeys(batch.nodes())))
+        sliding = self._sliding
+        space = sliding if sliding and sliding.job is batch.jobs[0] else self._workspace
+        feeds = space.feeds(batch, demand(batch.jobs, dict.fromkeys(batch.nodes())))
         earlier, self._unreduced = self._unreduced, None
         overlap = self._background.submit(self._catch_up, earlier) if earlier else None
         culprit = batch
         try:
             started = time.perf_counter()
             try:
-                logits = self._backend.decode(feeds)
+                logits = space.backend.decode(feeds)
             finally:
                 self.decode_seconds += time.perf_counter() - started
                 if earlier and overlap and overlap.exception():  # which waits for it
                     culprit = earlier.batch
                     overlap.result()
-            self._workspace.commit(batch)
+            space.commit(batch)
         except ScorerError as error:
             self._fail(culprit.requests(), error, culprit, batch)
             return
@@ -171,5 +200,6 @@ class Engine:
             if request.alone and self._scheduler.remove(request.id):
                 self._replies.append(Reply(request.id, error))
             request.alone = True
+        self._free_sliding(suspects.union(*map(Batch.requests, spoilt)))
         nodes = {node for batch in spoilt for node in batch.nodes()}
         self._workspace.recover(self._scheduler.jobs(), nodes)

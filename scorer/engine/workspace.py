@@ -1,38 +1,21 @@
-"""Uses a backend as a workspace: gives each run of a batch a lane, and pads the batch."""
+"""Uses a backend as a workspace: gives each run of a batch a lane."""
 
 from collections.abc import Collection, Container, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
 
 from scorer.engine import pages
 from scorer.engine.backend import Backend, Feed
-from scorer.engine.jobs import Job, Request
+from scorer.engine.batch import Batch
+from scorer.engine.jobs import Job
 from scorer.engine.lanes import AttentionLanes, Lanes, NoRoom, RecurrentLanes
 from scorer.engine.pages import Pages
 from scorer.engine.planner import Planner, Run
-from scorer.engine.shapes import PAGE, Shape, Shapes
+from scorer.engine.shapes import PAGE, Shapes
 from scorer.engine.tree import Node, PrefixTree
 from scorer.errors import ScorerError
 
 # Each run adds a page to the cells that its neighbours' queries pay for.
 _PAGED_RUNS = PAGE // 2
-
-
-@dataclass(eq=False)
-class Batch:
-    jobs: list[Job]  # all that could have had a place in it
-    lanes: dict[Run, int] = field(default_factory=dict)
-    rows: dict[Node, int] = field(default_factory=dict)  # the place of each among the logits
-
-    @property
-    def shape(self) -> Shape:
-        return self.jobs[0].shape
-
-    def nodes(self) -> list[Node]:
-        return [node for run in self.lanes for node in run.nodes]
-
-    def requests(self) -> set[Request]:
-        return {job.request for run in self.lanes for job in run.owners}
 
 
 class Workspace:
@@ -42,7 +25,7 @@ class Workspace:
         kind = AttentionLanes if backend.rewinds else RecurrentLanes
         self._lanes: Lanes = kind(backend, tree, count)
         self.resumable = self._lanes.resumable
-        self._backend = backend
+        self.backend = backend
         self._pages = Pages(backend, self._lanes.scratch)
         self._open_page: int | None = None  # the last lane of the last paged batch
         self._lanes.clear()
@@ -58,21 +41,21 @@ class Workspace:
 
     def recover(self, live: Iterable[Job], spoilt: Collection[Node]) -> None:
         """Clears after a failure."""
-        self._backend.remove(self._lanes.scratch)
+        self.backend.remove(self._lanes.scratch)
         with suppress(ScorerError):  # what cannot be saved is decoded again
             self._lanes.save(live, spoilt)
         self._lanes.clear(wipe=True)  # a NaN left in a masked cell can still spread
 
     def can_hold(self, tokens: int) -> bool:
-        return tokens + self._lanes.headroom <= self._backend.cells
+        return tokens + self._lanes.headroom <= self.backend.cells
 
     def grow(self, tokens: int) -> None:
         """It must be empty."""
-        self._backend.grow(tokens + self._lanes.headroom)
+        self.backend.grow(tokens + self._lanes.headroom)
 
     def place(self, jobs: list[Job], in_flight: Container[Node]) -> Batch | None:
         """The next batch for these jobs. Raises `NoRoom` if it takes an empty workspace."""
-        batch, rewinds, was_empty = Batch(jobs), self._backend.rewinds, self.is_empty
+        batch, rewinds, was_empty = Batch(jobs), self.backend.rewinds, self.is_empty
         shape = batch.shape
         runs = _PAGED_RUNS if shape.paged else 1 if shape.tiled else shape.size
         planner = Planner(
@@ -83,8 +66,12 @@ class Workspace:
             resumable=self.resumable,
             in_flight=in_flight,
         )
+        planned = planner.plan(jobs)
+        if planned and not was_empty and (job := planned[0].owners[0]).decoded < shape.size:
+            # To find the room too small halfway would cost a copy of that half.
+            self._lanes.require(len(job.path) - planned[0].anchor.depth)
         try:
-            (self._open_pages if shape.paged else self._open_all)(planner.plan(jobs), batch.lanes)
+            (self._open_pages if shape.paged else self._open_all)(planned, batch.lanes)
         except NoRoom:
             if not was_empty:
                 raise
@@ -93,32 +80,11 @@ class Workspace:
         return batch if batch.lanes else None
 
     def feeds(self, batch: Batch, wanted: Container[Node]) -> list[Feed]:
-        """Also notes in the batch where the wanted rows will be."""
-        sharers: dict[Node, list[int]] = {}
-        for run, lane in batch.lanes.items():
-            for node in run.inherited + run.nodes:
-                sharers.setdefault(node, []).append(lane)
-        nodes, shape = batch.nodes(), batch.shape
-        feeds = [Feed(node.token, node.depth - 1, sharers[node], node in wanted) for node in nodes]
-        # Matrix kernels are chosen by the number of tokens, and for the last layers by the number
-        # of rows. Padding both keeps every token on the same kernels.
-        size, start, owners = len(feeds), 0, [self._lanes.scratch]
-        if shape.tiled:
-            # Padding in two sequences keeps libllama from cutting the batch up by sequence. Its
-            # low position keeps a sliding window from moving the start of the list.
-            size, start = max(size + 1, PAGE), self._pages.release()
-            owners.append(self._pages.filler)
-        padding = range(start, start + size + -size % shape.multiple - len(feeds))
-        feeds += [Feed(feeds[0].token, position, owners, False) for position in padding]
-        spare = [index for index, feed in enumerate(feeds) if not feed.wants_row]
-        for index in spare[: len(spare) % shape.multiple]:
-            feeds[index] = feeds[index]._replace(wants_row=True)
-        with_rows = (node for node, feed in zip(nodes, feeds, strict=False) if feed.wants_row)
-        batch.rows = {node: row for row, node in enumerate(with_rows)}
-        return feeds
+        start = self._pages.release() if batch.shape.tiled else 0
+        return batch.feeds(wanted, (self._lanes.scratch, self._pages.filler), start)
 
     def commit(self, batch: Batch) -> None:
-        self._backend.remove(self._lanes.scratch)
+        self.backend.remove(self._lanes.scratch)
         if batch.shape.tiled:
             self._pages.finish()
         for run, lane in batch.lanes.items():

@@ -1,5 +1,6 @@
 """The real `Backend`: a libllama context, through the low-level API."""
 
+import copy
 import ctypes
 from collections.abc import Sequence
 from typing import Any
@@ -25,6 +26,7 @@ _SAME_NAMES = (
 )
 _MAX_SEQUENCES = 128
 _RECURRENT_SEQUENCES = 5  # each holds a whole state
+_WINDOWED_LAYERS_ONLY = 1  # LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 _BYTES = ctypes.POINTER(ctypes.c_uint8)
 _FLOATS = ctypes.POINTER(ctypes.c_float)
 
@@ -39,6 +41,7 @@ class LlamaBackend:
         # More sequences than tokens in a batch abort the process.
         self.sequences = min(batch_size, _MAX_SEQUENCES if self.rewinds else _RECURRENT_SEQUENCES)
         self.cells = 0
+        self._keeps_past_windows = True
         self._model = model
         self._settings = settings = options.settings
         self._threads = options.threads
@@ -77,7 +80,8 @@ class LlamaBackend:
         params.n_batch = params.n_ubatch = self.batch_size
         params.n_seq_max = self.sequences
         params.n_threads = params.n_threads_batch = self._threads
-        params.kv_unified = params.swa_full = params.no_perf = True
+        params.kv_unified = params.no_perf = True
+        params.swa_full = self._keeps_past_windows
         params.type_k, params.type_v = (ggml.TYPES[kind] for kind in settings.cache_types)
         params.rope_scaling_type = _ROPE_SCALING[settings.rope_scaling]
         if longrope := self._model.longrope:
@@ -106,12 +110,22 @@ class LlamaBackend:
             return
         if self._allocate(before):
             raise MemoryError(reason)  # ends the process, which is started again
+        raise self._no_room(cells, reason)
+
+    def with_small_window_cache(self, cells: int, sequences: int) -> "LlamaBackend":
+        other = copy.copy(self)
+        other.sequences, other._keeps_past_windows = sequences, False
+        if reason := other._allocate(cells):
+            raise self._no_room(cells, reason)
+        return other
+
+    def _no_room(self, cells: int, reason: str) -> LoadError:
         cure = (
             "raise scorer.initial_context, so that room for it is kept on the device"
             if self._model.layout.margin
             else "free memory with scorer.cache_size or scorer.gpu_layers"
         )
-        raise LoadError(
+        return LoadError(
             f"could not grow the scorer's context to {cells} tokens ({reason}); shorten the "
             f"prompt, or {cure}. scorer.max_context refuses such prompts at once"
         )
@@ -152,21 +166,26 @@ class LlamaBackend:
     def remove(self, sequence: int) -> None:
         llama.llama_memory_seq_rm(self._memory, sequence, -1, -1)
 
-    def state_size(self, sequence: int) -> int:
-        return int(llama.llama_state_seq_get_size(self._handle, sequence))
+    def state_size(self, sequence: int, flags: int = 0) -> int:
+        return int(llama.llama_state_seq_get_size_ext(self._handle, sequence, flags))
 
-    def save(self, sequence: int) -> State:
-        size = self.state_size(sequence)
+    def save(self, sequence: int, flags: int = 0) -> State:
+        size = self.state_size(sequence, flags)
         data = np.empty(size, np.uint8)
         target = data.ctypes.data_as(_BYTES)
-        if not size or not llama.llama_state_seq_get_data(self._handle, target, size, sequence):
+        if not (
+            size and llama.llama_state_seq_get_data_ext(self._handle, target, size, sequence, flags)
+        ):
             raise ScorerError(f"could not save a sequence: {last_errors()}")
         return data
 
-    def restore(self, sequence: int, data: State) -> None:
+    def restore(self, sequence: int, data: State, flags: int = 0) -> None:
         source = data.ctypes.data_as(_BYTES)
-        if not llama.llama_state_seq_set_data(self._handle, source, len(data), sequence):
+        if not llama.llama_state_seq_set_data_ext(self._handle, source, len(data), sequence, flags):
             raise ScorerError(f"could not restore a sequence: {last_errors()}")
+
+    def rewrite_window(self, sequence: int) -> None:
+        self.restore(sequence, self.save(sequence, _WINDOWED_LAYERS_ONLY), _WINDOWED_LAYERS_ONLY)
 
     def positions(self, sequence: int) -> range:
         first = llama.llama_memory_seq_pos_min(self._memory, sequence)

@@ -47,13 +47,28 @@ class HashBackend:
         self.failed = []  # what each sequence of a failed batch had come to
         self.misaligned = 0  # sequences that the tiled kernel would have rounded otherwise
         self.cells_saved = 0
+        self.small_ones = []
+        self.is_closed = False
         self._logits = np.empty((batch_size, VOCABULARY), np.float32)
+
+    @property
+    def padding(self):
+        return {self.sequences - 4, self.sequences - 3}
 
     def grow(self, cells):
         self.memory = []
         if cells > self.max_cells:
             raise LoadError("no memory")
         self.cells = cells
+
+    def with_small_window_cache(self, cells, sequences):
+        small = SmallWindowBackend(self, sequences)
+        small.grow(cells)
+        self.small_ones.append(small)
+        return small
+
+    def close(self):
+        self.is_closed = True
 
     def clear(self, wipe=False):
         self.memory = []
@@ -75,7 +90,7 @@ class HashBackend:
         assert len(self.memory) <= self.cells
 
     def decode(self, batch):
-        assert 0 < len(batch) <= self.batch_size
+        assert not self.is_closed and 0 < len(batch) <= self.batch_size
         for feed in batch:
             assert self.rewinds or len(feed.sequences) == 1
         named = {sequence for feed in batch for sequence in feed.sequences}
@@ -99,7 +114,7 @@ class HashBackend:
 
     def _tokens(self, sequence, listed, is_tiled):
         held = [(place, cell) for place, cell in enumerate(listed) if sequence in cell.sequences]
-        if {self.sequences - 4, self.sequences - 3} <= held[-1][1].sequences and is_tiled:
+        if self.padding <= held[-1][1].sequences and is_tiled:
             return ()  # the padding of a tiled batch, behind the filler
         assert [cell.position for _, cell in held] == list(range(len(held))), "cell order"
         assert all(cell.adapters == self.adapters for _, cell in held)
@@ -142,3 +157,26 @@ class HashBackend:
     def positions(self, sequence):
         held = [cell.position for cell in self._held(sequence)]
         return range(min(held), max(held) + 1) if held else range(0)
+
+
+class SmallWindowBackend(HashBackend):
+    """It counts the cells of the windowed layers, and shares its parent's faults."""
+
+    padding = frozenset({1, 2})
+
+    def __init__(self, parent, sequences):
+        shape = parent.batch_size, sequences, True, parent.window
+        super().__init__(*shape, parent.max_cells, parent.is_device)
+        self.parent, self.failed = parent, parent.failed
+        self.freed = 0
+        self.has_wrapped = False
+
+    def rewrite_window(self, sequence):
+        self.freed = len(self._held(sequence)) - self.window
+
+    def decode(self, batch):
+        room = self.sequences * self.window + self.batch_size
+        self.has_wrapped |= len(self.memory) - self.freed + len(batch) > room
+        self.parent.misaligned += len(batch) >= PAGE and self.freed % PAGE
+        self.fail_next_decode, self.parent.fail_next_decode = self.parent.fail_next_decode, False
+        return super().decode(batch)

@@ -1,0 +1,145 @@
+"""The engine's work and memory follow what is asked, and nobody waits for a stranger's."""
+
+import sys
+
+import numpy as np
+import pytest
+
+from scorer.engine.engine import Engine
+from scorer.engine.shapes import PAGE, Shape, Shapes
+from scorer.work import Work
+from tests.support.engines import assert_right, drain, engine_on, span
+from tests.support.hash_backend import VOCABULARY, HashBackend
+
+CONTEXT = [n % 43 for n in range(3500)]
+
+
+def batches_until(engine, backend, id):
+    before = len(backend.batches)
+    while id not in dict(engine.step()):
+        pass
+    return len(backend.batches) - before
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True], ids=["two sharers", "sent again"])
+def test_a_short_request_waits_for_no_shared_or_repeated_prompt(is_cancelled):
+    backend = HashBackend(batch_size=56, sequences=8)
+    engine = engine_on(backend)
+    engine.submit(1, Work([span([*CONTEXT, 1, 1], 3500)]))
+    engine.step()
+    if is_cancelled:
+        engine.cancel(1)
+    engine.submit(2, Work([span([*CONTEXT, 2 - is_cancelled, 1], 3500)]))
+    engine.step()
+    engine.submit(3, Work([span([44] * 30)]))
+    assert batches_until(engine, backend, 3) <= 2
+
+
+def test_a_cancelled_echo_leaves_no_demand_behind():
+    backend = HashBackend()
+    engine = engine_on(backend)
+    engine.submit(1, Work([span(CONTEXT[:600])]))
+    engine.step()
+    engine.cancel(1)
+    backend.batches.clear()
+    engine.run(Work([span([*CONTEXT[:600], 5], 600)]))
+    assert sum(feed.wants_row for batch in backend.batches for feed in batch) == 1
+
+
+class Wide(HashBackend):
+    vocabulary = 350 * VOCABULARY
+
+    def decode(self, batch):
+        return np.tile(super().decode(batch), 350)
+
+
+def lines_run(function):
+    """Of the engine's own code: a measure of its time that no other load moves."""
+    count = 0
+
+    def count_line(frame, event, argument):
+        nonlocal count
+        count += 1
+        return count_line
+
+    before = sys.gettrace()
+    sys.settrace(lambda frame, *_: count_line if "/engine/" in frame.f_code.co_filename else None)
+    try:
+        function()
+    finally:
+        sys.settrace(before)
+    return count
+
+
+@pytest.mark.parametrize(("count", "is_one_request"), [(1638, True), (100, False)])
+def test_ten_times_the_continuations_of_a_context_take_ten_times_the_work(count, is_one_request):
+    def cost(count):
+        engine = engine_on(Wide())
+        spans = [span([*CONTEXT[:20], 100 + n], 20) for n in range(count)]
+        works = [Work(spans)] if is_one_request else [Work([one]) for one in spans]
+        lines = lines_run(lambda: list(map(engine.run, works)))
+        assert engine.tokens_decoded <= 20 + (count // 200 if is_one_request else count)
+        return lines, engine.tree.bytes
+
+    for small, large in zip(cost(count), cost(10 * count), strict=True):
+        assert large <= 13 * small
+
+
+@pytest.mark.parametrize("is_device", [False, True])
+def test_kv_that_will_not_be_kept_is_not_copied_to_the_host(is_device):
+    backend = HashBackend(batch_size=56, is_device=is_device)
+    engine = engine_on(backend, cache=0)
+    for start in range(3):
+        work = Work([span(CONTEXT[start : start + 1000], 990)])
+        assert_right(work, engine.run(work))
+    assert (backend.cells_saved, engine.tree.bytes, engine.tokens_decoded) == (0, 0, 3 * 999)
+
+
+def test_bulk_work_copies_its_contexts_only():
+    backend = HashBackend(batch_size=56)
+    engine = engine_on(backend)
+    for start in range(3):
+        engine.run(Work([span(CONTEXT[start : start + 500], 10)], bulk=True))
+    assert backend.cells_saved == 2 * 10
+
+
+def test_a_long_prompt_stays_in_the_backend_while_short_ones_pass():
+    backend = HashBackend(batch_size=56, sequences=5)
+    engine, long = engine_on(backend, cache=0), Work([span(CONTEXT[:2000], 1990)])
+    engine.submit(0, long)
+    replies = {}
+    for id in range(1, 25):
+        replies.update(engine.step())
+        engine.submit(id, Work([span([44, id, 1, 2, 3])]))
+    assert_right(long, (replies | drain(engine))[0])
+    assert backend.cells_saved <= 2000
+
+
+def test_a_lone_prompt_on_a_hybrid_model_leaves_no_checkpoints():
+    backend = HashBackend(batch_size=56, rewinds=False)
+    engine_on(backend).run(Work([span(CONTEXT[:2000], 1990)]))
+    assert backend.cells_saved == 0
+
+
+def sliding_engine(window):
+    backend = HashBackend(batch_size=128, sequences=8, window=window)
+    shapes = Shapes(Shape(56, 2), Shape(128, 8, tiled=True), repeatable=True)
+    return Engine(backend, 10**9, 1, shapes), backend
+
+
+@pytest.mark.parametrize("window", [40, 2 * PAGE])
+def test_a_lone_long_prompt_gets_a_cache_of_a_few_windows_and_gives_it_back(window):
+    engine, backend = sliding_engine(window)
+    work = Work([span([*CONTEXT[:2100], ending], 2090) for ending in (1, 2, 3)])
+    for _ in range(2):
+        assert_right(work, engine.run(work))
+    (small,) = backend.small_ones
+    assert small.is_closed and not (small.has_wrapped or small.misaligned or backend.misaligned)
+    assert (backend.cells, engine.tokens_decoded) == (256, 2100)
+
+
+def test_a_long_context_with_forks_gets_the_full_cache_and_is_decoded_once():
+    engine, backend = sliding_engine(40)
+    work = Work([span([*CONTEXT[:2100], ending, 1], 2100) for ending in (1, 2, 3)])
+    assert_right(work, engine.run(work))
+    assert (backend.small_ones, engine.tokens_decoded) == ([], 2103)
