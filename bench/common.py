@@ -1,9 +1,12 @@
 """What the benchmarks share."""
 
 import argparse
+import os
+import statistics
 import threading
 import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 
@@ -12,14 +15,36 @@ def arguments(description, tasks=False):
     parser = argparse.ArgumentParser(description=description)
     if tasks:
         parser.add_argument("tasks", help="a folder with the lm-eval tasks local_hellaswag, …")
-    parser.add_argument("model", help="a GGUF")
+    parser.add_argument("model", type=_gguf, help="a GGUF, or one to make, such as 1.7B:Q4_K_M")
     return parser
+
+
+def _gguf(text):
+    if Path(text).exists():
+        return text
+    from bench import models
+
+    return str(models.path(*text.split(":")))
+
+
+def preloaded(folder, code):
+    """Variables under which every Python process runs this code first."""
+    (Path(folder) / "sitecustomize.py").write_text(code)
+    return {"PYTHONPATH": os.pathsep.join([folder, str(Path(__file__).parent.parent)])}
 
 
 def timed(function, *values):
     started = time.perf_counter()
     result = function(*values)
     return time.perf_counter() - started, result
+
+
+def with_spread(values, digits=2):
+    values = sorted(values)
+    middle, least, most = (
+        f"{x:,.{digits}f}" for x in (statistics.median(values), values[0], values[-1])
+    )
+    return f"{middle} ({least} to {most})" if len(values) > 1 else middle
 
 
 def print_table(title, rows):

@@ -1,4 +1,4 @@
-"""What the proxy costs: pass-through, loop lag, generation with logprobs, and the GPU ceiling."""
+"""What the proxy costs: pass-through, loop lag, and generation with logprobs."""
 
 import http.client
 import json
@@ -7,19 +7,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
 
-from bench.common import arguments, print_table, timed
+from bench.common import arguments, preloaded, print_table, timed
 from scorer.options import usable_cores
 from tests.support import servers
 from tests.support.replies import spelled
-from tests.support.texts import STORY, random_ids
+from tests.support.texts import STORY
 
-_WIDE = 150_000
-
-# Each is put in front of a process through sitecustomize, so the product carries no hooks.
+# It is put in front of a process through sitecustomize, so the product carries no hooks.
 _LAG_METER = """
 import asyncio, os, sys, time
 if any(word.endswith("/scoreproxy") for word in sys.orig_argv):
@@ -35,21 +32,6 @@ if any(word.endswith("/scoreproxy") for word in sys.orig_argv):
         return await main
     asyncio.run = lambda main: run(metered(main))
 """
-_FREE_ROWS = f"""
-import sys
-if "scorer.worker.scoring" in sys.orig_argv:
-    import numpy as np
-    from scorer.engine import workspace
-    from scorer.llama.backend import LlamaBackend
-    rows = np.random.default_rng(0).standard_normal((512, {_WIDE}), np.float32) * 3
-    LlamaBackend.decode = lambda self, batch: rows[: sum(feed.wants_row for feed in batch)]
-    workspace.Workspace._check = lambda self, lane: None
-"""
-
-
-def preloaded(folder, code):
-    (Path(folder) / "sitecustomize.py").write_text(code)
-    return {"PYTHONPATH": folder}
 
 
 def interleaved(servers_, method, path, body, count):
@@ -129,28 +111,12 @@ def loop_lag(upstream):
     )
 
 
-def ceiling(model):
-    """Everything but the model: HTTP, planning, reduction, the process boundary and JSON."""
-    prompts, rows = [random_ids(n, 500) for n in range(32)], {}
-    with tempfile.TemporaryDirectory() as folder:
-        env = preloaded(folder, _FREE_ROWS)
-        for threads in sorted({1, usable_cores()}):
-            with servers.scorer_alone(model, "--fast", env=env, scorer_threads=threads) as proxy:
-                items = [{"context": ids[:1], "continuations": [ids[1:]]} for ids in prompts]
-                body = {"items": items}
-                seconds, response = timed(proxy.post, "/scoreproxy/score", body)
-                assert response.ok, response.text
-                rows[f"{threads} threads"] = {"rows a second": round(32 * 499 / seconds)}
-    print_table(f"Rows of {_WIDE:,} logits", rows)
-
-
 def main():
     model = arguments(__doc__).parse_args().model
     with servers.llama_server(model, threads=usable_cores()) as upstream:
         with servers.proxy(upstream) as proxy:
             relay_costs(proxy)
         loop_lag(upstream)
-    ceiling(model)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The other ways to score a GGUF, and the floor under all of them."""
+"""The other ways to score a GGUF."""
 
 import subprocess
 import sys
@@ -13,10 +13,7 @@ import requests
 
 from bench.common import timed
 from bench.workloads import WINDOW
-from scorer.identity import versions
-from scorer.llama.loading import LoadedScorer
-from scorer.options import ScorerOptions, ScorerSettings, usable_cores
-from scorer.work import Work
+from scorer.options import usable_cores
 from tests.support import servers
 
 
@@ -43,14 +40,6 @@ def forced_tokens(model, workload):
         return timed(score)
 
 
-def floor(model, workload, fast):
-    """The time inside llama_decode when all spans are known at once, so each prefix goes once."""
-    scorer = LoadedScorer(ScorerOptions(versions(str(model)), ScorerSettings(fast=fast)))
-    scorer.engine.run(Work(workload.spans))
-    scorer.backend.close()
-    return scorer.engine.decode_seconds
-
-
 def llama_perplexity(model, workload):
     """Its HellaSwag mode on the same questions, at its better packing, without loading."""
     program = Path(servers.llama_server_program()).with_name("llama-perplexity")
@@ -70,7 +59,7 @@ def llama_perplexity(model, workload):
     with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
         file.write("\n".join(lines) + "\n")
         file.flush()
-        return min(run(file.name), run(file.name, "-np", 32, "-c", 64))
+        return min(run(file.name), run(file.name, "-np", 32, "-c", 64)), None
 
 
 def transformers(name):

@@ -2,7 +2,6 @@
 
 from bench import workloads
 from bench.common import arguments, decode_seconds, family, megabytes, print_table, sampling, timed
-from proxy.harness.backend import ScoreproxyLM
 from tests.support import servers
 
 _CACHE = "256 MB"  # the large runs fill it several times over
@@ -10,7 +9,7 @@ _CACHE = "256 MB"  # the large runs fill it several times over
 
 def measure(model, workload, cache):
     with servers.scorer_alone(model, scorer_cache_size=cache) as proxy:
-        lm = ScoreproxyLM(proxy.url, max_length=workloads.WINDOW)
+        lm = workloads.backend(proxy.url, workload)
         loaded = megabytes(family(proxy))
         with sampling(lambda: megabytes(family(proxy)), 2) as memory:
             seconds, _ = timed(workload.run, lm)

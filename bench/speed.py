@@ -2,24 +2,25 @@
 
 import statistics
 from collections import defaultdict
-from contextlib import redirect_stderr
+from contextlib import ExitStack, redirect_stderr
+from functools import partial
 from io import StringIO
 
 import numpy as np
-from lm_eval.models.openai_completions import LocalCompletionsAPI
 
 from bench import chart, peers, workloads
-from bench.common import arguments, decode_seconds, print_table, timed
-from bench.workloads import WINDOW
-from proxy.harness.backend import ScoreproxyLM
+from bench.common import arguments, decode_seconds, print_table, timed, with_spread
 from tests.support import servers
 
-FORCED = "forced tokens"
-ROUTES = {
-    "local-completions": lambda url: LocalCompletionsAPI(f"{url}/v1/completions", batch_size=16),
-    "backend": lambda url: ScoreproxyLM(url, max_length=WINDOW),
-}
-MODES = {"": (), " --fast": ("--fast",)}
+BACKEND, FAST, FORCED = "backend", "backend --fast", "forced tokens"
+DROP_IN, ONE_BY_ONE = "local-completions", "local-completions, batch 1"
+BASELINE, PERPLEXITY, HF = "the same, baseline", "llama-perplexity", "hf, float32"
+RATIOS = [
+    *((BACKEND, FAST), (FORCED, BACKEND), (FORCED, DROP_IN), (BACKEND, PERPLEXITY)),
+    *((ONE_BY_ONE, BASELINE), (HF, BACKEND)),
+]
+_FEW_NEW_TOKENS = ("mmlu", "truthfulqa")  # where a request of one choice costs most
+_ROUNDING = 0.25  # SmolLM2-1.7B in Q4_K_M moves by half of this, at the median on MMLU
 _SLOW_PEER_SAMPLE = 2
 
 
@@ -32,94 +33,122 @@ def reduced(rounds, choose):
     return {row: {task: choose(x) for task, x in cells.items()} for row, cells in rounds.items()}
 
 
+def distance(scores, reference):
+    return float(np.nanmedian(np.abs(np.array(scores) / reference - 1)))
+
+
 class Race:
-    def __init__(self, model, upstream):
-        self.model, self.upstream = model, upstream
+    def __init__(self, options, upstream):
+        self.options, self.upstream = options, upstream
+        self.hf = options.hf and peers.transformers(options.hf)
         self.seconds, self.over_decoding, self.over_distinct = table(), table(), table()
+        self.distances = table()
         self._scores = {}
 
-    def record(self, row, workload, seconds, scores):
-        """A time counts only for a contestant that computed the same thing."""
-        reference = self._scores.setdefault(workload.name, scores)
-        error = np.nanmedian(np.abs(np.array(scores) / reference - 1))
-        assert error < 0.1, f"{row} gives other scores: {error:.0%} off at the median"
-        self.seconds[row][workload.name].append(seconds)
-
-    def ours(self, route, mode, workload):
-        row, name = route + mode, workload.name
-        with servers.proxy(self.upstream, *MODES[mode]) as proxy, redirect_stderr(StringIO()):
-            lm, before = ROUTES[route](proxy.url), decode_seconds(proxy)
-            seconds, scores = timed(workload.run, lm)
-            self.record(row, workload, seconds, scores)
-            self.over_decoding[row][name].append(seconds / (decode_seconds(proxy) - before))
-            distinct = workload.distinct(with_last=route != "backend")
-            self.over_distinct[row][name].append(proxy.status()["tokens_decoded"] / distinct)
-
-    def round(self, workload, hf):
-        """The contestants take turns, so that the machine's drift falls on all alike."""
-        name = workload.name
-        for mode in MODES:
-            for route in ROUTES:
-                self.ours(route, mode, workload)
-            self.seconds["floor" + mode][name].append(peers.floor(self.model, workload, bool(mode)))
-        if not workload.rolling:
-            self.record(FORCED, workload, *peers.forced_tokens(self.model, workload))
+    def contestants(self, workload):
+        name, model = workload.name, self.options.model
+        backend, drop_in = workloads.backend, workloads.drop_in
+        yield BACKEND, partial(self.ours, BACKEND, backend)
+        yield FAST, partial(self.ours, FAST, backend, flags=["--fast"])
+        if name == "long prompt":
+            return
         if name == "hellaswag":
-            self.seconds["llama-perplexity"][name].append(
-                peers.llama_perplexity(self.model, workload)
-            )
+            yield PERPLEXITY, partial(peers.llama_perplexity, model)
+        if not workload.rolling:
+            yield FORCED, partial(peers.forced_tokens, model)
+        if self.upstream:
+            yield DROP_IN, partial(self.ours, DROP_IN, drop_in)
+        if self.upstream and name in _FEW_NEW_TOKENS:
+            one_by_one = partial(drop_in, batch_size=1)
+            yield ONE_BY_ONE, partial(self.ours, ONE_BY_ONE, one_by_one)
+            if checkout := self.options.baseline:
+                yield BASELINE, partial(self.ours, BASELINE, one_by_one, checkout=checkout)
         # It is far behind on multiple choice, where one round says enough.
-        if hf and (workload.rolling or name not in self.seconds["hf, float32"]):
+        if self.hf and (workload.rolling or name not in self.seconds[HF]):
+            yield HF, lambda workload: timed(workload.run, self.hf)
+
+    def ours(self, row, client, workload, flags=(), checkout=None):
+        env = checkout and {"PYTHONPATH": checkout, "PYTHONSAFEPATH": "1"}
+        start = servers.proxy if self.upstream else servers.scorer_alone
+        with start(self.upstream or self.options.model, *flags, env=env) as proxy:
+            lm, before = client(proxy.url, workload), decode_seconds(proxy)
+            seconds, scores = timed(workload.run, lm)
+            distinct = workload.distinct(with_last=client is not workloads.backend)
+            name, decoded = workload.name, proxy.status()["tokens_decoded"]
+            self.over_decoding[row][name].append(seconds / (decode_seconds(proxy) - before))
+            self.over_distinct[row][name].append(decoded / distinct)
+        return seconds, scores
+
+    def round(self, workload, backwards):
+        """The contestants take turns, so that the machine's drift falls on all alike."""
+        for row, run in list(self.contestants(workload))[:: -1 if backwards else 1]:
             with redirect_stderr(StringIO()):
-                self.record("hf, float32", workload, *timed(workload.run, hf))
+                seconds, scores = run(workload)
+            if scores:
+                self.require_same_scores(row, workload.name, scores)
+            self.seconds[row][workload.name].append(seconds)
+            print(f"  {row}: {seconds:.2f} s", flush=True)
+
+    def require_same_scores(self, row, task, scores):
+        """A time counts only if its scores are near, and far nearer than in another order."""
+        reference = self._scores.setdefault(task, scores)
+        error, by_chance = distance(scores, reference), distance(scores, np.roll(reference, 1))
+        assert error < min(_ROUNDING, by_chance / 2), f"{row} is {error:.0%} off at the median"
+        self.distances[row][task].append(100 * error)
 
     def estimate_llama_cpp_server(self, tasks):
-        with peers.llama_cpp_server(self.model) as echo:
-            for task in (task for task in tasks if not task.rolling):
+        with peers.llama_cpp_server(self.options.model) as echo:
+            for task in (task for task in tasks if task.name in self.seconds[FORCED]):
                 sample = [timed(echo, request)[0] for request in task.requests[:_SLOW_PEER_SAMPLE]]
                 estimate = statistics.mean(sample) * len(task.requests)
                 self.seconds["llama_cpp.server, estimated"][task.name].append(estimate)
 
+    def ratios(self, above, below):
+        """Round by round, for each task that both ran."""
+        theirs = self.seconds.get(below, {})
+        return {
+            task: [a / b for a, b in zip(rounds, theirs[task], strict=False)]
+            for task, rounds in self.seconds.get(above, {}).items()
+            if task in theirs
+        }
+
     def report(self):
-        best = reduced(self.seconds, min)
-        speedup = {
-            row: {task: best[FORCED][task] / t for task, t in cells.items() if task in best[FORCED]}
-            for row, cells in best.items()
-        }
-        over_floor = {
-            "backend" + mode: {
-                task: t / best["floor" + mode][task] for task, t in best["backend" + mode].items()
-            }
-            for mode in MODES
-        }
-        print_table("Seconds, fastest round", best)
-        print_table("Slowest round over fastest", reduced(self.seconds, lambda t: max(t) / min(t)))
-        print_table("Speed over forced tokens", speedup)
-        print_table("Time over the floor", over_floor)
-        print_table(
-            "Time over its own llama_decode", reduced(self.over_decoding, statistics.median)
-        )
+        print_table("Seconds, median", reduced(self.seconds, statistics.median))
+        ratios = {f"{a} over {b}": cells for a, b in RATIOS if (cells := self.ratios(a, b))}
+        print_table("Time, median (least to most)", reduced(ratios, with_spread))
+        print_table("Time over its own llama_decode", reduced(self.over_decoding, with_spread))
         print_table("Tokens decoded over distinct", reduced(self.over_distinct, max))
-        return speedup
+        print_table("Scores off the backend's at the median, %", reduced(self.distances, max))
+        if self.options.chart:
+            speedups = {row: self.ratios(FORCED, row) for row in self.seconds}
+            chart.draw(reduced(speedups, statistics.median), self.options.chart)
 
 
 def main():
     parser = arguments(__doc__, tasks=True)
+    parser.add_argument("--small", action="store_true", help="fewer questions, for a large model")
+    parser.add_argument("--only", nargs="+", metavar="TASK", help="mmlu, 'long prompt', …")
     parser.add_argument("--hf", help="the same model for Transformers, to time lm-eval's hf")
+    parser.add_argument("--llama-cpp-server", action="store_true", help="estimate its time too")
+    parser.add_argument("--baseline", help="another checkout, to time at batch 1")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--chart", default="speed.svg")
+    parser.add_argument("--chart", help="an SVG file to write")
     options = parser.parse_args()
 
-    tasks = list(workloads.load(options.tasks, options.model, workloads.LIMITS))
-    hf = options.hf and peers.transformers(options.hf)
-    with servers.llama_server(options.model, "-c", 4096) as upstream:
-        race = Race(options.model, upstream)
-        for number in range(1, options.rounds + 1):
+    limits = workloads.SMALL_LIMITS if options.small else workloads.LIMITS
+    tasks = [*workloads.load(options.tasks, options.model, limits)]
+    tasks.append(workloads.long_prompt(options.tasks, options.model))
+    tasks = [task for task in tasks if task.name in (options.only or [task.name])]
+    with ExitStack() as stack:
+        upstream = None if options.small else servers.llama_server(options.model, "-c", 4096)
+        race = Race(options, upstream and stack.enter_context(upstream))
+        for number in range(options.rounds):
             for workload in tasks:
-                print(f"round {number}: {workload.name}", flush=True)
-                race.round(workload, hf)
-    race.estimate_llama_cpp_server(tasks)
-    chart.draw(race.report(), options.chart)
+                print(f"round {number + 1}: {workload.name}", flush=True)
+                race.round(workload, backwards=number % 2)
+    if options.llama_cpp_server:
+        race.estimate_llama_cpp_server(tasks)
+    race.report()
 
 
 if __name__ == "__main__":

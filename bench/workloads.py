@@ -1,11 +1,15 @@
 """The requests that lm-eval makes for a task, so that every scorer gets the same ones."""
 
 import logging
+from bisect import bisect_left
 from dataclasses import dataclass
 from pathlib import Path
 
+from lm_eval.api.instance import Instance
+from lm_eval.models.openai_completions import LocalCompletionsAPI
 from lm_eval.tasks import TaskManager
 
+from proxy.harness.backend import ScoreproxyLM
 from scorer.llama.tokenizer import LlamaTokenizer
 from scorer.options import ScorerOptions, ScorerSettings
 from scorer.text import pairs, windows
@@ -13,6 +17,8 @@ from scorer.text.prompts import Framing
 from scorer.work import Span
 
 LIMITS = {"hellaswag": 20, "arc": 10, "mmlu": 30, "truthfulqa": 20, "wikitext": 2}
+SMALL_LIMITS = {"hellaswag": 4, "mmlu": 12}
+LONG_PROMPT = 2400
 WINDOW = 2046  # what local-completions feeds at its default max_length
 
 
@@ -43,12 +49,37 @@ class Workload:
         return count
 
 
+def backend(url, workload):
+    return ScoreproxyLM(url, max_length=WINDOW if workload.rolling else None)
+
+
+def drop_in(url, workload, batch_size=16):
+    return LocalCompletionsAPI(f"{url}/v1/completions", batch_size=batch_size)
+
+
+def _tokenizer(model):
+    tokenizer = LlamaTokenizer(ScorerOptions.of(str(model), ScorerSettings()))
+    vocabulary = tokenizer.vocabulary
+    return tokenizer, Framing(2**31, vocabulary.bos if vocabulary.asks_for_bos else None)
+
+
+def long_prompt(folder, model):
+    """Two words to choose from, after a long stretch of WikiText."""
+    (articles,), (tokenizer, framing) = load(folder, model, {"wikitext": 10}), _tokenizer(model)
+    text, words = "".join(request.args[0] for request in articles.requests), [" the", " purple"]
+    end = bisect_left(range(len(text)), LONG_PROMPT, key=lambda n: len(tokenizer.encode(text[:n])))
+    context = text[:end].rstrip()
+    requests = [Instance("loglikelihood", {}, (context, word), 0) for word in words]
+    return Workload(
+        "long prompt", requests, pairs.spans(tokenizer, framing, [pairs.Item(context, words)])
+    )
+
+
 def load(folder, model, limits):
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
     manager = TaskManager(include_path=str(Path(folder).resolve()), include_defaults=False)
-    tokenizer = LlamaTokenizer(ScorerOptions.of(str(model), ScorerSettings()))
+    tokenizer, framing = _tokenizer(model)
     vocabulary = tokenizer.vocabulary
-    framing = Framing(2**31, vocabulary.bos if vocabulary.asks_for_bos else None)
     for name, limit in limits.items():
         (task,) = manager.load([f"local_{name}"])["tasks"].values()
         task.set_fewshot_seed(1234)

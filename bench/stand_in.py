@@ -1,0 +1,75 @@
+"""A device that does no work, with the costs and the vocabulary of a large model.
+
+`bench/device.py` puts it in the scoring process through sitecustomize, so the product has no hook.
+"""
+
+import os
+import time
+
+import numpy as np
+
+from scorer.llama.backend import LlamaBackend
+
+WIDTH = 151_936
+KV_BYTES = 131_072
+VARIABLE = "STAND_IN_SECONDS"  # for each token
+
+
+class StandIn(LlamaBackend):
+    """Only the ranges of positions are kept. KV is really copied, at the speed of host memory."""
+
+    def __init__(self, model, options, batch_size):
+        super().__init__(model, options, batch_size)
+        self._rows = np.random.default_rng(0).standard_normal((batch_size, WIDTH), np.float32) * 3
+        self._rows[:, self.vocabulary :] -= 5  # a reply can only spell the real model's tokens
+        self._kv = np.ones(KV_BYTES * 64, np.uint8)
+        self._seconds = float(os.environ[VARIABLE])
+        self._held = {}
+        self.is_device = True
+
+    def grow(self, cells):
+        self.cells, self._held = cells, {}
+
+    def clear(self, wipe=False):
+        self._held = {}
+
+    def decode(self, batch):
+        end = time.perf_counter() + self._seconds * len(batch)
+        self._batch.fill(batch)
+        spans = {}
+        for feed in batch:
+            for sequence in feed.sequences:
+                spans.setdefault(sequence, [feed.position, 0])[1] = feed.position + 1
+        for sequence, span in spans.items():
+            self._add(sequence, range(*span))
+        rows = self._rows[: sum(feed.wants_row for feed in batch)]
+        time.sleep(max(end - time.perf_counter(), 0))
+        return rows
+
+    def _add(self, sequence, new):
+        old = self._held.get(sequence, new)
+        if new:
+            self._held[sequence] = range(min(old.start, new.start), max(old.stop, new.stop))
+
+    def copy(self, source, target, start, stop):
+        held = self.positions(source)
+        self._add(target, range(max(held.start, start), min(held.stop, stop)))
+
+    def remove(self, sequence):
+        self._held.pop(sequence, None)
+
+    def state_size(self, sequence):
+        return KV_BYTES * len(self.positions(sequence))
+
+    def save(self, sequence):
+        data = self._kv[: self.state_size(sequence)].copy()
+        data[:8].view(np.int64)[0] = self.positions(sequence).start
+        return data
+
+    def restore(self, sequence, data):
+        self._kv[: len(data)] = data
+        start = int(data[:8].view(np.int64)[0])
+        self._add(sequence, range(start, start + len(data) // KV_BYTES))
+
+    def positions(self, sequence):
+        return self._held.get(sequence, range(0))
