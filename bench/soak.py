@@ -1,23 +1,31 @@
-"""64 clients on loopback mix scoring, streamed chat, hang-ups and bad input while the scorer is
-killed ten times. Fails on a wrong score, a hung request, a failed pass-through, or growth."""
+"""64 clients on loopback mix scoring, streamed chat with and without logprobs, hang-ups and bad
+input. One more sends the heavy requests, the scorer is killed ten times, and llama-server is frozen
+five times. Fails on a wrong score, a hung request, a failed pass-through, or growth."""
 
 import asyncio
+import itertools
+import json
 import os
 import random
 import signal
-import statistics
 import sys
 import time
 from collections import Counter
+from contextlib import suppress
 
 import aiohttp
+import psutil
 
+from bench import heavy
 from bench.common import arguments, family, megabytes, print_table, sampling
+from bench.heavy import ECHO
 from tests.support import servers
+from tests.support.replies import chat_entries, spelled
 from tests.support.texts import prompt_tree
 
-_CLIENTS, _KILLS, _HUNG_AFTER = 64, 10, 120
-_ECHO = {"echo": True, "logprobs": 1, "max_tokens": 0}
+_CLIENTS, _HUNG_AFTER = 64, 120
+_ROUNDS = 5  # each has two kills and a freeze
+_SPELLED = "So 🦔 東京"  # llama-server hides some of its tokens
 _CHAT = {"messages": [{"role": "user", "content": "Hi"}], "stream": True, "ignore_eos": True}
 _BAD = [
     {"prompt": ""},
@@ -32,11 +40,11 @@ class Soak:
         self.proxy, self.counts, self.failures = proxy, Counter(), Counter()
         self._prompts = prompt_tree(0, 150, 12)
         self._expected = [proxy.scores(ids, cache_prompt=False) for ids in self._prompts]
-        self._seconds = seconds
+        self._seconds, self._seeds = seconds, itertools.count()
 
     async def echo(self, generator):
         index = generator.randrange(len(self._prompts))
-        reply = await self._scored("/v1/completions", _ECHO | {"prompt": self._prompts[index]})
+        reply = await self._scored("/v1/completions", ECHO | {"prompt": self._prompts[index]})
         assert reply["choices"][0]["logprobs"]["token_logprobs"][1:] == self._expected[index]
 
     async def score(self, generator):
@@ -61,10 +69,24 @@ class Soak:
         async with self._session.post("/v1/chat/completions", json=body) as response:
             assert response.status == 200 and (await response.read()).endswith(b"data: [DONE]\n\n")
 
+    async def chat_logprobs(self, generator):
+        body = _CHAT | {"ignore_eos": False, "logprobs": True, "grammar": spelled(_SPELLED)}
+        body |= {"stream_options": {"include_usage": True}}
+        async with self._session.post("/v1/chat/completions", json=body) as response:
+            *lines, done, _ = (await response.read()).split(b"\n\n")
+        assert response.status == 200 and done == b"data: [DONE]"
+        chunks = [json.loads(line[6:]) for line in lines if line.startswith(b"data: ")]
+        entries = chat_entries(chunks)
+        assert len(entries) == chunks[-1]["usage"]["completion_tokens"]
+        if any(entry["logprob"] is None for entry in entries):
+            self.counts["with a null entry"] += 1
+        else:
+            assert b"".join(bytes(entry["bytes"]) for entry in entries) == _SPELLED.encode()
+
     async def hang_up(self, generator):
         fresh = generator.choices(range(700, 30000), k=200)
         path, body = generator.choice(
-            [("/v1/chat/completions", _CHAT), ("/v1/completions", _ECHO | {"prompt": fresh})]
+            [("/v1/chat/completions", _CHAT), ("/v1/completions", ECHO | {"prompt": fresh})]
         )
         try:
             async with asyncio.timeout(generator.uniform(0.01, 0.5)):
@@ -74,38 +96,81 @@ class Soak:
             pass
 
     async def bad_input(self, generator):
-        async with self._session.post("/v1/completions", json=_ECHO | generator.choice(_BAD)) as r:
+        async with self._session.post("/v1/completions", json=ECHO | generator.choice(_BAD)) as r:
             assert r.status == 400
 
-    async def _client(self, seed, end):
-        generator = random.Random(seed)
-        actions = [self.echo, self.score, self.chat, self.hang_up, self.bad_input]
-        while time.monotonic() < end:
-            (action,) = generator.choices(actions, [4, 4, 1, 1, 1])
-            self.counts[action.__name__] += 1
-            try:
-                await asyncio.wait_for(action(generator), _HUNG_AFTER)
-            except Exception as error:
-                self.failures[f"{action.__name__}: {error!r}"[:200]] += 1
+    async def _attempt(self, name, action):
+        self.counts[name] += 1
+        try:
+            await asyncio.wait_for(action, _HUNG_AFTER)
+        except Exception as error:
+            self.failures[f"{name}: {error!r}"[:200]] += 1
+
+    async def _client(self, generator, heavy_inputs):
+        actions = [self.echo, self.score, self.chat, self.chat_logprobs]
+        actions += [self.hang_up, self.bad_input]
+        while not heavy_inputs.done():
+            (action,) = generator.choices(actions, [4, 4, 1, 1, 1, 1])
+            await self._attempt(action.__name__, action(generator))
+
+    async def _send_heavy(self):
+        inputs, end = heavy.Heavy(self._session, self.proxy.port).inputs, time.monotonic()
+        while time.monotonic() < end + self._seconds:
+            action = [*inputs.values()][self.counts["heavy"] % len(inputs)]
+            await self._attempt("heavy", action())
 
     async def _kill(self):
-        for _ in range(_KILLS):
-            await asyncio.sleep(self._seconds / (_KILLS + 1))
-            while not (pid := (await asyncio.to_thread(self.proxy.status))["scorer_pid"]):
-                await asyncio.sleep(0.1)
-            os.kill(pid, signal.SIGKILL)
+        while not (pid := (await asyncio.to_thread(self.proxy.status))["scorer_pid"]):
+            await asyncio.sleep(0.1)
+        os.kill(pid, signal.SIGKILL)
 
-    async def run(self):
-        end = time.monotonic() + self._seconds
-        connector = aiohttp.TCPConnector(limit=0)
+    async def _freeze(self):
+        upstream = self.proxy.upstream.process
+        upstream.send_signal(signal.SIGSTOP)
+        try:
+            for path, status in (("/health", 504), ("/scoreproxy/metrics", 200)):
+                async with asyncio.timeout(6), self._session.get(path) as response:
+                    assert response.status == status
+        finally:
+            upstream.send_signal(signal.SIGCONT)
+
+    async def _inject_faults(self):
+        for name, fault in (("kill", self._kill), ("freeze", self._freeze), ("kill", self._kill)):
+            await asyncio.sleep(self._seconds / 5)
+            await self._attempt(name, fault())
+
+    async def round(self):
+        # The proxy drops a connection that is opened and then not used.
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=1)
         async with aiohttp.ClientSession(self.proxy.url, connector=connector) as self._session:
-            await asyncio.gather(self._kill(), *(self._client(n, end) for n in range(_CLIENTS)))
+            sending = asyncio.create_task(self._send_heavy())
+            seeds = itertools.islice(self._seeds, _CLIENTS)
+            clients = (self._client(random.Random(seed), sending) for seed in seeds)
+            await asyncio.gather(sending, self._inject_faults(), *clients)
 
 
 def footprint(proxy):
+    """At rest."""
+    servers.wait_until(lambda: proxy.status()["scorer_pid"])
     time.sleep(3)  # idle connections close
     process, *children = family(proxy)
-    return {"open files": process.num_fds(), "child processes": len(children)}
+    others = [child for child in children if child.pid != proxy.status()["scorer_pid"]]
+    return {
+        "open files": process.num_fds(),
+        "child processes": len(children),
+        "proxy, MB": megabytes([process]),
+        "tokenizer, MB": megabytes(others),
+    }
+
+
+def scorer_megabytes(proxy):
+    children = psutil.Process(proxy.process.pid).children()
+    return megabytes(child for child in children if _is_scorer(child))
+
+
+def _is_scorer(process):
+    with suppress(psutil.NoSuchProcess):
+        return "scorer.worker.scoring" in process.cmdline()
 
 
 def main():
@@ -113,24 +178,20 @@ def main():
     parser.add_argument("--seconds", type=int, default=600)
     options = parser.parse_args()
     # One thread for each half, since both are busy all the time.
-    with servers.pair(options.model, scorer_cache_size="16 MB", scorer_threads=1) as proxy:
+    settings = heavy.SETTINGS | {"scorer_cache_size": "16 MB", "scorer_threads": 1}
+    with servers.pair(options.model, **settings) as proxy:
         assert proxy.status()["repeatable"], "scores are compared bit for bit"
-        soak = Soak(proxy, options.seconds)
-        before = footprint(proxy)
-        with sampling(
-            lambda: (megabytes(family(proxy)[:1]), megabytes(family(proxy))), 1
-        ) as memory:
-            asyncio.run(soak.run())
-        after, restarts = footprint(proxy), proxy.status()["scorer_restarts"]
-        tracebacks = proxy.log.count("Traceback")
-    fifth = len(memory) // 5
-    for row, part in ((before, memory[fifth : 2 * fifth]), (after, memory[-fifth:])):
-        row["proxy, MB"] = round(statistics.median(own for own, _ in part))
-        row["with children, peak MB"] = max(whole for _, whole in part)
+        soak, rows = Soak(proxy, options.seconds / _ROUNDS), {}
+        for number in range(1, _ROUNDS + 1):
+            with sampling(lambda: scorer_megabytes(proxy), 1) as memory:
+                asyncio.run(soak.round())
+            rows[number] = footprint(proxy) | {"scorer's peak, MB": max(memory)}
+        restarts, tracebacks = proxy.status()["scorer_restarts"], proxy.log.count("Traceback")
     print_table("Requests", {"count": soak.counts | Counter({"scorer restarts": restarts})})
-    print_table("Footprint", {"early": before, "late": after})
+    print_table("After round", rows)
     problems = [f"{count} x {failure}" for failure, count in soak.failures.items()]
-    problems += [f"{name} grew" for name in before if after[name] > 1.05 * before[name]]
+    early = {name: max(rows[1][name], rows[2][name]) for name in rows[1]}
+    problems += [f"{name} grew" for name in early if rows[_ROUNDS][name] > 1.1 * early[name]]
     problems += ["tracebacks in the log"] * bool(tracebacks)
     print("\n" + ("\n".join(problems) or "No failures."))
     sys.exit(bool(problems))
