@@ -1,14 +1,20 @@
 """Nothing that llama-server would refuse gets through the routes that we answer."""
 
+import asyncio
+
 import pytest
 import requests
 
+from proxy.config.addresses import parse_address
+from proxy.config.settings import Settings
+from proxy.routes.state import ProxyState
+from proxy.server.startup import start_up
 from tests.support import models, servers, wire
 from tests.support.replies import E, assert_error
-from tests.support.servers import wait_until
 
 KEY = "sesame-4711"
 BEARER = {"Authorization": f"Bearer {KEY}"}
+FOREIGN = [{"Origin": "http://else.test"}, {"Host": "else.test"}, {"Sec-Fetch-Site": "cross-site"}]
 SCORING = E | {"prompt": "private words", "max_tokens": 0}
 OWN_ROUTES = [
     ("POST", "/v1/completions", SCORING),
@@ -73,6 +79,13 @@ def test_without_a_key_of_its_own_it_serves_clients_that_have_one(locked):
         assert_needs_key(proxy, OWN_ROUTES)
 
 
+def test_an_admission_does_not_outlive_its_llama_server():
+    with servers.pair(models.path("tiny")) as proxy:
+        assert proxy.tokenize("a")
+        proxy.upstream.stop()
+        assert_error(proxy.post("/tokenize", {"prompt": "a"}), 502)
+
+
 def test_status_stays_shut_while_a_locked_server_is_down():
     with servers.pair(models.path("tiny"), "--api-key", KEY, upstream_api_key=KEY) as proxy:
         proxy.upstream.stop()
@@ -103,25 +116,32 @@ def test_cors_is_llama_servers(tiny):
 
 
 def test_the_origin_and_host_guard_is_llama_servers():
-    # Builds that have the guard take it from the variable; older ones ignore it and let all in.
     guard = {"LLAMA_ARG_CORS_ORIGINS": "http://app.test"}
-    with (
-        servers.llama_server(models.path("tiny"), env=guard) as upstream,
-        servers.proxy(upstream) as proxy,
-    ):
-        assert assert_acts_as_upstream(proxy, {"Origin": "http://app.test"}) == 200
-        for headers in (
-            {"Origin": "http://else.test"},
-            {"Host": "else.test"},
-            {"Sec-Fetch-Site": "cross-site"},
-        ):
-            assert_acts_as_upstream(proxy, headers)
+    with servers.llama_server(models.path("tiny"), env=guard) as upstream:
+        if upstream.get("/props", headers=FOREIGN[0]).ok:
+            pytest.skip("this build of llama-server has no origin and Host guard")
+        with servers.proxy(upstream) as proxy:
+            assert assert_acts_as_upstream(proxy, {"Origin": "http://app.test"}) == 200
+            assert [assert_acts_as_upstream(proxy, headers) for headers in FOREIGN] == [403] * 3
+
+
+def test_such_a_guard_sees_each_clients_own_headers_whatever_the_build(tiny):
+    def refuses(head):
+        return any(f"{n}: {value}".encode() in head for h in FOREIGN for n, value in h.items())
+
+    with servers.tunnel(tiny.upstream, refuses) as url, servers.proxy(url) as proxy:
+        for headers in FOREIGN:
+            assert statuses(proxy, OWN_ROUTES, {}) == {200}
+            assert statuses(proxy, OWN_ROUTES + WITH_UPSTREAM, headers) == {403}
 
 
 @pytest.mark.parametrize("locked_down", [False, True])
-def test_listening_beyond_loopback_without_a_key_warns(tiny, locked, locked_down):
-    port, upstream = servers.free_port(), locked if locked_down else tiny.upstream
-    command = [servers.SCOREPROXY, "--upstream", upstream.url, "--listen", f"0.0.0.0:{port}"]
-    with servers.Server(command, port, {"SCOREPROXY_UPSTREAM_API_KEY": KEY}) as proxy:
-        wait_until(lambda: "has loaded" in proxy.log)
-        assert ("beyond loopback" in proxy.log) != locked_down
+def test_listening_beyond_loopback_without_a_key_warns(tiny, locked, locked_down, caplog):
+    async def start():
+        upstream = locked if locked_down else tiny.upstream
+        state = ProxyState(Settings(upstream=upstream.url, upstream_api_key=KEY))
+        await start_up(state, parse_address("0.0.0.0:8081"), is_launched=False)  # binds nothing
+        await state.close()
+
+    asyncio.run(start())
+    assert ("beyond loopback" in caplog.text) != locked_down

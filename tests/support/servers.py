@@ -163,18 +163,22 @@ def proxy(upstream, *flags, wait="/health", env=(), cwd=None, **settings):
 
 
 @contextmanager
-def tunnel(server):
+def tunnel(server, refuses=lambda request: False):
     """A port that leads to a server whose process cannot be seen, as a container's does."""
 
-    async def pump(reader, writer):
+    async def pump(reader, writer, refuse=None):
         with suppress(OSError), closing(writer):
             while data := await reader.read(2**16):
+                if refuse and refuses(data):
+                    refuse(b"HTTP/1.1 403 Forbidden\r\nConnection: close\r\n\r\n")
+                    break
                 writer.write(data)
 
     async def connect(reader, writer):
-        with suppress(OSError), closing(writer):
+        # Python 3.11 logs an error for a connection's handler that ends cancelled.
+        with suppress(OSError, asyncio.CancelledError), closing(writer):
             theirs = await asyncio.open_connection("127.0.0.1", server.port)
-            await asyncio.gather(pump(reader, theirs[1]), pump(theirs[0], writer))
+            await asyncio.gather(pump(reader, theirs[1], writer.write), pump(theirs[0], writer))
 
     async def close():
         listener.close()
