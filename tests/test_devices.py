@@ -72,7 +72,7 @@ def test_beside_llama_server_it_takes_what_is_free_and_says_so(device, tiny):
 
 def test_a_device_with_less_memory_than_it_reports(device):
     process = psutil.Process(device.process.pid)
-    process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + 450 * 2**20,) * 2)
+    process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + 495 * 2**20,) * 2)
     with on(device, "smol") as proxy:
         assert 0 < proxy.status()["gpu_layers"] < 31 and "of 31 layers are on RPC0" in proxy.log
         assert_right(proxy, "smol")
