@@ -21,11 +21,11 @@ class StandIn(LlamaBackend):
     def __init__(self, model, options, batch_size):
         super().__init__(model, options, batch_size)
         self._rows = np.random.default_rng(0).standard_normal((batch_size, WIDTH), np.float32) * 3
-        self._rows[:, self.vocabulary :] -= 5  # a reply can only spell the real model's tokens
+        self._rows[:, self.vocabulary :] -= 20  # a reply can only spell the real model's tokens
         self._kv = np.ones(KV_BYTES * 64, np.uint8)
         self._seconds = float(os.environ[VARIABLE])
         self._held = {}
-        self.is_device = True
+        self.is_device = self._seconds > 0  # with no decode to overlap, rows are read in place
 
     def grow(self, cells):
         self.cells, self._held = cells, {}

@@ -182,9 +182,10 @@ class Engine:
     def _reduce(self, decoded: _Decoded) -> None:
         rows = decoded.batch.rows
         waiting = demand(self._scheduler.jobs(), rows)
-        nodes = sorted(waiting, key=rows.__getitem__)
-        queries = [query(rows[node], node, waiting[node]) for node in nodes]
-        for node, answer in zip(nodes, self._reducer.reduce(decoded.logits, queries), strict=True):
+        queries = [query(rows[node], node, jobs) for node, jobs in waiting.items()]
+        for node, answer in zip(
+            waiting, self._reducer.reduce(decoded.logits, queries), strict=True
+        ):
             self.tree.record(node, answer.row)
             for job in waiting[node]:
                 job.take(node, answer)

@@ -4,7 +4,6 @@ Every number is a function of its row alone, so that its bits do not depend on w
 """
 
 import math
-import threading
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, NamedTuple, TypeVar
@@ -19,10 +18,11 @@ T = TypeVar("T")
 
 SumOfExps = Callable[[Floats, float, Floats], float]  # as `Backend.sum_of_exps`
 
-# Row by row, threads spend more time handing over the interpreter lock than they save. A block of
-# this size needs few numpy calls, and still fits the processor's cache.
-_LOGITS_PER_BLOCK = 1_200_000
-_STRIPES = 1024
+# What reads a whole row is done at once, while the row is in the core's cache. The many small
+# calls are made for a block of rows, or threads would spend their time on the interpreter lock.
+_ROWS_PER_BLOCK = 32
+_TOP_TOKENS_PER_BLOCK = 2**18  # bounds the memory of whole-vocabulary tops
+_STRIPE = 32  # logits, evenly spread over a row
 
 
 class Top(NamedTuple):
@@ -78,12 +78,11 @@ class Reducer:
         self._threads = threads
         self._pool = ThreadPoolExecutor(threads, thread_name_prefix="rows")
         self._sum_of_exps = sum_of_exps
-        self._local = threading.local()
         self._copy: Floats = np.empty((0, 0), np.float32)
 
     def reduce(self, logits: Floats, queries: Sequence[Query]) -> list[Answer]:
-        """The queries must be in the order of their rows."""
-        height = math.ceil(min(_LOGITS_PER_BLOCK / logits.shape[1], len(queries) / self._threads))
+        most = _TOP_TOKENS_PER_BLOCK / max((query.top for query in queries), default=1)
+        height = math.ceil(min(_ROWS_PER_BLOCK, most, len(queries) / self._threads))
         parts = self._each(lambda part: self._block(logits, queries[part]), len(queries), height)
         return [answer for part in parts for answer in part]
 
@@ -104,46 +103,56 @@ class Reducer:
         return [part.result() for part in parts]
 
     def _block(self, logits: Floats, queries: Sequence[Query]) -> list[Answer]:
-        places = [query.row for query in queries]
-        rows = logits[places[0] : places[-1] + 1]
-        rows = rows if len(rows) == len(places) else logits[places]
-        if len(getattr(self._local, "scratch", ())) != rows.shape[1]:
-            self._local.scratch = np.empty(rows.shape[1], np.float32)
-        best = _best(rows, min(max(query.top for query in queries), rows.shape[1]))
-        values = np.take_along_axis(rows, best, axis=1)
+        width = logits.shape[1]
+        count = min(max(query.top for query in queries), width)
+        stripes = width // _STRIPE if count < width // _STRIPE else width
+        maxima, scratch = np.empty((len(queries), stripes), np.float32), np.empty(width, np.float32)
+        totals, far_ranks = [], []
+        for query, highest in zip(queries, maxima, strict=True):
+            row = logits[query.row]
+            totals.append(self._sum_of_exps(row, _peak(row, highest), scratch))
+            far = (t for t in query.tokens if np.count_nonzero(highest > row[t]) >= query.top)
+            far_ranks.append({token: _rank(row, token) for token in far})
+        best, values = _best(logits, np.array([query.row for query in queries]), maxima, count)
         peaks = values[:, :1]
-        totals = [
-            self._sum_of_exps(row, peak, self._local.scratch)
-            for row, peak in zip(rows, peaks[:, 0].tolist(), strict=True)
-        ]
         log_totals = np.array([[math.log(total)] for total in totals], np.float32)
         tops = zip(best, _logprobs(values, peaks, log_totals), _ranks(values), strict=True)
         return [
-            _answer(query, Top(*(column[: query.top].copy() for column in top)), row, peak, total)
-            for query, top, row, peak, total in zip(
-                queries, tops, rows, peaks[:, 0], log_totals[:, 0], strict=True
+            _answer(query, Top(*(c[: query.top].copy() for c in top)), logits[query.row], *rest)
+            for query, top, *rest in zip(
+                queries, tops, far_ranks, peaks[:, 0], log_totals[:, 0], strict=True
             )
         ]
 
 
-def _best(rows: Floats, count: int) -> Ids:
-    """Reads each row once. Only a stripe with one of the highest maxima can hold a top token."""
-    height, width = rows.shape
-    stripes = _STRIPES if count < _STRIPES < width else width
-    whole = width // stripes * stripes
-    grid, rest = rows[:, :whole].reshape(height, -1, stripes), rows[:, whole:]
-    maxima = grid.max(axis=1)
-    if not np.isfinite(np.maximum(maxima.max(axis=1), rest.max(axis=1, initial=-np.inf))).all():
+def _peak(row: Floats, maxima: Floats) -> float:
+    """Also fills in each stripe's maximum. A token's stripe is its id, modulo their number."""
+    rest = len(row) % len(maxima)
+    np.maximum.reduce(row[: len(row) - rest].reshape(-1, len(maxima)), out=maxima)
+    if rest:
+        np.maximum(maxima[:rest], row[-rest:], out=maxima[:rest])
+    if not math.isfinite(peak := float(maxima.max())):
         raise ScorerError("the model computed NaN or infinite logits; the GGUF may be damaged")
+    return peak
+
+
+def _best(logits: Floats, rows: Ids, maxima: Floats, count: int) -> tuple[Ids, Floats]:
+    """The top tokens and their logits. Only a stripe with one of the top maxima can hold one."""
+    width = logits.shape[1]
     bounds = np.partition(maxima, -count)[:, -count, None]
-    row, stripe = np.nonzero(maxima >= bounds)
-    hit, level = np.nonzero(grid[row, :, stripe] >= bounds[row])
-    rest_row, rest_column = np.nonzero(rest >= bounds)
-    token = np.concatenate([level * stripes + stripe[hit], whole + rest_column])
-    row = np.concatenate([row[hit], rest_row])
-    order = np.lexsort((token, -rows[row, token], row))
-    starts = np.searchsorted(row[order], np.arange(height))
-    return token[order].astype(np.int32).take(starts[:, None] + np.arange(count))
+    place, stripe = np.divmod(np.flatnonzero(maxima >= bounds), maxima.shape[1])
+    tokens = stripe[:, None] + np.arange(0, width, maxima.shape[1])
+    values = logits.take(rows[place, None] * width + tokens, mode="clip")
+    hit, level = np.nonzero((values >= bounds[place]) & (tokens < width))
+    place, tokens, values = place[hit], tokens[hit, level], values[hit, level]
+    order = np.lexsort((tokens, -values, place))
+    starts = np.searchsorted(place[order], np.arange(len(rows)))
+    chosen = order[starts[:, None] + np.arange(count)]
+    return tokens[chosen].astype(np.int32), values[chosen]
+
+
+def _rank(row: Floats, token: int) -> int:
+    return 1 + int(np.count_nonzero(row > row[token]))
 
 
 def _logprobs(logits: Any, peak: Any, log_total: Any) -> Any:
@@ -167,12 +176,14 @@ def _draw(logits: Floats, draws: Draws) -> list[int]:
     return [int(token) for token in np.searchsorted(cumulative, points, side="right")]
 
 
-def _answer(query: Query, top: Top, logits: Floats, peak: Any, log_total: Any) -> Answer:
+def _answer(
+    query: Query, top: Top, logits: Floats, ranks: dict[int, int], peak: Any, log_total: Any
+) -> Answer:
     row, drawn = Row(top, {}), {draws: _draw(logits, draws) for draws in query.draws}
     for token in set(query.tokens).union(*drawn.values()):
         row.scores[token] = row.score(token) or Score(
             float(_logprobs(logits[token], peak, log_total)),
-            1 + int(np.count_nonzero(logits > logits[token])),
+            ranks.get(token) or _rank(logits, token),
         )
     normaliser = float(peak) + float(log_total)
     return Answer(row, drawn, [read(logits, normaliser) for read in query.readers])
