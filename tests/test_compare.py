@@ -83,6 +83,8 @@ def test_the_numbers_are_those_of_transformers_full_logits(run, index, name, lor
     assert run.tokens == len(kl) > 400
     # Random weights give flat rows, which are the estimate's worst case.
     assert result["kl"]["mean"] == pytest.approx(kl.mean(), rel=0.01)
+    later = np.concatenate([np.arange(part.shape[1]) % (CONTEXT - 1) for part in parts.values()])
+    assert result["kl_without_first"] == pytest.approx(kl[later > 0].mean(), rel=0.01)
     assert result["kl"]["median"] == pytest.approx(np.median(kl), rel=0.02)
     assert result["top_agreement"]["value"] == pytest.approx(agrees.mean(), abs=0.01)
     assert run.reference["perplexity"]["value"] == pytest.approx(np.exp(-ours.mean()), rel=1e-3)
@@ -178,7 +180,11 @@ def test_a_saved_reference_stands_in_for_the_model_and_the_inputs(run, tmp_path)
 def test_numpy_reads_a_saved_reference_as_the_manual_says(run):
     with np.load(run.saved, allow_pickle=False) as saved:
         header, sketches = json.loads(saved["header.json"]), saved["sketches"]
-        assert saved["scored"].sum() == len(sketches) == run.tokens
+        assert saved["scored"].sum() == run.tokens
+        rows = saved["windows"]["length"] - 1
+    copies = np.concatenate([[1 + min(count // 32, 15)] + [1] * (count - 1) for count in rows])
+    assert len(sketches) == copies.sum() > run.tokens
+    sketches = sketches[np.cumsum(copies) - 1]
     assert (header["format"], header["version"]) == ("scoreproxy-reference", 1)
     assert np.exp(-sketches["logprob"].mean()) == pytest.approx(
         run.reference["perplexity"]["value"]

@@ -17,9 +17,9 @@ def read(reader, logits):
 
 
 def estimated(reference, candidate):
-    places, tokens = np.arange(len(reference)), np.zeros(len(reference), int)
-    ours = read(Sketcher(places, tokens, np.random.default_rng(0).random(len(places))), reference)
-    return divergence(ours, read(Matcher(places, tokens, ours["head"], ours["ids"]), candidate))
+    bounds, tokens = np.arange(len(reference) + 1), np.zeros(len(reference), int)
+    ours = read(Sketcher(bounds, tokens, np.random.default_rng(0).random(len(tokens))), reference)
+    return divergence(ours, read(Matcher(bounds, tokens, ours["head"], ours["ids"]), candidate))
 
 
 def exact(reference, candidate):
@@ -52,6 +52,14 @@ def test_a_change_that_lies_only_in_the_tail_is_seen():
     candidate = reference + is_rare * random.normal(0, 0.5, reference.shape).astype(np.float32)
     truth = exact(reference, candidate).mean()
     assert estimated(reference, candidate).mean() == pytest.approx(truth, rel=0.03)
+
+
+def test_a_flat_row_that_moves_far_does_not_read_low():
+    random = np.random.default_rng(6)
+    reference = random.normal(0, 1, (100, 8000)).astype(np.float32)
+    candidate = reference + random.normal(0, 3, reference.shape).astype(np.float32)
+    truth = exact(reference, candidate).mean()
+    assert estimated(reference, candidate).mean() == pytest.approx(truth, rel=0.01)
 
 
 def test_equal_rows_give_exactly_zero():

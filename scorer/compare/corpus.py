@@ -23,6 +23,7 @@ WINDOW = np.dtype([("length", "<i4"), ("file", "<i4"), ("unit", "<i4")])
 
 _TOKENS_PER_BATCH = 1024
 _CHATS_PER_CALL = 64
+_ROWS_PER_COPY, _MOST_COPIES = 32, 16  # part of the saved format
 
 
 class Window(NamedTuple):
@@ -38,10 +39,20 @@ class Window(NamedTuple):
         return int(self.scored.argmax())
 
     @property
-    def places(self) -> Ids:
-        """For each token from `first` on, its index among the scored ones, or -1."""
-        scored = self.scored[self.first :]
-        return np.where(scored, np.cumsum(scored) - 1, -1).astype(np.int32)
+    def copies(self) -> Ids:
+        """The number of sketches for each token.
+
+        The first position is the attention sink, where a quantised model's KL can be a hundred
+        times its mean. The error of one sketch there would outweigh that of all the others.
+        """
+        copies = self.scored.astype(np.int32)
+        copies[1] *= 1 + min(self.rows // _ROWS_PER_COPY, _MOST_COPIES - 1)
+        return copies
+
+    @property
+    def bounds(self) -> Ids:
+        """Where the sketches of each token from `first` on start, and where the last ones end."""
+        return np.cumsum(self.copies[self.first - 1 :], dtype=np.int32)
 
 
 @dataclass(frozen=True)
@@ -63,9 +74,19 @@ class Corpus:
     def distinct_tokens(self) -> set[int]:
         return set(np.unique(self.tokens).tolist())
 
+    @cached_property
+    def copies(self) -> Ids:
+        """The number of sketches for each row."""
+        parts = (w.copies[w.scored] for batch in self.batches() for w in batch)
+        return np.concatenate([np.empty(0, np.int32), *parts])
+
     @property
     def rows(self) -> int:
         return int(self.scored.sum())
+
+    @property
+    def sketches(self) -> int:
+        return int(self.copies.sum())
 
     @property
     def longest(self) -> int:

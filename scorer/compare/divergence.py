@@ -40,53 +40,54 @@ SKETCH = np.dtype(
 
 @dataclass(frozen=True)
 class Sketcher:
-    """Reads the reference's rows of one window. `places` is -1 for a row that is not scored."""
+    """Reads the reference's rows of one window. Row n gets the sketches from `bounds[n]` on."""
 
-    places: Ids
-    tokens: Ids
-    uniforms: Doubles
+    bounds: Ids
+    tokens: Ids  # the true one, for each row
+    uniforms: Doubles  # for each sketch
 
     def __call__(self, index: int, logits: Floats, normaliser: float) -> bytes:
-        if (place := self.places[index]) < 0:
+        uniforms = self.uniforms[self.bounds[index] : self.bounds[index + 1]]
+        if not len(uniforms):
             return b""
         logprobs = logits - np.float32(normaliser)
         masses = np.exp(logprobs)
         head = _head(masses)
         masses[head] = 0
         tail_mass = masses.sum()
-        drawn = np.full(SLOTS - len(head), logprobs.argmax())
+        ids = np.full((len(uniforms), SLOTS), logprobs.argmax())
+        ids[:, : len(head)] = head
         if tail_mass > _LEAST_MASS:
-            drawn = _draw(masses, len(drawn), self.uniforms[place])
-        ids = np.concatenate([head, drawn])
-        return _record(logprobs, self.tokens[place], len(head), tail_mass, ids)
+            ids[:, len(head) :] = _draw(masses, SLOTS - len(head), uniforms)
+        return _records(logprobs, self.tokens[index], len(head), tail_mass, ids)
 
 
 @dataclass(frozen=True)
 class Matcher:
     """Reads a candidate's rows at the ids that the reference's sketches hold."""
 
-    places: Ids
+    bounds: Ids
     tokens: Ids
     heads: Ids
     ids: Ids
 
     def __call__(self, index: int, logits: Floats, normaliser: float) -> bytes:
-        if (place := self.places[index]) < 0:
+        ids = self.ids[self.bounds[index] : self.bounds[index + 1]]
+        if not len(ids):
             return b""
-        logprobs = logits - np.float32(normaliser)
-        head, ids = self.heads[place], self.ids[place]
+        logprobs, head = logits - np.float32(normaliser), self.heads[self.bounds[index]]
         if (absent := ids.max() + 1 - len(logprobs)) > 0:  # the reference's vocabulary is padded
             logprobs = np.pad(logprobs, (0, absent), constant_values=-np.inf)
         # One minus the head's mass would be rounding noise wherever the model is sure.
         masses = np.exp(logprobs)
-        masses[ids[:head]] = 0
-        return _record(logprobs, self.tokens[place], head, masses.sum(), ids)
+        masses[ids[0, :head]] = 0
+        return _records(logprobs, self.tokens[index], head, masses.sum(), ids)
 
 
-def _record(logprobs: Floats, token: int, head: int, tail_mass: float, ids: Records) -> bytes:
+def _records(logprobs: Floats, token: int, head: int, tail_mass: float, ids: Records) -> bytes:
     best = logprobs.argmax()
-    fields = (logprobs[token], best, logprobs[best], head, tail_mass, ids, logprobs[ids])
-    return np.array(fields, SKETCH).tobytes()
+    shared = (logprobs[token], best, logprobs[best], head, tail_mass)
+    return np.array([(*shared, some, logprobs[some]) for some in ids], SKETCH).tobytes()
 
 
 def _head(masses: Floats) -> NDArray[np.intp]:
@@ -102,10 +103,10 @@ def _head(masses: Floats) -> NDArray[np.intp]:
     return top[: is_uncertain.argmax()]
 
 
-def _draw(masses: Floats, count: int, uniform: float) -> NDArray[np.intp]:
+def _draw(masses: Floats, count: int, uniforms: Doubles) -> NDArray[np.intp]:
     """Systematic sampling: evenly spaced points on the cumulative mass."""
     cumulative = np.cumsum(masses, dtype=np.float64)
-    points = (np.arange(1, count + 1) - uniform) / count * cumulative[-1]
+    points = (np.arange(1, count + 1) - uniforms[:, None]) / count * cumulative[-1]
     return np.asarray(np.searchsorted(cumulative, points))
 
 
@@ -136,12 +137,15 @@ def _excess(gaps: Doubles) -> Doubles:
 
 
 def _tail(gaps: Doubles, drawn: NDArray[np.bool_]) -> Doubles:
-    """The mean of `-gaps` is unbiased, and noisy. That of `expm1(gaps)` is 0, with the same noise.
+    """The mean of `-gaps` is unbiased, and noisy. That of `expm1(gaps)` is 0: a control variate.
 
-    So the second corrects the first, but by no more than that noise can be. Unbounded, one rare
-    token that the candidate likes would invent a huge divergence at its position.
+    It has the same noise where gaps are small, and its own where they are large, so it gets the
+    weight that is best for normal gaps. It corrects by no more than the noise can be: unbounded,
+    one rare token that the candidate likes would invent a huge divergence at its position.
     """
-    noise = np.std(gaps, axis=1, where=drawn) / np.sqrt(drawn.sum(axis=1))
-    bound = _STANDARD_ERRORS * noise
-    correction = np.clip(np.mean(np.expm1(gaps), axis=1, where=drawn), -bound, bound)
-    return np.asarray(np.maximum(correction - np.mean(gaps, axis=1, where=drawn), 0))
+    variance = np.var(gaps, axis=1, where=drawn)
+    bound = _STANDARD_ERRORS * np.sqrt(variance / drawn.sum(axis=1))
+    limited = np.clip(variance, 1e-30, 700)  # so that the weight is a number
+    control = limited / np.expm1(limited) * np.mean(np.expm1(gaps), axis=1, where=drawn)
+    estimate = np.clip(control, -bound, bound) - np.mean(gaps, axis=1, where=drawn)
+    return np.asarray(np.maximum(estimate, 0))

@@ -4,12 +4,13 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from scorer.compare import statistics
+from scorer.compare import statistics, tables
 from scorer.compare.results import Candidate, Comparison, Model
 
 _ENOUGH_WINDOWS = 20
 _ENOUGH_IN_TAIL = 10
 _ENOUGH_QUESTIONS = 100
+_SWAYED = 0.9  # a mean that falls by a tenth without a few tokens
 
 
 def findings(comparison: Comparison) -> list[str]:
@@ -92,6 +93,15 @@ def notes(comparison: Comparison) -> Iterator[str]:
         yield (
             f"The reference was scored with llama-cpp-python {reference.llama_cpp_python}, and "
             f"the candidates with {comparison.llama_cpp_python}, so KL includes their differences."
+        )
+    if swayed := [
+        f"{tables.nats(c.kl_without_first)} for {c.name}"
+        for c in comparison.candidates
+        if c.kl and c.kl_without_first and c.kl_without_first < _SWAYED * c.kl.mean
+    ]:
+        yield (
+            "The first prediction of a window has one token of context, and weighs heavily here. "
+            f"Without it, mean KL is {_listed(swayed)}."
         )
     for candidate in comparison.candidates:
         is_same = candidate.system_fingerprint == reference.system_fingerprint

@@ -53,7 +53,7 @@ def save_reference(
         terminal.say(f"{path} already holds this reference.")
         return
     partial = path.with_name(f"{path.name}.partial")
-    _require_room(partial, 2 * corpus.rows * SKETCH.itemsize)
+    _require_room(partial, 2 * corpus.sketches * SKETCH.itemsize)
     with journal(partial, run) as saved:
         header = Header(
             format="scoreproxy-reference",
@@ -78,18 +78,21 @@ def measure(scorer: BulkScorer, name: str, label: str, saved: Reference) -> Meas
     waiting: list[Records] = []  # the sketches of the batches in flight
 
     def spans() -> Iterator[list[Span]]:
-        for batch, sketches in zip(batches, saved.sketches(map(_rows, batches)), strict=True):
-            waiting.append(sketches)
-            parts = np.split(sketches, np.cumsum([window.rows for window in batch[:-1]], dtype=int))
+        sketches = saved.sketches(window.bounds[-1] for batch in batches for window in batch)
+        for batch in batches:
+            parts = list(itertools.islice(sketches, len(batch)))
+            waiting.append(np.concatenate(parts))
             yield [_matching(window, part) for window, part in zip(batch, parts, strict=True)]
 
     with _progress(label, "token", corpus.rows) as progress:
-        for results in scorer.read(spans()):
+        for batch, results in zip(batches, scorer.read(spans()), strict=True):
             matched = np.frombuffer(_readings(results), SKETCH)
-            rows = slice(start, start := start + len(matched))
-            kl[rows] = divergence(waiting.pop(0), matched)
-            predictions[rows] = matched[list(PREDICTION.names or ())]
-            progress.update(len(matched))
+            rows = slice(start, start := start + _rows(batch))
+            copies = corpus.copies[rows]
+            firsts = np.cumsum(copies) - copies
+            kl[rows] = np.add.reduceat(divergence(waiting.pop(0), matched), firsts) / copies
+            predictions[rows] = matched[list(PREDICTION.names or ())][firsts]
+            progress.update(len(copies))
     asked = questions.all_of(saved.inputs.tasks)
     with _progress(label, "choice", questions.count_choices(asked)) as progress:
         answers = [_answer(scorer, part, progress) for part in _parts(asked)]
@@ -163,13 +166,15 @@ def _answer(scorer: BulkScorer, asked: Sequence[Question], progress: Any) -> Dou
 
 def _sketching(window: Window) -> Span:
     # Seeded by the window alone, so its draws are the same in any corpus and after a resume.
-    uniforms = np.random.default_rng(zlib.crc32(window.tokens.tobytes())).random(window.rows)
-    reader = Sketcher(window.places, window.tokens[window.scored], uniforms)
+    random, bounds = np.random.default_rng(zlib.crc32(window.tokens.tobytes())), window.bounds
+    reader = Sketcher(bounds, window.tokens[window.first :], random.random(bounds[-1]))
     return Span(window.tokens, window.first, reader=reader)
 
 
 def _matching(window: Window, sketches: Records) -> Span:
-    reader = Matcher(window.places, window.tokens[window.scored], sketches["head"], sketches["ids"])
+    reader = Matcher(
+        window.bounds, window.tokens[window.first :], sketches["head"], sketches["ids"]
+    )
     return Span(window.tokens, window.first, reader=reader)
 
 

@@ -120,7 +120,7 @@ def write(
         for name, values in arrays.items():
             array = np.asarray(values, _TYPES[name])
             add(name, [array.tobytes()], len(array))
-        add("sketches", sketches, corpus.rows)
+        add("sketches", sketches, corpus.sketches)
 
 
 class Reference:
@@ -140,10 +140,10 @@ class Reference:
         self._archive.close()
 
     def sketches(self, counts: Iterable[int]) -> Iterator[Records]:
-        """The next so many rows, for each count."""
+        """The next so many, for each count."""
         with self._reading(), self._open("sketches") as (member, _):
             for count in counts:
-                yield np.frombuffer(member.read(count * SKETCH.itemsize), SKETCH, count)
+                yield np.frombuffer(member.read(int(count) * SKETCH.itemsize), SKETCH, count)
 
     def _read(self) -> None:
         members = self._archive.infolist()
@@ -160,7 +160,8 @@ class Reference:
         choices = questions.count_choices(questions.all_of(tasks))
         _require(len(self.answers) == choices, "its answers do not match its questions")
         _require(_are_logprobs(self.answers), "an answer's score is no log-probability")
-        self.predictions = self._predictions(corpus.rows, len(pieces.spellings))
+        predictions = self._predictions(corpus.sketches, len(pieces.spellings))
+        self.predictions = predictions[np.cumsum(corpus.copies) - corpus.copies]
 
     def _header(self) -> Header:
         fields = orjson.loads(self._bytes("header.json"))

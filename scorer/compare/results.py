@@ -102,6 +102,7 @@ class Candidate(Model):
     files: list[FileResult] = field(default_factory=list)
     tasks: list[Flips] = field(default_factory=list)
     moved_most: list[MovedToken] = field(default_factory=list)
+    kl_without_first: float | None = None  # the mean without what follows one token only
     kl_percentiles: list[tuple[float, float]] = field(default_factory=list)
 
 

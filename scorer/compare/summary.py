@@ -65,6 +65,7 @@ class _Tokens:
         self._units = self._corpus.of_rows("unit")
         self._files = self._corpus.of_rows("file")
         self._blocks = Blocks(self._units)
+        self._later = ~np.isin(np.flatnonzero(self._corpus.scored), self._corpus.starts + 1)
 
     def perplexity(self, predictions: Records) -> Estimate:
         return self._blocks.mean(-predictions["logprob"]).exp()
@@ -95,6 +96,7 @@ class _Tokens:
             perplexity_ratio=whole.perplexity_ratio,
             true_token_change=self._change(theirs["logprob"]),
             files=[of_part(*part) for part in zip(self._corpus.files, parts, strict=True)],
+            kl_without_first=float(kl[self._later].mean()) if self._later.any() else None,
             moved_most=self._moved_most(measured),
             kl_percentiles=list(zip(shown, np.percentile(kl, shown).tolist(), strict=True)),
         )
