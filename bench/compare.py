@@ -1,0 +1,213 @@
+"""scoreproxy-compare: its error, its results and cost beside llama-perplexity, and its scaling."""
+
+import argparse
+import json
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import closing, suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+from scipy import special
+
+from bench.common import megabytes, print_table, sampling, timed
+from scorer.compare import files, passes
+from scorer.compare.models import ModelArgument
+from scorer.compare.reference import Reference
+from scorer.options import usable_cores
+from scorer.work import Span
+from scripts import smollm2
+from tests.support import servers
+
+_CONTEXT = 512
+
+
+def opened(options, model):
+    return ModelArgument.parse(str(model)).open((("threads", str(options.threads)),))
+
+
+def command(options, *words):
+    """Returns its seconds, and the most MB that it and its children held."""
+
+    def memory():
+        with suppress(psutil.NoSuchProcess):
+            return megabytes([process, *process.children(recursive=True)])
+        return 0
+
+    line = [sys.executable, "-m", "scorer.compare", *map(str, words)]
+    line += ["--settings", f"threads={options.threads}"]
+    process = psutil.Popen(line, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+    with sampling(memory, 0.5) as samples:
+        seconds, (_, errors) = timed(process.communicate)
+    assert process.returncode == 0, errors[-2000:]
+    return seconds, max(samples)
+
+
+def excerpt(options, folder, windows):
+    """A file of just so many full windows. The text is repeated if it is too short."""
+    with opened(options, options.reference) as scorer:
+        assert scorer.framing.bos is None, "llama-perplexity cuts other windows after a BOS"
+        text, count = files.read_prose(options.text), windows * _CONTEXT
+        text = "\n".join([text] * (count // len(scorer.tokenize(text)) + 1))
+        (folder / "text").write_text(scorer.detokenize(scorer.tokenize(text)[:count]))
+    return folder / "text"
+
+
+def each_token(options, saved, model):
+    """Our KL and agreement for each scored token."""
+    with opened(options, model) as scorer:
+        measured = passes.measure(scorer, "candidate", Path(model).name, saved)
+    return measured.kl.astype(float), measured.predictions["best"] == saved.predictions["best"]
+
+
+def full_rows(options, model, windows):
+    """From the scorer. Its process imports a reader by name, so it needs this module's real one."""
+    from bench.compare import whole_row
+
+    with opened(options, model) as scorer:
+        spans = [[Span(window.tokens, 1, reader=whole_row)] for window in windows]
+        return [np.stack(result.readings) for (result,) in scorer.read(spans)]
+
+
+def whole_row(index, logits, normaliser):
+    return logits.copy()
+
+
+def transformers_pair(name, folder, windows):
+    """A GGUF of the model with noise on its weights, and Transformers' rows before and after."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    def rows():
+        return [model(torch.tensor([w.tokens.tolist()])).logits[0, :-1].numpy() for w in windows]
+
+    source = smollm2.download(name)
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    torch.manual_seed(0)
+    with torch.no_grad():
+        before = rows()
+        for weights in model.model.layers.parameters():
+            weights *= 1 + torch.randn_like(weights) / 8
+        after = rows()
+    model.save_pretrained(folder / "noisy")
+    shutil.copyfile(source / "config.json", folder / "noisy" / "config.json")
+    smollm2.convert(folder / "noisy", folder / "noisy-F32.gguf", smollm2.tokenizer_metadata(source))
+    return folder / "noisy-F32.gguf", exact(before, after)
+
+
+def exact(reference, candidate):
+    found = []
+    for ours, theirs in zip(reference, candidate, strict=True):
+        p, q = (special.log_softmax(rows.astype(float), axis=1) for rows in (ours, theirs))
+        found.append(np.sum(np.exp(p) * (p - q), axis=1))
+    return np.concatenate(found)
+
+
+def errors(ours, truth):
+    def off(statistic):
+        return f"{statistic(ours) / statistic(truth) - 1:+.2%}"
+
+    return {
+        "tokens": len(truth),
+        "exact mean KL": f"{truth.mean():.3g}",
+        "mean": off(np.mean),
+        "99th percentile": off(lambda values: np.percentile(values, 99)),
+        "a token, median": f"{np.median(np.abs(ours / truth - 1)):.1%}",
+    }
+
+
+def error(options, folder):
+    text, rows = excerpt(options, folder, 2), {}
+    command(options, options.reference, "--text", text, "--save-reference", folder / "error.zip")
+    with closing(Reference(folder / "error.zip")) as saved:
+        windows = [window for batch in saved.inputs.corpus.batches() for window in batch]
+        reference = full_rows(options, options.reference, windows)
+        for model in options.candidates:
+            ours, _ = each_token(options, saved, model)
+            rows[Path(model).name] = errors(
+                ours, exact(reference, full_rows(options, model, windows))
+            )
+        if options.transformers:
+            model, truth = transformers_pair(options.transformers, folder, windows)
+            ours, _ = each_token(options, saved, model)
+            rows["F32 with noise, against Transformers"] = errors(ours, truth)
+    print_table("Error against full logits", rows)
+
+
+def llama_perplexity(options, model, *flags):
+    program = Path(servers.llama_server_program()).with_name("llama-perplexity")
+    line = map(str, [program, "-m", model, "-c", _CONTEXT, "-t", options.threads, *flags])
+    seconds, done = timed(lambda: subprocess.run([*line], capture_output=True, text=True))
+    assert done.returncode == 0, done.stderr[-2000:]
+    return seconds, done.stdout + done.stderr
+
+
+def peer(options, folder):
+    """Whole commands, loading included. The first candidate is the one compared."""
+    text, model = excerpt(options, folder, options.windows), options.candidates[0]
+    logits, ours = ["--kl-divergence-base", folder / "logits"], folder / "peer.zip"
+    their_saving, _ = llama_perplexity(
+        options, options.reference, "-f", text, "--no-escape", *logits
+    )
+    our_saving, _ = command(options, options.reference, "--text", text, "--save-reference", ours)
+    their_time, log = llama_perplexity(options, model, *logits, "--kl-divergence")
+    our_time, _ = command(options, ours, model)
+    with closing(Reference(ours)) as saved:
+        corpus, (kl, agrees) = saved.inputs.corpus, each_token(options, saved, model)
+    their_tokens = np.fromfile(folder / "logits", "<i4", len(corpus.tokens), offset=20)
+    assert np.array_equal(their_tokens, corpus.tokens), "the two read other tokens"
+    theirs = np.flatnonzero(corpus.scored) % _CONTEXT > _CONTEXT // 2
+
+    def costs(count, file, saving, comparing):
+        return {
+            "tokens scored": count,
+            "reference, kB a token": file.stat().st_size / count / 1e3,
+            "saving it, ms a token": 1e3 * saving / count,
+            "a candidate, ms a token": 1e3 * comparing / count,
+        }
+
+    def stated(label):
+        return " ± ".join(re.search(rf"{label}: +([\d.]+) ± +([\d.]+)", log).groups())
+
+    rows = {
+        "llama-perplexity": costs(int(theirs.sum()), folder / "logits", their_saving, their_time)
+        | {"mean KL": stated("Mean +KLD"), "same top, %": stated("Same top p")},
+        "scoreproxy-compare": costs(len(kl), ours, our_saving, our_time)
+        | {"mean KL": f"{kl[theirs].mean():.6f}", "same top, %": f"{agrees[theirs].mean():.3%}"},
+    }
+    print_table("KL and agreement on the tokens that both score", rows)
+
+
+def scale(options, folder):
+    rows = {}
+    for windows in (options.windows, 10 * options.windows):
+        words = ["--text", excerpt(options, folder, windows), "--json", folder / "scale.json"]
+        seconds, peak = command(options, options.reference, options.candidates[0], *words)
+        tokens = json.loads((folder / "scale.json").read_text())["tokens"]
+        rows[f"{tokens:,} tokens"] = {"s": seconds, "peak MB": peak}
+    print_table("A reference and a candidate", rows)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parts = {part.__name__: part for part in (error, peer, scale)}
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("text", type=Path, help="a text file, such as WikiText")
+    parser.add_argument("reference", help="a GGUF of a model without BOS, such as SmolLM2")
+    parser.add_argument("candidates", nargs="+")
+    parser.add_argument("--windows", type=int, default=16, help="for peer and scale")
+    parser.add_argument("--threads", type=int, default=usable_cores())
+    parser.add_argument(
+        "--transformers", metavar="NAME", help="for error: an F32 reference's, as in SmolLM2-135M"
+    )
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        parts[options.part](options, Path(folder))
+
+
+if __name__ == "__main__":
+    main()
