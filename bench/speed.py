@@ -68,7 +68,7 @@ class Race:
             yield HF, lambda workload: timed(workload.run, self.hf)
 
     def ours(self, row, client, workload, flags=(), checkout=None):
-        env = checkout and {"PYTHONPATH": checkout, "PYTHONSAFEPATH": "1"}
+        env = {"PYTHONPATH": checkout, "PYTHONSAFEPATH": "1"} if checkout else {}
         start = servers.proxy if self.upstream else servers.scorer_alone
         with start(self.upstream or self.options.model, *flags, env=env) as proxy:
             lm, before = client(proxy.url, workload), decode_seconds(proxy)
