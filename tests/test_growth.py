@@ -103,6 +103,16 @@ def test_bulk_work_copies_its_contexts_only():
     assert backend.cells_saved == 2 * 10
 
 
+def test_on_a_device_it_copies_only_what_its_contexts_share():
+    backend = HashBackend(batch_size=56, is_device=True)
+    engine = engine_on(backend)
+    for half in (range(10), range(10, 20)):
+        contexts = [CONTEXT[:30] + [n] * 40 for n in half]
+        engine.run(Work([span([*c, n, 1], 70) for c in contexts for n in (1, 2)], bulk=True))
+    assert backend.cells_saved < 20 * 40 / 2
+    assert engine.tokens_decoded == 30 + 20 * 42
+
+
 def test_a_long_prompt_stays_in_the_backend_while_short_ones_pass():
     backend = HashBackend(batch_size=56, sequences=5)
     engine, long = engine_on(backend, cache=0), Work([span(CONTEXT[:2000], 1990)])

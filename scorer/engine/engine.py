@@ -36,9 +36,7 @@ class Engine:
         self.decode_seconds = 0.0
         self._backend = backend
         self._workspace = Workspace(backend, self.tree, shapes)
-        self._scheduler = Scheduler(
-            self.tree, shapes, backend.vocabulary, self._workspace.resumable
-        )
+        self._scheduler = Scheduler(self.tree, shapes, backend, self._workspace.resumable)
         self._reducer = Reducer(threads, backend.sum_of_exps)
         self._background = ThreadPoolExecutor(1, thread_name_prefix="overlap")
         self._repeatable = shapes.repeatable

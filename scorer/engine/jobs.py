@@ -43,8 +43,7 @@ class Job:
         self.cost = 0
         self.finish_time = 0.0
         self.top = min(request.work.top, vocabulary)
-        # Bulk work comes back to its contexts at most, so only their KV is worth a copy.
-        self.reusable = self.span.first if request.work.bulk else len(path)
+        self.reusable = len(path)  # the tokens whose KV is worth a copy to the host
         self._drawn: list[int] | None = None
         nodes = path[self.span.first - 1 : None if self.span.draws else -1]
         self._rows: list[Row | None] = [self._stored_row(node) for node in nodes]

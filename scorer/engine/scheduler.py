@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from scorer.engine.backend import Backend
 from scorer.engine.jobs import Job, Request
 from scorer.engine.shapes import Shape, Shapes
 from scorer.engine.tree import Node, PrefixTree
@@ -23,12 +24,12 @@ _TOKENS_AHEAD = 1024
 
 class Scheduler:
     def __init__(
-        self, tree: PrefixTree, shapes: Shapes, vocabulary: int, resumable: Callable[[Node], bool]
+        self, tree: PrefixTree, shapes: Shapes, backend: Backend, resumable: Callable[[Node], bool]
     ) -> None:
         self.requests: dict[int, Request] = {}
         self._tree = tree
         self._shapes = shapes
-        self._vocabulary = vocabulary
+        self._backend = backend
         self._resumable = resumable
         self._tokens_ahead = _TOKENS_AHEAD + 2 * (shapes.large or shapes.usual).size
         self._clock = 0.0
@@ -92,7 +93,12 @@ class Scheduler:
             path = last.path[: _common_length(last.span.tokens, span.tokens)]
         shared, root = len(path), path[-1] if path else self._tree.root(key)
         path += self._tree.extend(root, span.tokens[shared:].tolist())
-        job = Job(request, index, shape, path, self._vocabulary)
+        job = Job(request, index, shape, path, self._backend.vocabulary)
+        if work.bulk and self._backend.is_device:
+            # A device decodes about as fast as it copies, so only a preamble is worth keeping.
+            job.reusable = last.reusable if last and shared >= span.first else shared
+        elif work.bulk:
+            job.reusable = span.first  # it comes back to its contexts at most
         if job.missing:
             node = deepest = next(reversed(job.missing))
             # What it shares with the job before it is charged to that one.
