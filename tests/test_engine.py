@@ -166,6 +166,15 @@ def test_a_short_request_overtakes_a_long_one(long_spans):
     assert [reply.id for _ in range(4) for reply in engine.step()] == [2]
 
 
+def test_a_short_request_overtakes_one_that_the_cache_answers():
+    engine, long = engine_on(HashBackend()), span([7] * 200)
+    engine.run(Work([long]))
+    engine.submit(1, Work([long] * 200))
+    engine.submit(2, Work([span([1, 2, 3])]))
+    assert [reply.id for reply in engine.step()] == [2]
+    assert len(drain(engine)[1]) == 200
+
+
 def test_a_stream_of_short_requests_does_not_starve_a_long_one():
     engine = engine_on(HashBackend())
     engine.submit(0, Work([span([3] * 100)]))

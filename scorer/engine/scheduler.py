@@ -20,6 +20,8 @@ from scorer.work import Work
 # A request's spans enter the tree only this far ahead, which bounds the tree's size.
 _JOBS_AHEAD = 256
 _TOKENS_AHEAD = 1024
+# Rows from the cache need no batch, but take some microseconds each, for which all others wait.
+_CACHED_ROWS_PER_STEP = 4096
 
 
 class Scheduler:
@@ -74,14 +76,17 @@ class Scheduler:
             # The running job is left out, so that a long context is joined by its continuations.
             open_jobs = [job for job in request.jobs if job.missing]
             count, ahead = len(open_jobs), sum(job.cost for job in open_jobs[1:])
+            cached_rows = 0
             for _ in range(min(len(request.waiting), _JOBS_AHEAD - count)):
-                if ahead >= self._tokens_ahead:
+                is_enough = cached_rows * len(self.requests) >= _CACHED_ROWS_PER_STEP
+                if is_enough or ahead >= self._tokens_ahead:
                     break
                 job = self._job(request, request.waiting.pop())
                 request.finish_time = max(request.finish_time, self._clock) + job.cost
                 job.finish_time = request.finish_time
                 ahead += job.cost if count else 0
                 count += 1
+                cached_rows += 0 if job.missing else len(job.path) - job.span.first
                 request.jobs.append(job)
 
     def _job(self, request: Request, index: int) -> Job:
