@@ -51,8 +51,8 @@ def body(name):
 
 
 class Heavy:
-    def __init__(self, session, port):
-        self._session, self._port = session, port
+    def __init__(self, session, port, unread=12):
+        self._session, self._port, self._unread = session, port, unread
         for name in _BODIES:
             body(name)
         self.inputs = {
@@ -66,7 +66,7 @@ class Heavy:
             "85 MB of ids, refused": self._expecting("ids", 400),
             "85 MB of ids, truncated": self._expecting("cut ids", 200),
             "A 3 MB book to `/tokenize`": self._expecting("book", 200),
-            "12 never read 20 MB, 6 send half of 50 MB": self.stalled_clients,
+            f"{unread} never read 20 MB, 6 send half of 50 MB": self.stalled_clients,
         }
 
     def _expecting(self, name, status):
@@ -97,7 +97,7 @@ class Heavy:
     async def stalled_clients(self):
         await self._post("narrow", 200)  # so that the wide replies come from the cache
         half = memoryview(body("ids"))[:25_000_000]
-        readers = [self._stall(body("wide"), len(body("wide"))) for _ in range(12)]
+        readers = [self._stall(body("wide"), len(body("wide"))) for _ in range(self._unread)]
         await asyncio.gather(*readers, *(self._stall(half, 2 * len(half)) for _ in range(6)))
 
     async def _stall(self, data, length):

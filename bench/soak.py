@@ -114,8 +114,10 @@ class Soak:
             await self._attempt(action.__name__, action(generator))
 
     async def _send_heavy(self):
-        inputs, end = heavy.Heavy(self._session, self.proxy.port).inputs, time.monotonic()
-        while time.monotonic() < end + self._seconds:
+        # Long replies get a millisecond of each turn of the loop, and here its turns are long.
+        inputs = heavy.Heavy(self._session, self.proxy.port, unread=2).inputs
+        end = time.monotonic() + self._seconds
+        while time.monotonic() < end:
             action = [*inputs.values()][self.counts["heavy"] % len(inputs)]
             await self._attempt("heavy", action())
 
