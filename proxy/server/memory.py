@@ -28,4 +28,5 @@ class Sweeper:
     def _sweep(self) -> None:
         self._timer = None
         gc.collect()  # a failed or cancelled task is a cycle, and holds the frames of its request
-        _trim(0)
+        # A reply that was cut off is an async generator, which the loop has yet to close.
+        asyncio.get_running_loop().call_later(_DELAY / 10, _trim, 0)
