@@ -66,22 +66,25 @@ class Soak:
 
     async def chat(self, generator):
         body = _CHAT | {"max_tokens": 4}
+        await self._streamed(body)
+
+    async def _streamed(self, body):
         async with self._session.post("/v1/chat/completions", json=body) as response:
-            assert response.status == 200 and (await response.read()).endswith(b"data: [DONE]\n\n")
+            data = await response.read()
+        assert data.endswith(b"data: [DONE]\n\n"), (response.status, data[-170:])
+        lines = data.split(b"\n\n")[:-2]
+        return [json.loads(line[6:]) for line in lines if line.startswith(b"data: ")]
 
     async def chat_logprobs(self, generator):
         body = _CHAT | {"ignore_eos": False, "logprobs": True, "grammar": spelled(_SPELLED)}
         body |= {"stream_options": {"include_usage": True}}
-        async with self._session.post("/v1/chat/completions", json=body) as response:
-            *lines, done, _ = (await response.read()).split(b"\n\n")
-        assert response.status == 200 and done == b"data: [DONE]"
-        chunks = [json.loads(line[6:]) for line in lines if line.startswith(b"data: ")]
-        entries = chat_entries(chunks)
+        chunks = await self._streamed(body)
+        *text, _ = entries = chat_entries(chunks)
         assert len(entries) == chunks[-1]["usage"]["completion_tokens"]
-        if any(entry["logprob"] is None for entry in entries):
-            self.counts["with a null entry"] += 1
+        if any(entry["logprob"] is None for entry in text):
+            self.counts["with a null entry in the text"] += 1
         else:
-            assert b"".join(bytes(entry["bytes"]) for entry in entries) == _SPELLED.encode()
+            assert b"".join(bytes(entry["bytes"]) for entry in text) == _SPELLED.encode()
 
     async def hang_up(self, generator):
         fresh = generator.choices(range(700, 30000), k=200)
@@ -104,7 +107,7 @@ class Soak:
         try:
             await asyncio.wait_for(action, _HUNG_AFTER)
         except Exception as error:
-            self.failures[f"{name}: {error!r}"[:200]] += 1
+            self.failures[f"{name}: {error!r}"[:300]] += 1
 
     async def _client(self, generator, heavy_inputs):
         actions = [self.echo, self.score, self.chat, self.chat_logprobs]
@@ -132,7 +135,7 @@ class Soak:
         try:
             for path, status in (("/health", 504), ("/scoreproxy/metrics", 200)):
                 async with asyncio.timeout(6), self._session.get(path) as response:
-                    assert response.status == status
+                    assert response.status == status, (path, await response.text())
         finally:
             upstream.send_signal(signal.SIGCONT)
 
