@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -182,13 +183,19 @@ def peer(options, folder):
     print_table("KL and agreement on the tokens that both score", rows)
 
 
+def child_seconds():
+    times = os.times()
+    return times.children_user + times.children_system
+
+
 def scale(options, folder):
     rows = {}
     for windows in (options.windows, 10 * options.windows):
         words = ["--text", excerpt(options, folder, windows), "--json", folder / "scale.json"]
-        seconds, peak = command(options, options.reference, options.candidates[0], *words)
+        before = child_seconds()
+        _, peak = command(options, options.reference, options.candidates[0], *words)
         tokens = json.loads((folder / "scale.json").read_text())["tokens"]
-        rows[f"{tokens:,} tokens"] = {"s": seconds, "peak MB": peak}
+        rows[f"{tokens:,} tokens"] = {"CPU s": child_seconds() - before, "peak MB": peak}
     print_table("A reference and a candidate", rows)
 
 
