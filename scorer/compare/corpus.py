@@ -21,7 +21,7 @@ TEXT_CONTEXT = 512
 # Windows of one `unit` are not independent: they are parts of one chat.
 WINDOW = np.dtype([("length", "<i4"), ("file", "<i4"), ("unit", "<i4")])
 
-_TOKENS_PER_BATCH = 1024
+_TOKENS_PER_BATCH = 512
 _CHATS_PER_CALL = 64
 _ROWS_PER_COPY, _MOST_COPIES = 32, 16  # part of the saved format
 

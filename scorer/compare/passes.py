@@ -190,5 +190,6 @@ def _rows(batch: list[Window]) -> int:
 def _progress(label: str, unit: str, total: int, resumed: int = 0) -> Any:
     if resumed:
         terminal.say(f"Resuming after {resumed:,} of {total:,} {unit}s.")
-    description = terminal.printable(label)
-    return tqdm(desc=description, total=total, initial=resumed, unit=unit, disable=not total)
+    name = terminal.printable(label)
+    # Results come in bursts, so the time left follows the mean rate.
+    return tqdm(desc=name, total=total, initial=resumed, unit=unit, smoothing=0, disable=not total)
