@@ -1,6 +1,7 @@
 """The entry point. It imports the rest late, since the extra `compare` may be missing."""
 
 import importlib.util
+import io
 import signal
 import sys
 
@@ -17,6 +18,8 @@ def main() -> None:
         sys.exit(f"{needs}: install scoreproxy with its extra [compare]")
     from scorer.compare import command, terminal
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack a name's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no scratch file is left
     try:
         sys.exit(command.run(options))
