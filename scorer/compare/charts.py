@@ -59,6 +59,8 @@ def size_against_kl(comparison: Comparison) -> str | None:
                 labels.append((index, size, kl.mean))
         axes.set(xlabel=f"size, {'GB' if is_large else 'MB'}", ylabel="mean KL, nats")
         axes.margins(0.1)
+        low, high = axes.get_xlim()
+        axes.set_xlim(min(low, 0.97 * high), max(high, 1.03 * low))  # like sizes stay together
         return labels
 
     return _chart(comparison, draw)

@@ -117,7 +117,8 @@ class _Tokens:
         return results.Change(mean.value, mean.interval, rms, low, high)
 
     def _moved_most(self, measured: Measured) -> list[MovedToken]:
-        corpus, kl, text = self._corpus, measured.kl, self._pieces.text
+        """A window's first prediction has no context to show, and would crowd out the others."""
+        corpus, kl, text = self._corpus, measured.kl * self._later, self._pieces.text
         positions, moved = np.flatnonzero(corpus.scored), []
         for row in np.argsort(-kl, kind="stable")[: min(_MOVED, np.count_nonzero(kl))]:
             at = positions[row]
