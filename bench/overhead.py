@@ -13,7 +13,6 @@ import numpy as np
 from bench.common import arguments, preloaded, print_table, timed
 from scorer.options import usable_cores
 from tests.support import servers
-from tests.support.replies import spelled
 from tests.support.texts import STORY
 
 # It is put in front of a process through sitecustomize, so the product carries no hooks.
@@ -52,16 +51,6 @@ def relay_costs(proxy):
     both, rows = (proxy.upstream, proxy), {}
     generation = {"prompt": STORY[:120], "max_tokens": 64, "temperature": 0, "logprobs": 5}
     streamed = generation | {"stream": True}
-    # The grammar makes a reply of 50 tokens or more that ends by itself, as most chats do.
-    chat = {
-        "messages": [{"role": "user", "content": STORY[:120]}],
-        "grammar": spelled(STORY[:240]),
-        "temperature": 0,
-        "logprobs": True,
-        "top_logprobs": 5,
-        "stream": True,
-    }
-    cut_off = chat | {"grammar": None, "max_tokens": 64, "ignore_eos": True}
     for label, *request in [
         ("GET /v1/models", "GET", "/v1/models", None, 2000),
         ("POST /tokenize", "POST", "/tokenize", {"content": STORY}, 2000),
@@ -74,8 +63,6 @@ def relay_costs(proxy):
             streamed | {"logprobs": None},
             40,
         ),
-        ("streamed chat, 64 tokens", "POST", "/v1/chat/completions", cut_off, 40),
-        ("streamed chat, to its end token", "POST", "/v1/chat/completions", chat, 40),
     ]:
         direct, proxied = interleaved(both, *request)
         rows[label] = {

@@ -88,17 +88,19 @@ class Conversation:
         request = self.request
         shown = None if request.logprob_token_ids else request.top_logprobs
 
-        def named(content: Content) -> Content:
-            by_id = request.return_tokens_as_token_ids and content["id"] is not None
-            return content | {"token": f"token_id:{content['id']}"} if by_id else content
-
-        def entry(content: Content) -> Content:
-            top = [named(other) for other in content["top_logprobs"][:shown]]
-            return named(content) | {"top_logprobs": top}
-
         if request.logprobs:
-            choice["logprobs"] = {"content": [entry(content) for content in contents]}
+            entries = [c | {"top_logprobs": c["top_logprobs"][:shown]} for c in contents]
+            if request.return_tokens_as_token_ids:
+                entries = [_called_by_id(entry) for entry in entries]
+            choice["logprobs"] = {"content": entries}
         else:
             choice.pop("logprobs", None)
         if request.return_token_ids:
             choice["token_ids"] = [content["id"] for content in contents]
+
+
+def _called_by_id(content: Content) -> Content:
+    changes: Content = {} if content["id"] is None else {"token": f"token_id:{content['id']}"}
+    if "top_logprobs" in content:
+        changes["top_logprobs"] = [_called_by_id(other) for other in content["top_logprobs"]]
+    return content | changes
