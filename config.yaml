@@ -48,7 +48,7 @@ scorer:
   fast: false                # larger batches; scores then move slightly from run to run
   batch_size: 512            # tokens in a batch; repeatable scoring uses 256 at most
   initial_context: 4096      # the context grows from here on demand
-  max_context: null          # null takes llama-server's, or without one the model's
+  max_context: null          # lowers the limit: llama-server's, or without one the model's
   repack: true               # faster kernels for some formats, on a private copy of the weights
   idle_timeout: null         # seconds until an unused scorer is unloaded
   load_timeout: 1800         # seconds that loading may take
