@@ -34,7 +34,8 @@ def over_http(model, workload):
 
 def beside_http(options):
     rows = {}
-    for workload in workloads.load(options.tasks, options.model, workloads.LIMITS):
+    limits = {name: workloads.LIMITS[name] for name in options.only}
+    for workload in workloads.load(options.tasks, options.model, limits):
         ratios = []
         for number in range(options.rounds):
             order = (on_file, over_http) if number % 2 else (over_http, on_file)
@@ -84,6 +85,7 @@ def many_pairs():
 def main():
     parser = arguments(__doc__, tasks=True)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", nargs="+", choices=workloads.LIMITS, default=workloads.LIMITS)
     options = parser.parse_args()
     rounds(options.model)
     many_pairs()

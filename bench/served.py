@@ -92,12 +92,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["caches", "starts"])
     parser.add_argument("--models", nargs="+", choices=models.NAMES, default=models.NAMES)
+    parser.add_argument("--started", choices=models.SMOLLM2, default="1.7B", help="in Q4_K_M")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     if options.part == "caches":
         caches(options.models)
     else:
-        starts(models.path("1.7B", "Q4_K_M"), options.rounds)
+        starts(models.path(options.started, "Q4_K_M"), options.rounds)
 
 
 if __name__ == "__main__":
