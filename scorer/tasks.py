@@ -53,14 +53,14 @@ def in_thread(function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
     return asyncio.wrap_future(future)
 
 
-class Lanes:
+class SizeClasses:
     """Limits how many jobs run at once, such that a job waits only for others of about its size."""
 
     def __init__(self, width: int) -> None:
-        self._lanes: dict[int, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(width))
+        self._slots: dict[int, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(width))
 
     def for_size(self, size: int) -> asyncio.Semaphore:
-        return self._lanes[size.bit_length() // 3]
+        return self._slots[size.bit_length() // 3]
 
 
 class Once(Generic[T]):

@@ -114,7 +114,7 @@ async def without_cut_characters(body: Body, limits: Limits) -> Body:
             return [trimmed(member) for member in value]
         return _CUT_CHARACTER.sub("", value) if isinstance(value, str) else value
 
-    def mended() -> Body | None:
+    def without_them() -> Body | None:
         try:
             fields = trimmed(json.loads(body.raw.decode("utf-8-sig", "surrogateescape")))
             raw = json.dumps(fields).encode()
@@ -122,7 +122,7 @@ async def without_cut_characters(body: Body, limits: Limits) -> Body:
             return None
         return Body(raw, *_parse_within(raw, body.is_large, limits), body.is_large)
 
-    return (await body.compute(mended) if body.flaw else None) or body
+    return (await body.compute(without_them) if body.flaw else None) or body
 
 
 async def validate(schema: type[Schema], body: Body, max_depth: int) -> Schema:

@@ -10,17 +10,17 @@ from collections.abc import Callable
 from typing import NoReturn, TypeVar, cast
 
 from proxy.http.errors import ApiError
-from scorer.tasks import Lanes, in_thread
+from scorer.tasks import SizeClasses, in_thread
 from scorer.worker.channel import give_way
 
 T = TypeVar("T")
 
-_lanes = Lanes(width=2)
+_slots = SizeClasses(width=2)
 
 
 async def in_fork(function: Callable[[], T], size: int) -> T:
     """`function` may use no file, lock or thread. The fork ends if its caller is cancelled."""
-    async with _lanes.for_size(size):
+    async with _slots.for_size(size):
         reading, writing = os.pipe()
         try:
             if (pid := os.fork()) == 0:

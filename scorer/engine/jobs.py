@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from scorer.engine.rows import Answer, Query, Row, Score
+from scorer.engine.rows import Answer, Query, Ranked, Row
 from scorer.engine.shapes import Shape
 from scorer.engine.tree import Node
 from scorer.scores import Floats, Scores
@@ -121,7 +121,7 @@ def query(row: int, node: Node, jobs: list[Job]) -> Query:
     )
 
 
-def _score(row: Row, token: int) -> Score:
+def _score(row: Row, token: int) -> Ranked:
     score = row.score(token)
     assert score
     return score

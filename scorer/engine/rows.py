@@ -33,23 +33,23 @@ class Top(NamedTuple):
     ranks: Ids
 
 
-class Score(NamedTuple):
+class Ranked(NamedTuple):
     logprob: float
     rank: int
 
 
 class Row(NamedTuple):
     top: Top
-    scores: dict[int, Score]  # of the tokens that were asked for or drawn
+    scores: dict[int, Ranked]  # of the tokens that were asked for or drawn
 
-    def score(self, token: int) -> Score | None:
+    def score(self, token: int) -> Ranked | None:
         if known := self.scores.get(token):
             return known
         tokens = self.top.tokens.tolist()
         if token not in tokens:
             return None
         place = tokens.index(token)
-        return Score(float(self.top.logprobs[place]), int(self.top.ranks[place]))
+        return Ranked(float(self.top.logprobs[place]), int(self.top.ranks[place]))
 
 
 class Query(NamedTuple):
@@ -181,7 +181,7 @@ def _answer(
 ) -> Answer:
     row, drawn = Row(top, {}), {draws: _draw(logits, draws) for draws in query.draws}
     for token in set(query.tokens).union(*drawn.values()):
-        row.scores[token] = row.score(token) or Score(
+        row.scores[token] = row.score(token) or Ranked(
             float(_logprobs(logits[token], peak, log_total)),
             ranks.get(token) or _rank(logits, token),
         )

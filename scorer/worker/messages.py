@@ -58,7 +58,7 @@ class Progress(NamedTuple):
     cache_bytes: int
 
 
-class Step(NamedTuple):
+class Phase(NamedTuple):
     """A part of loading has begun."""
 
     description: str

@@ -8,7 +8,7 @@ from typing import Concatenate, ParamSpec, TypeVar, cast
 from scorer import identity
 from scorer.identity import Adapter
 from scorer.options import ScorerInfo, ScorerOptions
-from scorer.tasks import Lanes, in_thread
+from scorer.tasks import SizeClasses, in_thread
 from scorer.text.prompts import Framing
 from scorer.text.vocabulary import Tokenizer, Vocabulary
 from scorer.work import Scored, Trial, Work
@@ -37,7 +37,7 @@ class Model:
         self.path = options.files[0].path
         self.info: ScorerInfo | None = None
         self._cache_bytes = 0
-        self._forks = Lanes(width=2)
+        self._forks = SizeClasses(width=2)
         settings = options.settings
         self.tokenizer = Supervisor(
             "tokenizer", "scorer.worker.tokenizing", options, _NO_DEVICES, None

@@ -17,7 +17,7 @@ from scorer.errors import ScorerError
 from scorer.options import VARIABLE_PREFIX, ScorerOptions
 from scorer.tasks import in_thread, spawn
 from scorer.work import Reply
-from scorer.worker.messages import HEADER, Call, Cancel, Fork, Progress, Step, frame
+from scorer.worker.messages import HEADER, Call, Cancel, Fork, Phase, Progress, frame
 
 _BAD_BUILD = (
     " (llama-cpp-python was built for another processor, or by a GCC that breaks its AMX code; "
@@ -146,8 +146,8 @@ class Process:
             if not reply.done():
                 reply.set_result(Died(reason))
 
-    def _take(self, message: Progress | Step | Reply) -> None:
-        if isinstance(message, Step):
+    def _take(self, message: Progress | Phase | Reply) -> None:
+        if isinstance(message, Phase):
             log.info("scorer %s is %s", self.pid, message.description)
             return
         if isinstance(message, Progress):

@@ -7,7 +7,7 @@ from scorer.llama.loading import LoadedScorer
 from scorer.options import ScorerOptions
 from scorer.work import Reply, Trial, Work
 from scorer.worker.channel import Channel
-from scorer.worker.messages import Call, Cancel, Progress, Step
+from scorer.worker.messages import Call, Cancel, Phase, Progress
 
 
 def serve(channel: Channel, scorer: LoadedScorer) -> None:
@@ -46,7 +46,7 @@ def main() -> None:
     options = channel.inbox.get()
     assert isinstance(options, ScorerOptions)
     try:
-        scorer = LoadedScorer(options, lambda step: channel.send(Step(step)))
+        scorer = LoadedScorer(options, lambda step: channel.send(Phase(step)))
     except ScorerError as error:
         channel.send(Reply(0, error))
         return
