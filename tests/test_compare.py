@@ -100,6 +100,20 @@ def test_the_numbers_are_those_of_transformers_full_logits(run, index, name, lor
         assert file["kl"]["mean"] == pytest.approx(part[0].mean(), rel=0.03)
 
 
+def test_of_a_chat_only_the_assistants_turn_counts(tmp_path):
+    turns = [{"from": "human", "value": STORY[:80]}, {"from": "gpt", "value": STORY[80:200]}]
+    (tmp_path / "chat.jsonl").write_text(json.dumps({"conversations": turns}))
+    words = [models.path("tiny"), models.path("other"), "--chats", tmp_path / "chat.jsonl"]
+    assert compare(*words, "--json", tmp_path / "out.json", "--settings", "threads=1").status == 0
+    results = json.loads((tmp_path / "out.json").read_text())
+    prompt = f"<|im_start|>user\n{STORY[:80]}<|im_end|>\n<|im_start|>assistant\n"
+    ids, first = oracle.encode(f"{prompt}{STORY[80:200]}<|im_end|>"), len(oracle.encode(prompt))
+    p, q = (oracle.rows(name, ids)[first - 1 : -1] for name in ("tiny", "other"))
+    assert results["tokens"] == len(p)
+    expected = np.sum(np.exp(p) * (p - q), axis=1).mean()
+    assert results["candidates"][0]["kl"]["mean"] == pytest.approx(expected, rel=0.03)
+
+
 def test_a_model_against_itself_gives_zero(run):
     result = run.candidates[SAME]
     assert result["system_fingerprint"] == run.reference["system_fingerprint"]
