@@ -28,5 +28,4 @@ class Sweeper:
     def _sweep(self) -> None:
         self._timer = None
         gc.collect()  # a failed or cancelled task is a cycle, and holds the frames of its request
-        # A reply that was cut off is an async generator, which the loop has yet to close.
-        asyncio.get_running_loop().call_later(_DELAY / 10, _trim, 0)
+        _trim(0)
