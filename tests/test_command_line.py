@@ -98,6 +98,9 @@ def test_an_upstream_that_ends_in_v1_is_corrected_unless_that_is_its_prefix(tiny
     with servers.proxy(f"{tiny.upstream.url}/v1/", wait=None) as proxy:
         assert proxy.post("/v1/completions", body).json()["error"]["message"].endswith(advice)
         servers.wait_until(lambda: advice in proxy.log)
+    with servers.llama_server(models.path("tiny"), "--api-key", "k") as locked:
+        with servers.proxy(f"{locked.url}/v1", wait=None, upstream_api_key="k") as proxy:
+            servers.wait_until(lambda: f"--upstream {locked.url}" in proxy.log)
     prefixed = servers.llama_server(models.path("tiny"), "--api-prefix", "/v1", health="/v1/props")
     with prefixed, servers.proxy(f"{prefixed.url}/v1") as proxy:
         assert proxy.scores("a b") == tiny.scores("a b")

@@ -20,6 +20,8 @@ async def start_up(state: ProxyState, address: Address, is_launched: bool) -> No
         cure = "start llama-server with --api-key" if state.upstream else "set api_key"
         log.warning("listening beyond loopback with no API key, so anyone can use it; %s", cure)
     try:
+        if needs_key and state.upstream:  # without the key, a wrong address looked right
+            await state.guard.admit(state.own_caller)
         await state.catalog.prepare(state.own_caller)
     except FAILURES as error:
         if isinstance(error, UpstreamError) and error.status == 401:
