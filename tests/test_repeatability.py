@@ -1,10 +1,12 @@
 """The same request gives the same bits."""
 
 import random
+import warnings
 
 import pytest
 
 from scorer import Scorer
+from scripts import smollm2
 from tests.support import models, oracle, servers
 from tests.support.replies import in_parallel
 from tests.support.texts import STORY, distinct_prefixes, prompt_tree, random_ids
@@ -82,6 +84,15 @@ def test_long_prompts_and_sliding_windows_change_no_bit():
     with servers.scorer_alone(models.path("sliding"), scorer_cache_size="2 MB") as proxy:
         alone = [proxy.scores(ids, cache_prompt=False) for ids in prompts]
         assert in_parallel(proxy.scores, prompts) == alone
+
+
+def test_k_quantised_experts_are_called_repeatable_only_if_they_are(tmp_path):
+    smollm2.quantise(models.path("moe"), tmp_path / "moe.gguf", "Q4_K_M")
+    pairs = [(random_ids(n, 3 + 5 * n), random_ids(-n, 1 + n % 7)) for n in range(14)]
+    with warnings.catch_warnings(action="ignore"):
+        with Scorer(tmp_path / "moe.gguf", threads=1, cache_size=0) as scorer:
+            one_by_one = [scorer.score([pair])[0] for pair in pairs]
+            assert scorer.repeatable == (scorer.score(pairs) == one_by_one)
 
 
 def test_in_fast_mode_a_request_without_the_cache_runs_alone():
