@@ -120,7 +120,8 @@ class Soak:
         # Long replies get a millisecond of each turn of the loop, and here its turns are long.
         inputs = heavy.Heavy(self._session, self.proxy.port, unread=2).inputs
         end = time.monotonic() + self._seconds
-        while time.monotonic() < end:
+        # The first round sends each, since the heap that one leaves behind is no growth.
+        while time.monotonic() < end or self.counts["heavy"] < len(inputs):
             action = [*inputs.values()][self.counts["heavy"] % len(inputs)]
             await self._attempt("heavy", action())
 
