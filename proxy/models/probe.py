@@ -126,7 +126,8 @@ class Probe:
                 return Verdict(
                     f"{found}, as with {cause}, so their RoPE values probably differ. Give "
                     "llama-server's flags as upstream_flags, or set scorer.rope_scaling, "
-                    "rope_freq_base, rope_freq_scale and yarn_orig_ctx."
+                    "rope_freq_base, rope_freq_scale and yarn_orig_ctx. If those agree, look for "
+                    "a control vector (scorer.control_vector), which can move scores alike."
                 )
         if gap <= (_MOST_BETWEEN_OTHER_FILES if files_differ else _MOST_UNEXPLAINED) * noise:
             return self._accept(gap, noise, {})
