@@ -43,7 +43,9 @@ def test_sigterm_drains_and_leaves_nothing_behind():
     ):
         systemd.bind(f"{folder}/notify")
         systemd.settimeout(30)
-        with launched("--context-shift", env={"NOTIFY_SOCKET": f"{folder}/notify"}) as proxy:
+        # Beside the endless generation, two threads would wait for each other past the drain.
+        env = {"NOTIFY_SOCKET": f"{folder}/notify"}
+        with launched("--context-shift", env=env, scorer_threads=1) as proxy:
             assert systemd.recv(100) == b"READY=1"
             family, scoring = children(proxy), pool.submit(proxy.scores, ids)
             wait_until(lambda: proxy.status()["queue_depth"])
@@ -190,7 +192,7 @@ def test_installed_outside_the_checkout(tiny, tmp_path, source):
     ]
     with servers.Server(command, port, cwd=tmp_path).wait_for() as proxy:
         assert proxy.scores("Owls hunt") == tiny.scores("Owls hunt")
-        assert "function appendTokens" in proxy.get("/scoreproxy/").text
+        assert "function showAlternatives" in proxy.get("/scoreproxy/").text
 
     assert (packages / "scorer" / "py.typed").exists()
     (tmp_path / "model.gguf").symlink_to(models.path("smol-Q8_0"))
