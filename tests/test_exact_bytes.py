@@ -98,6 +98,22 @@ def test_an_idle_connection_is_dropped_before_llama_server_would_close_it(fake):
     assert handlers[0] is not handlers[1]
 
 
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/embeddings"])
+def test_a_request_is_sent_again_only_if_a_kept_connection_was_closed_on_it(path):
+    handlers, bodies = [], []
+
+    def answer(head, handler):
+        is_kept = handler in handlers
+        handlers.append(handler)
+        bodies.append(handler.rfile.read(1))
+        return "close" if is_kept or bodies[-1] == b"1" else handler.wfile.write(OK)
+
+    with wire.fake_upstream(answer) as address, servers.proxy(address, wait=None) as proxy:
+        time.sleep(2.1)  # the connection of the check at start-up expires
+        assert [proxy.post(path, n).status_code for n in (1, 2, 3)] == [502, 200, 200]
+    assert bodies == [b"1", b"2", b"3", b"3"]
+
+
 def test_a_refused_websocket_keeps_its_body(fake):
     fake.answer = lambda head, handler: handler.wfile.write(
         b"HTTP/1.1 401 No\r\nContent-Length: 3\r\n\r\nkey"

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 import aiohttp
@@ -37,6 +38,8 @@ _NOT_FOR_OUR_CALLS = ("content-", "accept", "if-", "range", "x-conversation-id")
 _GENERATING = ("/completion", "/infill", "/v1/chat/completions")
 MAX_HEADER_LINE = 2**16
 
+Payload = bytes | aiohttp.StreamReader | None
+
 
 def end_to_end(headers: MultiMapping[str]) -> CIMultiDict[str]:
     named = ",".join(headers.getall("Connection", ())).lower().replace(" ", "").split(",")
@@ -62,6 +65,11 @@ class Caller:
         return cls(CIMultiDict({"Authorization": f"Bearer {key}"} if key else {}))
 
 
+async def _note_reuse(_: object, trace: SimpleNamespace, __: object) -> None:
+    if trace.trace_request_ctx:
+        trace.trace_request_ctx.is_reused = True
+
+
 class Upstream:
     def __init__(self, address: Address, timeout: float, load_timeout: float) -> None:
         self.address = address
@@ -72,8 +80,11 @@ class Upstream:
             if address.socket
             else aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE)
         )
+        tracing = aiohttp.TraceConfig()
+        tracing.on_connection_reuseconn.append(_note_reuse)
         self.client = aiohttp.ClientSession(
             connector=connector,
+            trace_configs=[tracing],
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=30),
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
@@ -93,6 +104,25 @@ class Upstream:
             query_string=query,
             encoded=True,
         )
+
+    async def send(
+        self, method: str, url: URL, headers: CIMultiDict[str], body: Payload
+    ) -> aiohttp.ClientResponse:
+        """After a pause, llama-server may close a kept connection with our request still unread."""
+        while True:
+            attempt = SimpleNamespace(is_reused=False)
+            try:
+                return await self.client.request(
+                    method,
+                    url,
+                    headers=headers,
+                    data=body,
+                    allow_redirects=False,
+                    trace_request_ctx=attempt,
+                )
+            except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError):
+                if not attempt.is_reused or isinstance(body, aiohttp.StreamReader):
+                    raise
 
     @contextmanager
     def failures_as_502(self) -> Iterator[None]:
@@ -136,9 +166,7 @@ class Upstream:
         with self.failures_as_502():
             async with (
                 self.deadline(None if path in _GENERATING else timeout, "upstream_timeout"),
-                self.client.request(
-                    method, url, headers=headers, data=data, allow_redirects=False
-                ) as response,
+                await self.send(method, url, headers, data) as response,
             ):
                 if response.status != 200:
                     kept = end_to_end(response.headers)

@@ -12,6 +12,7 @@ from proxy.upstream.client import Upstream, end_to_end
 _WebSocket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 # Codes that report how a connection ended, and that no peer may send.
 _UNSENDABLE_CLOSE_CODES = (None, 0, 1005, 1006)
+_RESENDABLE = 2**16  # bytes; a longer body is streamed, and so cannot be sent again
 
 
 class Relayed(web.StreamResponse):
@@ -32,6 +33,8 @@ async def relay(
 ) -> web.StreamResponse:
     """`body` stands in for the request's, if that has been read."""
     headers = end_to_end(request.headers)
+    if body is None and 0 < (request.content_length or 0) <= _RESENDABLE:
+        body = await request.read()
     if body is not None:
         headers["Content-Length"] = str(len(body))
     if "Upgrade" in request.headers and web.WebSocketResponse().can_prepare(request).ok:
@@ -40,13 +43,8 @@ async def relay(
         # The client library hides the body of a refusal, so ask again to relay it whole.
         headers.update(Connection="Upgrade", Upgrade="websocket")
     with upstream.failures_as_502():
-        origin = await upstream.client.request(
-            request.method,
-            upstream.url(target),
-            headers=headers,
-            data=request.content if body is None and request.body_exists else body,
-            allow_redirects=False,
-        )
+        data = request.content if body is None and request.body_exists else body
+        origin = await upstream.send(request.method, upstream.url(target), headers, data)
     # Leaving before the reply's end closes the socket, which is how llama-server learns to stop.
     async with origin:
         response = Relayed(origin)
