@@ -181,12 +181,12 @@ class Engine:
         rows = decoded.batch.rows
         waiting = demand(self._scheduler.jobs(), rows)
         queries = [query(rows[node], node, jobs) for node, jobs in waiting.items()]
-        for node, answer in zip(
+        for node, reduced in zip(
             waiting, self._reducer.reduce(decoded.logits, queries), strict=True
         ):
-            self.tree.record(node, answer.row)
+            self.tree.record(node, reduced.row)
             for job in waiting[node]:
-                job.take(node, answer)
+                job.take(node, reduced)
 
     def _collect(self) -> None:
         for request in self._scheduler.collect():

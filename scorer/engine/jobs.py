@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from scorer.engine.rows import Answer, Query, Ranked, Row
+from scorer.engine.rows import Query, Ranked, Reduced, Row
 from scorer.engine.shapes import Shape
 from scorer.engine.tree import Node
 from scorer.scores import Floats, Scores
@@ -21,6 +21,7 @@ STORED_TOP = 32
 class Request:
     id: int
     work: Work
+    shapes: list[Shape]  # for each span
     waiting: list[int]  # indices of the spans that have no job yet, the next one last
     jobs: list["Job"] = field(default_factory=list)
     results: dict[int, Scored] = field(default_factory=dict)
@@ -32,18 +33,18 @@ class Job:
     """A row is known by the node that it follows."""
 
     def __init__(
-        self, request: Request, index: int, shape: Shape, path: list[Node], vocabulary: int
+        self, request: Request, index: int, path: list[Node], reusable: int, vocabulary: int
     ) -> None:
         self.request = request
         self.index = index
-        self.shape = shape
+        self.shape = request.shapes[index]
         self.path = path
         self.span: Span = request.work.spans[index]
         self.decoded = 0
         self.cost = 0
         self.finish_time = 0.0
         self.top = min(request.work.top, vocabulary)
-        self.reusable = len(path)  # the tokens whose KV is worth a copy to the host
+        self.reusable = reusable  # the tokens whose KV is worth a copy to the host
         self._drawn: list[int] | None = None
         nodes = path[self.span.first - 1 : None if self.span.draws else -1]
         self._rows: list[Row | None] = [self._stored_row(node) for node in nodes]
@@ -75,14 +76,14 @@ class Job:
             return None
         return row if all(map(row.score, self.tokens_after(node))) else None
 
-    def take(self, node: Node, answer: Answer) -> None:
-        """Jobs must take an answer in the order in which they were given to `query`."""
+    def take(self, node: Node, reduced: Reduced) -> None:
+        """Jobs must take a row in the order in which they were given to `query`."""
         place = self.missing.pop(node)
-        self._rows[place] = answer.row
+        self._rows[place] = reduced.row
         if draws := self.draws_after(node):
-            self._drawn = answer.drawn[draws]
+            self._drawn = reduced.drawn[draws]
         if self.reader_of(node):
-            self._readings[place] = answer.readings.pop(0)
+            self._readings[place] = reduced.readings.pop(0)
 
     def result(self) -> Scored:
         span, rows = self.span, [row for row in self._rows if row]

@@ -60,7 +60,7 @@ class Query(NamedTuple):
     readers: Sequence[Callable[[Floats, float], object]] = ()
 
 
-class Answer(NamedTuple):
+class Reduced(NamedTuple):
     row: Row
     drawn: dict[Draws, list[int]]
     readings: list[object]  # one for each reader
@@ -80,11 +80,11 @@ class Reducer:
         self._sum_of_exps = sum_of_exps
         self._copy: Floats = np.empty((0, 0), np.float32)
 
-    def reduce(self, logits: Floats, queries: Sequence[Query]) -> list[Answer]:
+    def reduce(self, logits: Floats, queries: Sequence[Query]) -> list[Reduced]:
         most = _TOP_TOKENS_PER_BLOCK / max((query.top for query in queries), default=1)
         height = math.ceil(min(_ROWS_PER_BLOCK, most, len(queries) / self._threads))
         parts = self._each(lambda part: self._block(logits, queries[part]), len(queries), height)
-        return [answer for part in parts for answer in part]
+        return [reduced for part in parts for reduced in part]
 
     def copy(self, logits: Floats) -> Floats:
         """For logits that must outlive the next decode. It is valid until the next copy."""
@@ -102,7 +102,7 @@ class Reducer:
         wait(parts)  # even after a failure, no thread may outlive the logits
         return [part.result() for part in parts]
 
-    def _block(self, logits: Floats, queries: Sequence[Query]) -> list[Answer]:
+    def _block(self, logits: Floats, queries: Sequence[Query]) -> list[Reduced]:
         width = logits.shape[1]
         count = min(max(query.top for query in queries), width)
         stripes = width // _STRIPE if count < width // _STRIPE else width
@@ -118,7 +118,7 @@ class Reducer:
         log_totals = np.array([[math.log(total)] for total in totals], np.float32)
         tops = zip(best, _logprobs(values, peaks, log_totals), _ranks(values), strict=True)
         return [
-            _answer(query, Top(*(c[: query.top].copy() for c in top)), logits[query.row], *rest)
+            _reduced(query, Top(*(c[: query.top].copy() for c in top)), logits[query.row], *rest)
             for query, top, *rest in zip(
                 queries, tops, far_ranks, peaks[:, 0], log_totals[:, 0], strict=True
             )
@@ -176,9 +176,9 @@ def _draw(logits: Floats, draws: Draws) -> list[int]:
     return [int(token) for token in np.searchsorted(cumulative, points, side="right")]
 
 
-def _answer(
+def _reduced(
     query: Query, top: Top, logits: Floats, ranks: dict[int, int], peak: Any, log_total: Any
-) -> Answer:
+) -> Reduced:
     row, drawn = Row(top, {}), {draws: _draw(logits, draws) for draws in query.draws}
     for token in set(query.tokens).union(*drawn.values()):
         row.scores[token] = row.score(token) or Ranked(
@@ -186,4 +186,4 @@ def _answer(
             ranks.get(token) or _rank(logits, token),
         )
     normaliser = float(peak) + float(log_total)
-    return Answer(row, drawn, [read(logits, normaliser) for read in query.readers])
+    return Reduced(row, drawn, [read(logits, normaliser) for read in query.readers])

@@ -12,7 +12,7 @@ import numpy as np
 
 from scorer.engine.backend import Backend
 from scorer.engine.jobs import Job, Request
-from scorer.engine.shapes import Shape, Shapes
+from scorer.engine.shapes import Shapes
 from scorer.engine.tree import Node, PrefixTree
 from scorer.scores import Ids
 from scorer.work import Work
@@ -38,14 +38,13 @@ class Scheduler:
 
     def add(self, id: int, work: Work) -> None:
         # Sorted, spans with a common prefix are neighbours, however small the cache is.
-        def place(index: int) -> tuple[Shape, bytes]:
-            span = work.spans[index]
-            return self._shapes.of(span, work.bulk), span.tokens.tobytes()
-
-        order = sorted(range(len(work.spans)), key=place)
+        shapes = [self._shapes.of(span, work.bulk) for span in work.spans]
+        order = sorted(
+            range(len(shapes)), key=lambda n: (shapes[n], work.spans[n].tokens.tobytes())
+        )
         # Where a batch's shape moves scores, only a batch of one's own is repeatable.
         alone = not (work.use_cache or self._shapes.repeatable)
-        self.requests[id] = Request(id, work, order[::-1], alone=alone)
+        self.requests[id] = Request(id, work, shapes, order[::-1], alone=alone)
 
     def remove(self, id: int) -> Request | None:
         request = self.requests.pop(id, None)
@@ -54,13 +53,12 @@ class Scheduler:
         return request
 
     def jobs(self) -> list[Job]:
-        """Those that lack a row, the most urgent first."""
-        jobs = (job for request in self.requests.values() for job in request.jobs if job.missing)
-        return sorted(jobs, key=lambda job: job.finish_time)
+        """Those that lack a row."""
+        return [job for request in self.requests.values() for job in request.jobs if job.missing]
 
     def batchable(self) -> list[Job]:
         """The most urgent job, and those that may share a batch with it."""
-        jobs = self.jobs()
+        jobs = sorted(self.jobs(), key=lambda job: job.finish_time)
         if not jobs or jobs[0].request.alone:
             return jobs[:1]
         kind = jobs[0].shape, jobs[0].request.work.adapters
@@ -91,19 +89,20 @@ class Scheduler:
 
     def _job(self, request: Request, index: int) -> Job:
         work = request.work
-        span, shape = work.spans[index], self._shapes.of(work.spans[index], work.bulk)
+        span, shape = work.spans[index], request.shapes[index]
         last = request.jobs[-1] if request.jobs and work.use_cache else None
         path, key = [], (work.adapters, shape) if work.use_cache else None
         if last and last.shape == shape:
             path = last.path[: _common_length(last.span.tokens, span.tokens)]
         shared, root = len(path), path[-1] if path else self._tree.root(key)
         path += self._tree.extend(root, span.tokens[shared:].tolist())
-        job = Job(request, index, shape, path, self._backend.vocabulary)
+        reusable = len(path)
         if work.bulk and self._backend.is_device:
             # A device decodes about as fast as it copies, so only a preamble is worth keeping.
-            job.reusable = last.reusable if last and shared >= span.first else shared
+            reusable = last.reusable if last and shared >= span.first else shared
         elif work.bulk:
-            job.reusable = span.first  # it comes back to its contexts at most
+            reusable = span.first  # it comes back to its contexts at most
+        job = Job(request, index, path, reusable, self._backend.vocabulary)
         if job.missing:
             node = deepest = next(reversed(job.missing))
             # What it shares with the job before it is charged to that one.
