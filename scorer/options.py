@@ -131,6 +131,10 @@ class Overrides(Section):
         return any("q" in kind for kind in self.cache_types)
 
     @property
+    def kv_overrides(self) -> list[KvOverride]:
+        return [KvOverride.parse(text) for text in self.override_kv or ()]
+
+    @property
     def variables(self) -> dict[str, str]:
         """What libllama takes only from its environment."""
         return {"LLAMA_ATTN_ROT_DISABLE": str(int(self.cache_rotation is False))}
@@ -195,6 +199,7 @@ class ScorerOptions:
     add_bos: bool | None = None  # None follows the GGUF
     neighbour: Neighbour | None = None
     control_vectors: tuple[Adapter, ...] = ()
+    repacking_crashed: bool = False  # an earlier process
 
     @classmethod
     def of(
@@ -211,6 +216,10 @@ class ScorerOptions:
     @property
     def threads(self) -> int:
         return self.settings.threads or usable_cores()
+
+    @property
+    def repacks(self) -> bool:
+        return self.settings.repack and not self.repacking_crashed
 
     def longrope(self, switch: int) -> str:
         """Which factors apply. libllama picks them by the size of a context, not of a prompt."""

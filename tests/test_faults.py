@@ -1,4 +1,4 @@
-"""Either half dies or hangs, or a file is bad."""
+"""llama-server or the scorer dies or hangs, or a file is bad."""
 
 import os
 import signal
@@ -54,6 +54,24 @@ def test_an_input_that_kills_the_scorer_fails_alone(tmp_path):
     assert [reply.status_code for reply in replies] == [200, 200, 503, 200, 200, 200]
     assert_error(replies[2], 503, "twice")
     assert replies[2].headers["Retry-After"]
+
+
+@pytest.mark.parametrize("flags", [[], ["--fast"]], ids=["at load", "in a request"])
+def test_a_build_that_crashes_on_repacked_weights_scores_without_them(tmp_path, flags):
+    # What GCC 12 makes of the AMX kernels.
+    (tmp_path / "sitecustomize.py").write_text(
+        "import signal, sys\n"
+        "if 'scorer.worker.scoring' in sys.orig_argv:\n"
+        "    from scorer.llama.backend import LlamaBackend\n"
+        "    decode = LlamaBackend.decode\n"
+        "    LlamaBackend.decode = lambda self, batch: (\n"
+        "        signal.raise_signal(signal.SIGILL) if self._model._params.use_extra_bufts\n"
+        "        else decode(self, batch))\n"
+    )
+    env, ids = {"PYTHONPATH": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}, random_ids(0, 20)
+    with servers.scorer_alone(models.path("tiny"), *flags, env=env) as proxy:
+        oracle.assert_close(proxy.scores(ids), oracle.scores("tiny", ids))
+        assert proxy.log.count("they are not repacked") == 1
 
 
 def test_a_dead_tokenizer_is_replaced(tiny):

@@ -8,7 +8,7 @@ import numpy as np
 from scorer.errors import LoadError
 from scorer.identity import Adapter
 from scorer.llama import ggml
-from scorer.llama.header import Header
+from scorer.llama.header import GgufHeader
 from scorer.scores import Floats
 
 _DIRECTION = re.compile(r"direction\.([1-9]\d*)")
@@ -18,7 +18,7 @@ def directions(vectors: Sequence[Adapter], layers: int, width: int) -> Floats:
     """The scaled sum of the files, with a row for each layer from the second on."""
     total = np.zeros((layers, width), np.float32)
     for file, scale in vectors:
-        for name, tensor in Header([file]).tensors.items():
+        for name, tensor in GgufHeader([file]).tensors.items():
             match = _DIRECTION.fullmatch(name)
             fits = (tensor.type, tensor.size) == (ggml.TYPES["f32"], total[0].nbytes)
             values = np.fromfile(file.path, np.float32, width, offset=tensor.offset)

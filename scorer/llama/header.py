@@ -20,7 +20,7 @@ class Tensor(NamedTuple):
     size: int
 
 
-class Header:
+class GgufHeader:
     def __init__(self, files: Sequence[FileVersion], overrides: Sequence[KvOverride] = ()) -> None:
         self.tensors: dict[str, Tensor] = {}
         self.array_lengths: dict[str, int] = {}
@@ -30,9 +30,8 @@ class Header:
         self._values |= dict(reversed(overrides))  # as in libllama, a key's first one counts
 
     @classmethod
-    def of_model(cls, options: ScorerOptions) -> "Header":
-        overrides = [KvOverride.parse(text) for text in options.settings.override_kv or ()]
-        return cls(options.files, overrides)
+    def of_model(cls, options: ScorerOptions) -> "GgufHeader":
+        return cls(options.files, options.settings.kv_overrides)
 
     def _read(self, path: str) -> None:
         handle = ggml.gguf_open(os.fsencode(path), ggml.GgufParams(no_alloc=True))

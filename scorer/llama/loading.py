@@ -12,11 +12,17 @@ from scorer.errors import LoadError, Unscorable
 from scorer.identity import OpenFile
 from scorer.llama import placement, verdicts
 from scorer.llama.backend import LlamaBackend
-from scorer.llama.header import Header
+from scorer.llama.header import GgufHeader
 from scorer.llama.model import LlamaModel
 from scorer.llama.placement import Layout
 from scorer.options import ScorerInfo, ScorerOptions
 from scorer.work import Scored, Trial
+
+_NOT_REPACKED = (
+    "this build of llama-cpp-python crashed on repacked weights, as when GCC 12 compiles it for a "
+    "Xeon with AMX, so they are not repacked, which is slower; docs/deployment.md says how to "
+    "build it again"
+)
 
 
 class LoadedScorer:
@@ -27,9 +33,9 @@ class LoadedScorer:
     ) -> None:
         self._options = options
         self._announce = announce
-        self._warnings: list[str] = []
+        self._warnings = [_NOT_REPACKED] if options.repacking_crashed else []
         self._files = [OpenFile(file) for file in options.files]
-        header = Header.of_model(options)
+        header = GgufHeader.of_model(options)
         planned = placement.plan(options, header)
         shapes = self._load_as_many_layers_as_fit(header, planned)
         self._explain(planned, placement.total_layers(header))
@@ -60,7 +66,7 @@ class LoadedScorer:
                 trial.work
             )
 
-    def _load_as_many_layers_as_fit(self, header: Header, planned: Layout) -> Shapes:
+    def _load_as_many_layers_as_fit(self, header: GgufHeader, planned: Layout) -> Shapes:
         """A device may have less memory than it reports, so a failure is met with fewer layers."""
         layers = planned.layers
         while True:
@@ -71,7 +77,7 @@ class LoadedScorer:
                     raise
             layers = layers * 3 // 4
 
-    def _load(self, header: Header, layout: Layout) -> Shapes:
+    def _load(self, header: GgufHeader, layout: Layout) -> Shapes:
         options, names = self._options, ", ".join(device.name for device in layout.devices)
         self._announce(f"loading {layout.layers} layers on {names}" if names else "loading")
         try:

@@ -9,7 +9,7 @@ import llama_cpp as llama
 from scorer.errors import LoadError
 from scorer.identity import FileVersion
 from scorer.llama import ggml
-from scorer.llama.header import Header
+from scorer.llama.header import GgufHeader
 from scorer.llama.log import last_errors
 from scorer.llama.placement import Layout
 from scorer.options import KvOverride, ScorerOptions
@@ -21,15 +21,15 @@ _OVERRIDE_FIELDS = {int: (0, "i64"), float: (1, "f64"), bool: (2, "bool"), str: 
 class LlamaModel:
     """With no layout, it holds only the vocabulary."""
 
-    def __init__(self, options: ScorerOptions, header: Header, layout: Layout | None) -> None:
+    def __init__(self, options: ScorerOptions, header: GgufHeader, layout: Layout | None) -> None:
         self.layout = layout or Layout()
         self.longrope = header.longrope
-        self._overrides = [KvOverride.parse(text) for text in options.settings.override_kv or ()]
+        self._overrides = options.settings.kv_overrides
         if self.longrope:
             self._overrides.insert(0, self.longrope.forced(options.longrope(self.longrope.switch)))
         self._params = params = llama.llama_model_default_params()  # it keeps the arrays alive
         params.vocab_only = layout is None
-        params.use_extra_bufts = options.settings.repack
+        params.use_extra_bufts = options.repacks
         params.kv_overrides = _override_array(self._overrides)
         self._place(params)
         file = options.files[0]

@@ -8,7 +8,7 @@ from itertools import accumulate
 from scorer.errors import LoadError
 from scorer.llama import devices, ggml
 from scorer.llama.devices import Device
-from scorer.llama.header import Header
+from scorer.llama.header import GgufHeader
 from scorer.options import Placement, ScorerOptions, ScorerSettings
 
 _EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
@@ -37,11 +37,11 @@ class Layout:
         return not self.margin or all(d.free_bytes() >= self.margin // 2 for d in used)
 
 
-def total_layers(header: Header) -> int:
+def total_layers(header: GgufHeader) -> int:
     return header.number("block_count") + 1
 
 
-def plan(options: ScorerOptions, header: Header) -> Layout:
+def plan(options: ScorerOptions, header: GgufHeader) -> Layout:
     """With `gpu_layers` unset, as many layers as should fit. It may have devices and no layer."""
     settings = options.settings
     if settings.is_cpu_only:
@@ -105,7 +105,7 @@ def _on_cpu(wanted: Placement) -> tuple[str, ...]:
     return tuple(patterns)
 
 
-def _layer_sizes(header: Header, settings: ScorerSettings, on_cpu: Sequence[str]) -> list[int]:
+def _layer_sizes(header: GgufHeader, settings: ScorerSettings, on_cpu: Sequence[str]) -> list[int]:
     """The bytes that each layer takes on a device, with its KV; for the last, with its logits."""
     vocabulary = header.array_lengths.get("tokenizer.ggml.tokens", 0)
     kv = _kv_bytes_per_cell(header, settings) * settings.initial_context
@@ -122,7 +122,7 @@ def _layer_sizes(header: Header, settings: ScorerSettings, on_cpu: Sequence[str]
     return sizes
 
 
-def _kv_bytes_per_cell(header: Header, settings: ScorerSettings) -> int:
+def _kv_bytes_per_cell(header: GgufHeader, settings: ScorerSettings) -> int:
     """Of one layer. It reads high where layers differ, or keep no KV."""
     heads = header.number("attention.head_count") or 1
     total = 0

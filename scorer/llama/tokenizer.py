@@ -5,7 +5,7 @@ import ctypes
 import llama_cpp as llama
 
 from scorer.errors import LoadError
-from scorer.llama.header import Header
+from scorer.llama.header import GgufHeader
 from scorer.llama.model import LlamaModel
 from scorer.options import ScorerOptions
 from scorer.text.vocabulary import FimTokens, Vocabulary
@@ -17,7 +17,7 @@ _SPECIAL = _CONTROL | llama.LLAMA_TOKEN_ATTR_USER_DEFINED
 
 class LlamaTokenizer:
     def __init__(self, options: ScorerOptions) -> None:
-        self._model = LlamaModel(options, Header.of_model(options), layout=None)
+        self._model = LlamaModel(options, GgufHeader.of_model(options), layout=None)
         self._vocab = self._model.vocab
         if llama.llama_vocab_type(self._vocab) == llama.LLAMA_VOCAB_TYPE_NONE:
             raise LoadError(f"{options.files[0].path} holds no vocabulary")

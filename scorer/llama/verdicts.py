@@ -38,12 +38,11 @@ def find_shapes(
 
 
 def _key(backend: LlamaBackend, options: ScorerOptions) -> object:
-    settings = options.settings
     libraries = Path(llama.llama_cpp._lib._name).parent.glob("*")
     our_code = (*Path(engine.__file__).parent.glob("*.py"), *Path(__file__).parent.glob("*.py"))
     return (
-        (options.files, options.control_vectors, settings.overrides()),
-        (backend.batch_size, options.threads, settings.repack),
+        (options.files, options.control_vectors, options.settings.overrides()),
+        (backend.batch_size, options.threads, options.repacks),
         sorted(FileVersion.of(str(file)) for file in (*libraries, *our_code)),
         sorted(item for item in os.environ.items() if item[0].startswith(("GGML_", "LLAMA_KV"))),
         (llama.llama_print_system_info(), np.__version__, _processor()),

@@ -117,10 +117,12 @@ class Model:
         return overrides
 
     def _note_start(self, hello: object) -> None:
-        first, self.info, self._cache_bytes = self.info is None, cast(ScorerInfo, hello), 0
+        logged = self.info.warnings if self.info else ()
+        self.info, self._cache_bytes = cast(ScorerInfo, hello), 0
         log.info("scorer %s has loaded %s", self.scorer.pid, self.path)
-        for warning in self.info.warnings if first else ():
-            log.warning("%s", warning)
+        for warning in self.info.warnings:
+            if warning not in logged:
+                log.warning("%s", warning)
 
     def _note_progress(self, progress: Progress) -> None:
         self._cache_bytes = progress.cache_bytes

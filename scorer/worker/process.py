@@ -56,6 +56,10 @@ class Process:
     def pid(self) -> int:
         return self._process.pid
 
+    @property
+    def hit_illegal_instruction(self) -> bool:
+        return self._process.returncode == -signal.SIGILL
+
     async def start(self, module: str, variables: Mapping[str, str]) -> None:
         ours, theirs = socket.socketpair()
         self._hatch, their_hatch = socket.socketpair()  # sockets for forks go through it
@@ -138,7 +142,7 @@ class Process:
                 reason = "took longer than scorer.load_timeout"
         elif status < 0:
             reason = f"was ended by {signal.Signals(-status).name}"
-            reason += _BAD_BUILD if -status == signal.SIGILL else ""
+            reason += _BAD_BUILD if self.hit_illegal_instruction else ""
         else:
             reason = f"exited with status {status}"
         self.ended.set_result(reason)

@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from scorer.errors import Crashed, LoadError, ScorerError, Unavailable, Unscorable
 from scorer.options import ScorerOptions
@@ -45,6 +45,7 @@ class Supervisor:
         self._delay = 0.0
         self._not_before = 0.0
         self._failure: ScorerError | None = None
+        self._repacking_crashed = False
 
     @property
     def pid(self) -> int | None:
@@ -133,12 +134,15 @@ class Supervisor:
     async def _start(self) -> Process:
         self.resting = False
         await asyncio.sleep(self._not_before - time.monotonic())
-        process, started = Process(self.options, self.on_progress), time.monotonic()
+        options = replace(self.options, repacking_crashed=self._repacking_crashed)
+        process, started = Process(options, self.on_progress), time.monotonic()
         try:
             await process.start(self.module, self.variables)
         except ScorerError as error:
             raise self._note_failure(error) from None
         except (Died, OSError) as death:
+            if isinstance(death, Died) and self._gives_up_repacking(process):
+                return await self._start()
             message = f"the {self.name} {death} while loading; see the log, and the free memory"
             raise self._note_failure(LoadError(message)) from None
         self._process, self._failure = process, None
@@ -154,10 +158,17 @@ class Supervisor:
         log.error("the %s %s; restarting it", self.name, process.ended.result())
         self._process = None
         self.on_crash()
+        self._gives_up_repacking(process)
         if time.monotonic() - started > _STEADY_AFTER:
             self._delay = 0.0
         self._back_off(_FIRST_DELAY)
         self._start_soon()
+
+    def _gives_up_repacking(self, dead: Process) -> bool:
+        """GCC 12 breaks llama.cpp's AMX kernels, which only repacked weights take."""
+        repacked = self.options.settings.repack and not self._repacking_crashed
+        self._repacking_crashed |= repacked and dead.hit_illegal_instruction
+        return repacked and self._repacking_crashed
 
     def _note_failure(self, failure: ScorerError) -> ScorerError:
         log.error("%s", failure)
