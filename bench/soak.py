@@ -184,7 +184,7 @@ def main():
     parser = arguments(__doc__)
     parser.add_argument("--seconds", type=int, default=600)
     options = parser.parse_args()
-    # One thread for each half, since both are busy all the time.
+    # One thread each for llama-server and the scorer, since both are busy all the time.
     settings = heavy.SETTINGS | {"scorer_cache_size": "16 MB", "scorer_threads": 1}
     with servers.pair(options.model, **settings) as proxy:
         assert proxy.status()["repeatable"], "scores are compared bit for bit"

@@ -1,6 +1,7 @@
 """The core's errors. Each message is written for the user, and each crosses a process boundary."""
 
-from collections.abc import Iterator
+import difflib
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 
@@ -61,6 +62,12 @@ class LoadError(Unavailable):
 
 class Crashed(Unavailable):
     """A child process died on this work, and again when it was retried."""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name. Empty if no known one is close."""
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return f" (did you mean {close[0]}?)" if close else ""
 
 
 @contextmanager

@@ -6,7 +6,6 @@ import hashlib
 import logging
 import os
 import re
-import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
@@ -16,6 +15,7 @@ import numpy as np
 
 from scorer import memo
 from scorer.errors import LoadError
+from scorer.tasks import start_thread
 
 log = logging.getLogger(__name__)
 
@@ -135,17 +135,7 @@ def start_hashing(file: FileVersion) -> Future[str]:
     known = _hashings.get(file)
     if known and not (known.done() and known.exception()):
         return known
-    hashing = _hashings[file] = Future()
-    hashing.set_running_or_notify_cancel()  # a waiter who leaves cannot cancel it for the others
-
-    def run() -> None:
-        try:
-            hashing.set_result(_sha256(file))
-        except LoadError as error:
-            hashing.set_exception(error)
-
-    # A daemon, since a thread that hashes a whole model would hold up the exit.
-    threading.Thread(target=run, name="sha256", daemon=True).start()
+    hashing = _hashings[file] = start_thread(_sha256, file)
     return hashing
 
 

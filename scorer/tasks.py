@@ -39,6 +39,11 @@ def spawn(coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
 
 def in_thread(function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
     """Unlike `asyncio.to_thread`, it neither waits for a free thread nor holds up the exit."""
+    return asyncio.wrap_future(start_thread(function, *args))
+
+
+def start_thread(function: Callable[..., T], *args: Any) -> Future[T]:
+    """A waiter who leaves cannot cancel it for the others."""
 
     def run(result: Future[T]) -> None:
         try:
@@ -50,7 +55,7 @@ def in_thread(function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
     threading.Thread(target=run, args=[future], daemon=True).start()
-    return asyncio.wrap_future(future)
+    return future
 
 
 class SizeClasses:

@@ -75,7 +75,7 @@ def test_a_model_that_asks_for_bos(spm):
     oracle.assert_close(scores, oracle.scores("spm", [1, *reply["prompt_token_ids"]]))
 
 
-def test_truncation_applies_to_both_halves(tiny):
+def test_truncation_applies_to_scoring_and_generation(tiny):
     fields = {"truncate_prompt_tokens": 4, "prompt_logprobs": 0, "return_token_ids": True}
     reply = tiny.ask(PATH, **BODY | fields, max_tokens=2, return_tokens_as_token_ids=True)
     (choice,), kept = reply["choices"], oracle.encode(RENDERED)[-4:]

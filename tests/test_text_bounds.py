@@ -20,7 +20,7 @@ from tests.support.texts import STORY
 
 WHOLE = Framing(2048, None, tokens=Quota(16_000_000, "{} tokens"))
 CUT = WHOLE._replace(truncate=100)
-LAYOUT = fim.Layout(FimTokens(10, 11, 12, 13, 14, 15), suffix_first=False)
+LAYOUT = fim.FimLayout(FimTokens(10, 11, 12, 13, 14, 15), suffix_first=False)
 
 
 @functools.cache

@@ -1,6 +1,5 @@
 """Merges the YAML file, the environment and the flags, and says where a bad value came from."""
 
-import difflib
 import logging
 import os
 from collections.abc import Iterator, Mapping
@@ -11,6 +10,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from proxy.config.settings import Settings
+from scorer.errors import did_you_mean
 from scorer.options import VARIABLE_PREFIX, comma_separated
 
 log = logging.getLogger(__name__)
@@ -74,7 +74,8 @@ def _from_environment(environment: Mapping[str, str]) -> dict[str, Value]:
             values[name] = Value(text or None, variable)
         elif variable.startswith(VARIABLE_PREFIX) and variable != CONFIG_VARIABLE:
             # Not an error: Kubernetes sets such variables for a service named scoreproxy.
-            log.warning("ignoring %s, which is no setting%s", variable, _hint(variable, [*names]))
+            hint = did_you_mean(variable, names)
+            log.warning("ignoring %s, which is no setting%s", variable, hint)
     return values
 
 
@@ -115,7 +116,7 @@ def _walk(node: yaml.Node | None, prefix: str, file: Path) -> Iterator[tuple[str
         if any(known.startswith(name + ".") for known in _NAMES):
             yield from _walk(child, name + ".", file)
         elif name not in _NAMES:
-            raise ConfigError(f"{origin}: unknown key {name}{_hint(name, _NAMES)}")
+            raise ConfigError(f"{origin}: unknown key {name}{did_you_mean(name, _NAMES)}")
         elif not isinstance(child, yaml.ScalarNode):
             raise ConfigError(f"{origin}: {name} takes a single value")
         else:
@@ -124,8 +125,3 @@ def _walk(node: yaml.Node | None, prefix: str, file: Path) -> Iterator[tuple[str
 
 def _is_null(node: yaml.Node) -> bool:
     return node.tag == "tag:yaml.org,2002:null"
-
-
-def _hint(name: str, known: list[str]) -> str:
-    close = difflib.get_close_matches(name, known, n=1)
-    return f" (did you mean {close[0]}?)" if close else ""

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from proxy.harness.client import Client
 from proxy.harness.target import Generation, Likelihood, concurrently
-from scorer.text.batches import Batch, Pair, batches
+from scorer.text.batches import Pair, PairBatch, batches
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ class RemoteTarget:
         return str(self._client.ask("/detokenize", {"tokens": ids})["prompt"])
 
     def score(self, pairs: Sequence[Pair], truncate: int) -> Iterator[tuple[int, Likelihood]]:
-        def ask(batch: Batch) -> list[tuple[int, Likelihood]]:
+        def ask(batch: PairBatch) -> list[tuple[int, Likelihood]]:
             items = [{"context": i.context, "continuations": i.continuations} for i in batch.items]
             body = {"items": items, "truncate_prompt_tokens": truncate}
             results = self._client.ask_model("/scoreproxy/score", body)["results"]

@@ -4,7 +4,7 @@ from proxy.config.settings import FimSettings
 from proxy.upstream.client import Caller, Upstream
 from scorer.errors import Unsupported
 from scorer.tasks import Once
-from scorer.text.fim import Layout
+from scorer.text.fim import FimLayout
 from scorer.text.vocabulary import FimTokens, Vocabulary
 
 
@@ -37,10 +37,10 @@ class InfillSupport:
         cure = "with fim.fallback: drop_suffix, the prefix is completed alone"
         raise Unsupported(f"{cause}; {cure}", "suffix")
 
-    async def layout(self, caller: Caller, vocabulary: Vocabulary) -> Layout:
+    async def layout(self, caller: Caller, vocabulary: Vocabulary) -> FimLayout:
         upstream, found = self._upstream, vocabulary.fim
         if self._settings.order or upstream is None or found.missing():
-            return Layout(self.tokens(vocabulary), self._settings.order == "suffix_first")
+            return FimLayout(self.tokens(vocabulary), self._settings.order == "suffix_first")
 
         async def ask() -> bool:
             # Only the prompt that /infill builds shows whether --spm-infill is on.
@@ -49,7 +49,7 @@ class InfillSupport:
             pre, suf = (vocabulary.spelling(token) or "" for token in (found.pre, found.suf))
             return prompt.find(suf) < prompt.find(pre)
 
-        return Layout(self.tokens(vocabulary), await self._suffix_first.get(ask))
+        return FimLayout(self.tokens(vocabulary), await self._suffix_first.get(ask))
 
     def known_order(self, vocabulary: Vocabulary) -> str | None:
         if self.tokens(vocabulary).missing():

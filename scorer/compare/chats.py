@@ -20,13 +20,13 @@ _ROLES = {
 _NOT_SPACE = re.compile(r"\S")
 
 
-class Conversation(NamedTuple):
+class Transcript(NamedTuple):
     place: str  # in its file, for messages
     messages: list[dict[str, Any]]
     tools: object
 
 
-def read(path: Path) -> Iterator[Conversation]:
+def read(path: Path) -> Iterator[Transcript]:
     for line, value in _values(path):
         is_many = isinstance(value, list) and value and not _is_message(value[0])
         for number, record in enumerate(value if is_many else [value], 1):
@@ -61,7 +61,7 @@ def _is_message(value: object) -> bool:
     return isinstance(value, dict) and ("role" in value or "from" in value)
 
 
-def _conversation(place: str, record: object) -> Conversation:
+def _conversation(place: str, record: object) -> Transcript:
     fields = record if isinstance(record, dict) else {"messages": record}
     listed = next((fields[key] for key in _LISTS if fields.get(key) is not None), None)
     if not isinstance(listed, list):
@@ -73,7 +73,7 @@ def _conversation(place: str, record: object) -> Conversation:
     messages = [_message(message) for message in listed]
     if fields.get("system") and not any(message["role"] == "system" for message in messages):
         messages.insert(0, {"role": "system", "content": _text(fields["system"])})
-    return Conversation(place, messages, _decoded(fields.get("tools")) or None)
+    return Transcript(place, messages, _decoded(fields.get("tools")) or None)
 
 
 def _message(given: Any) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from scorer.compare import statistics, tables
-from scorer.compare.results import Candidate, Comparison, Model
+from scorer.compare.results import Candidate, Comparison, ModelResult
 
 _ENOUGH_WINDOWS = 20
 _ENOUGH_IN_TAIL = 10
@@ -117,7 +117,7 @@ def notes(comparison: Comparison) -> Iterator[str]:
             )
 
 
-def _cache_types(model: Model) -> list[object]:
+def _cache_types(model: ModelResult) -> list[object]:
     return [model.settings.get(f"cache_type_{side}") for side in "kv"]
 
 

@@ -1,6 +1,5 @@
 """Takes the questions of lm-eval's multiple-choice tasks, with its default prompts and seeds."""
 
-import difflib
 import importlib.util
 import itertools
 import math
@@ -13,7 +12,7 @@ import numpy as np
 
 from scorer.compare.divergence import Doubles
 from scorer.compare.questions import Choice, Metric, Question, Task
-from scorer.errors import InputError
+from scorer.errors import InputError, did_you_mean
 
 _TRIALS = 3
 
@@ -58,9 +57,7 @@ def _find(names: Sequence[str], include_path: Path | None) -> tuple[Any, list[st
     manager = TaskManager(include_path=include_path and str(include_path))
     for name in names:
         if not manager.match_tasks([name]):
-            close = difflib.get_close_matches(name, manager.all_tasks, n=1)
-            hint = f" (did you mean {close[0]}?)" if close else ""
-            raise InputError(f"lm-eval has no task {name}{hint}")
+            raise InputError(f"lm-eval has no task {name}{did_you_mean(name, manager.all_tasks)}")
     return manager, manager.match_tasks(list(names))
 
 

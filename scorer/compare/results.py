@@ -77,7 +77,7 @@ class Flips(Accuracy):
 
 
 @dataclass
-class Model:
+class ModelResult:
     name: str
     system_fingerprint: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)
@@ -87,13 +87,13 @@ class Model:
 
 
 @dataclass
-class ReferenceResult(Model):
+class ReferenceResult(ModelResult):
     llama_cpp_python: str = ""
     tasks: list[Accuracy] = field(default_factory=list)
 
 
 @dataclass
-class Candidate(Model):
+class Candidate(ModelResult):
     error: str | None = None
     kl: Divergence | None = None
     top_agreement: Estimate | None = None

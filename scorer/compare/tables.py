@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from scorer.compare.results import Accuracy, Comparison, Model
+from scorer.compare.results import Accuracy, Comparison, ModelResult
 from scorer.compare.statistics import Estimate, Interval
 
 _FILES_AT_A_GLANCE = 6
@@ -15,7 +15,7 @@ class Cell(NamedTuple):
     interval: str = ""
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     name: str
     candidate: int | None  # None for the reference
     cells: list[Cell]
@@ -24,7 +24,7 @@ class Row(NamedTuple):
 class Table(NamedTuple):
     title: str
     columns: list[str]
-    rows: list[Row]
+    rows: list[TableRow]
     is_detail: bool = False
 
 
@@ -57,7 +57,7 @@ def _estimate(estimate: Estimate | None, spec: str) -> Cell:
     return _cell(estimate.value, estimate.interval, lambda value: format(value, spec))
 
 
-def _sizes(model: Model) -> list[Cell]:
+def _sizes(model: ModelResult) -> list[Cell]:
     return [Cell(size(model.size_bytes)), Cell(f"{model.bits_per_weight:.2f}")]
 
 
@@ -67,24 +67,26 @@ def _points(change: float) -> str:
 
 def _of_tokens(comparison: Comparison) -> Iterator[Table]:
     reference = comparison.reference
-    main = [Row(reference.name, None, _sizes(reference))]
-    tails, truth = [], [Row(reference.name, None, [_estimate(reference.perplexity, ".3f")])]
+    main = [TableRow(reference.name, None, _sizes(reference))]
+    tails, truth = [], [TableRow(reference.name, None, [_estimate(reference.perplexity, ".3f")])]
     for index, candidate in enumerate(comparison.candidates):
         name, kl, change = candidate.name, candidate.kl, candidate.true_token_change
-        main.append(Row(name, index, [Cell("failed")] if candidate.error else _sizes(candidate)))
+        main.append(
+            TableRow(name, index, [Cell("failed")] if candidate.error else _sizes(candidate))
+        )
         if kl and change:
             agreement = _estimate(candidate.top_agreement, ".1%")
             ratio = _estimate(candidate.perplexity_ratio, ".4f")
             main[-1].cells.extend([_cell(kl.mean, kl.interval, nats), agreement, ratio])
             spread = (kl.median, kl.p90, kl.p99, kl.p999, kl.max)
-            tails.append(Row(name, index, [Cell(nats(value)) for value in spread]))
+            tails.append(TableRow(name, index, [Cell(nats(value)) for value in spread]))
             cells = [
                 _estimate(candidate.perplexity, ".3f"),
                 _cell(change.mean, change.interval, _points),
                 Cell(f"{100 * change.rms:.2f}"),
                 *(Cell(_points(value)) for value in (change.p1, change.p99)),
             ]
-            truth.append(Row(name, index, cells))
+            truth.append(TableRow(name, index, cells))
     if not comparison.tokens:
         yield Table("Models", ["Size", "Bits/weight"], main)
         return
@@ -101,12 +103,12 @@ def _of_tasks(comparison: Comparison) -> Iterator[Table]:
 
     columns = ["Accuracy", "Right to wrong", "Wrong to right", "Changed", "p"]
     for place, task in enumerate(comparison.reference.tasks):
-        rows = [Row(comparison.reference.name, None, [accuracy(task)])]
+        rows = [TableRow(comparison.reference.name, None, [accuracy(task)])]
         for index, candidate in enumerate(comparison.candidates):
             for flips in candidate.tasks[place : place + 1]:
                 counts = (flips.right_to_wrong, flips.wrong_to_right, flips.changed)
                 cells = [accuracy(flips), *(Cell(str(count)) for count in counts)]
-                rows.append(Row(candidate.name, index, [*cells, Cell(f"{flips.p_value:.2g}")]))
+                rows.append(TableRow(candidate.name, index, [*cells, Cell(f"{flips.p_value:.2g}")]))
         title = f"{task.task}: {task.metric}, {task.questions:,} questions"
         yield Table(title, columns, rows, is_detail=bool(task.groups))
 
@@ -125,7 +127,7 @@ def _of_files(comparison: Comparison) -> Iterator[Table]:
                     _estimate(file.top_agreement, ".1%"),
                     _estimate(file.perplexity_ratio, ".4f"),
                 ]
-                rows.append(Row(candidate.name, index, cells))
+                rows.append(TableRow(candidate.name, index, cells))
         yield Table(title, columns, rows, is_detail=count > _FILES_AT_A_GLANCE)
 
 

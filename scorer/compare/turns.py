@@ -8,9 +8,10 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from scorer.compare.chats import Conversation
+from scorer.compare.chats import Transcript
 from scorer.errors import InputError
 from scorer.text import templates
+from scorer.text.pairs import common_length
 from scorer.text.prompts import Prompt
 from scorer.text.templates import Chat, Message
 from scorer.text.vocabulary import Tokenizer
@@ -30,7 +31,7 @@ class Format(NamedTuple):
 
 
 def passages(
-    tokenizer: Tokenizer, format: Format, conversations: Sequence[Conversation]
+    tokenizer: Tokenizer, format: Format, conversations: Sequence[Transcript]
 ) -> list[list[Passage]]:
     """For each chat, as few sequences as hold all its turns."""
     found = []
@@ -82,15 +83,9 @@ def _turn(
     marked = render({"role": "assistant", "content": _MARK})
     if _MARK not in marked:
         raise InputError("the chat template leaves out the assistant's message")
-    start = max(_shared(text, other) for other in (marked, render() if before else ""))
-    closing = _shared(text[start:][::-1], marked[::-1])
+    start = max(common_length(text, other) for other in (marked, render() if before else ""))
+    closing = common_length(text[start:][::-1], marked[::-1])
     first, end = token_at(start), token_at(len(text) - closing)
     enders = tokenizer.vocabulary.enders
     stop = next((n + 1 for n in range(end, len(tokens)) if tokens[n] in enders), end)
     return tokens[:stop], first
-
-
-def _shared(first: str, second: str) -> int:
-    """The length of their common prefix."""
-    differing = (n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))

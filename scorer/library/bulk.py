@@ -1,8 +1,6 @@
 """The library's face for this package's own commands. It is not part of the documented API."""
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
 from typing import Concatenate, ParamSpec, TypeVar
 
 from scorer.library.scorer import Scorer
@@ -12,8 +10,6 @@ from scorer.work import Scored, Span, Work
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-_IN_FLIGHT = 2  # so that the scorer never waits for the next
 
 
 class BulkScorer(Scorer):
@@ -28,16 +24,7 @@ class BulkScorer(Scorer):
 
     def read(self, batches: Iterable[list[Span]]) -> Iterator[list[Scored]]:
         """The results of each batch, in order, for spans that share nothing and are read once."""
-        in_flight: deque[Future[list[Scored]]] = deque()
-        try:
-            for spans in batches:
-                work = Work(spans, bulk=True, use_cache=False, adapters=self.adapters)
-                in_flight.append(self._loop.submit(self._model.score(work)))
-                if len(in_flight) == _IN_FLIGHT:
-                    yield in_flight[0].result()
-                    in_flight.popleft()
-            for future in in_flight:
-                yield future.result()
-        finally:
-            for future in in_flight:
-                future.cancel()
+        works = (
+            Work(spans, bulk=True, use_cache=False, adapters=self.adapters) for spans in batches
+        )
+        return self._loop.run_ahead(map(self._model.score, works))

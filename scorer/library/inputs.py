@@ -1,6 +1,5 @@
 """Reads a caller's Python values as the core's, and says what is wrong with them."""
 
-import difflib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
@@ -9,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from scorer import identity
-from scorer.errors import InputError, LoadError, about_item
+from scorer.errors import InputError, LoadError, about_item, did_you_mean
 from scorer.identity import Adapter
 from scorer.options import ScorerSettings
 from scorer.text.prompts import Source, check_ids
@@ -42,8 +41,7 @@ def settings(given: Mapping[str, Any]) -> ScorerSettings:
     name = str(problem["loc"][0])
     if problem["type"] != "extra_forbidden":
         raise InputError(f"{name}: {problem['msg'].removeprefix('Value error, ')}", name)
-    close = difflib.get_close_matches(name, ScorerSettings.model_fields, n=1)
-    hint = f" (did you mean {close[0]}?)" if close else ""
+    hint = did_you_mean(name, ScorerSettings.model_fields)
     raise InputError(f"unknown setting {name}{hint}", name)
 
 

@@ -3,13 +3,16 @@
 import asyncio
 import os
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from scorer.errors import ScorerError
 
 T = TypeVar("T")
+
+_IN_FLIGHT = 2  # so that the scorer never waits for the next
 
 
 class BackgroundLoop:
@@ -49,6 +52,21 @@ class BackgroundLoop:
             return future.result()
         finally:
             future.cancel()
+
+    def run_ahead(self, coroutines: Iterable[Coroutine[Any, Any, T]]) -> Generator[T, None, None]:
+        """Their results in order. The next one runs while the caller takes each."""
+        in_flight: deque[Future[T]] = deque()
+        try:
+            for coroutine in coroutines:
+                in_flight.append(self.submit(coroutine))
+                if len(in_flight) == _IN_FLIGHT:
+                    yield in_flight[0].result()
+                    in_flight.popleft()
+            for future in in_flight:
+                yield future.result()
+        finally:
+            for future in in_flight:
+                future.cancel()
 
     def close(self) -> None:
         if self._closed or os.getpid() != self._pid:

@@ -1,9 +1,9 @@
 """Takes any number of pairs through the child processes, a few batches at a time."""
 
-from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
+from contextlib import closing
 from dataclasses import dataclass
+from itertools import tee
 
 from scorer.errors import Crashed, InputError
 from scorer.identity import Adapter
@@ -11,14 +11,13 @@ from scorer.library.loop import BackgroundLoop
 from scorer.scores import Scores
 from scorer.text import pairs as rules
 from scorer.text import templates
-from scorer.text.batches import Batch, Pair, batches
+from scorer.text.batches import Pair, PairBatch, batches
 from scorer.text.pairs import Item
 from scorer.text.prompts import Framing, Source
 from scorer.text.templates import Chat
 from scorer.work import Scored, Work
 from scorer.worker.model import Model
 
-_BATCHES_IN_FLIGHT = 2  # so that the scorer never waits for the next
 _ITEMS_PER_CALL = 256
 _ADDED_TOKENS = 4  # at most: BOS, a stand-in for an empty context, SentencePiece's spaces
 
@@ -51,32 +50,19 @@ class Pipeline:
         doubtful = [index for index, pair in enumerate(pairs) if self._may_not_fit(*pair)]
         for start in range(0, len(doubtful), _ITEMS_PER_CALL):
             self._check(pairs, doubtful[start : start + _ITEMS_PER_CALL])
-        in_flight: deque[tuple[Batch, Future[list[Scored]]]] = deque()
-        try:
-            for batch in batches(pairs):
-                in_flight.append((batch, self.loop.submit(self._score(batch))))
-                if len(in_flight) == _BATCHES_IN_FLIGHT:
-                    yield from self._collect(pairs, *in_flight[0])
-                    in_flight.popleft()
-            for batch, future in in_flight:
-                yield from self._collect(pairs, batch, future)
-        finally:
-            for _, future in in_flight:
-                future.cancel()
+        ahead, awaited = tee(batches(pairs))
+        with closing(self.loop.run_ahead(map(self._score, ahead))) as scored:
+            for batch in awaited:
+                try:
+                    results = next(scored)
+                except (InputError, Crashed):
+                    self._check(pairs, batch.indices)  # names the pair, if its text is the cause
+                    raise
+                yield from zip(batch.indices, (result.scores for result in results), strict=True)
 
-    async def _score(self, batch: Batch) -> list[Scored]:
+    async def _score(self, batch: PairBatch) -> list[Scored]:
         spans = await self.model.apply(rules.spans, self.framing, batch.items)
         return await self.model.score(Work(spans, self.top, adapters=self.adapters, bulk=True))
-
-    def _collect(
-        self, pairs: Sequence[Pair], batch: Batch, future: Future[list[Scored]]
-    ) -> Iterator[tuple[int, Scores]]:
-        try:
-            results = future.result()
-        except (InputError, Crashed):
-            self._check(pairs, batch.indices)  # names the pair, if its text is the cause
-            raise
-        return zip(batch.indices, (result.scores for result in results), strict=True)
 
     def _may_not_fit(self, context: Source, continuation: Source) -> bool:
         """A text has no more tokens than bytes."""

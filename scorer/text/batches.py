@@ -15,15 +15,15 @@ _CHARACTERS_PER_ID = 4
 _REPEATS_PER_COPY = 64  # a repeated context is not decoded again, but its ids take memory
 
 
-class Batch(NamedTuple):
+class PairBatch(NamedTuple):
     items: list[Item]
     indices: list[int]  # of the pair that each continuation comes from
 
 
-def batches(pairs: Sequence[Pair]) -> Iterator[Batch]:
+def batches(pairs: Sequence[Pair]) -> Iterator[PairBatch]:
     # Sorted, questions with the same preamble are neighbours, so a small cache is enough.
     order = sorted(range(len(pairs)), key=lambda n: (isinstance(pairs[n][0], str), pairs[n][0]))
-    batch, size = Batch([], []), 0
+    batch, size = PairBatch([], []), 0
     endings: list[Source] = []
     for index in order:
         context, continuation = pairs[index]
@@ -31,7 +31,7 @@ def batches(pairs: Sequence[Pair]) -> Iterator[Batch]:
         fill = max(len(batch.indices) / _PAIRS, size / _CHARACTERS)
         if fill >= (4 if repeats else 1):
             yield batch
-            batch, size, repeats = Batch([], []), 0, False
+            batch, size, repeats = PairBatch([], []), 0, False
         if not repeats:
             batch.items.append(Item(context, endings := []))
         endings.append(continuation)

@@ -9,7 +9,7 @@ from scorer.text.prompts import Framing, Prompt, Source, check_sources, encode_p
 from scorer.text.vocabulary import FimTokens, Tokenizer
 
 
-class Layout(NamedTuple):
+class FimLayout(NamedTuple):
     tokens: FimTokens
     suffix_first: bool
 
@@ -22,7 +22,7 @@ class ExtraFile(NamedTuple):
 class Infill(NamedTuple):
     """All that surrounds a middle, but the prefix."""
 
-    layout: Layout
+    layout: FimLayout
     suffix: str
     files: Sequence[ExtraFile] = ()
 
@@ -80,7 +80,9 @@ def _last(tokens: list[int], count: int) -> list[int]:
     return tokens[max(len(tokens) - count, 0) :]
 
 
-def _lay_out(sections: _Sections, layout: Layout, bos: int | None, limit: int | None) -> list[int]:
+def _lay_out(
+    sections: _Sections, layout: FimLayout, bos: int | None, limit: int | None
+) -> list[int]:
     """With a limit, the text nearest the cursor is kept."""
     tokens = layout.tokens
     assert tokens.pre is not None and tokens.suf is not None and tokens.mid is not None

@@ -113,14 +113,15 @@ def _pairs(tokenizer: Tokenizer, context: Source, endings: Sequence[Source]) -> 
         if ending and isinstance(ending, str):
             whole = tokenizer.encode(text + ending)
             # A token that spans the boundary holds some of the continuation, so it is scored.
-            shared = _common_length(stripped, whole)
+            shared = common_length(stripped, whole)
             yield _Pair(whole[:shared], whole[shared:])
         else:
             as_sent = tokenizer.encode(text) if as_sent is None else as_sent
             yield _Pair(as_sent, encode_following(tokenizer, ending or [], True))
 
 
-def _common_length(first: list[int], second: list[int]) -> int:
+def common_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """Of the prefix that they share."""
     if second[: len(first)] == first:
         return len(first)
     differences = (n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)

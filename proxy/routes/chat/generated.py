@@ -18,12 +18,12 @@ from proxy.upstream.contents import Content, unscored
 from scorer.tasks import together
 
 
-class Answer(NamedTuple):
+class ChatReply(NamedTuple):
     reply: Json
     untouched: web.Response | None  # llama-server's own bytes, if they needed no change
 
 
-async def ask(chat: Conversation) -> Answer:
+async def ask(chat: Conversation) -> ChatReply:
     request = chat.request
     if not (request.logprobs or request.return_token_ids):
         return await _post(chat, chat.fields)
@@ -34,10 +34,10 @@ async def ask(chat: Conversation) -> Answer:
         reply["choices"].append(other["choices"][0] | {"index": len(reply["choices"])})
         for name in ("completion_tokens", "total_tokens"):
             reply["usage"][name] += other["usage"]["completion_tokens"]
-    return Answer(reply, None) if others else first
+    return ChatReply(reply, None) if others else first
 
 
-async def _post(chat: Conversation, body: Json) -> Answer:
+async def _post(chat: Conversation, body: Json) -> ChatReply:
     upstream, caller = chat.exchange.upstream, await chat.exchange.model_caller(chat.request)
     async with upstream.call("/v1/chat/completions", caller, body) as response:
         raw, headers = await response.read(), end_to_end(response.headers)
@@ -46,7 +46,7 @@ async def _post(chat: Conversation, body: Json) -> Answer:
     chat.prompt_tokens = reply["usage"]["prompt_tokens"]
     if VERBOSE in reply and not chat.fields.get("verbose"):
         raw = _without_verbose(raw)
-    return Answer(reply, web.Response(body=raw, headers=headers))
+    return ChatReply(reply, web.Response(body=raw, headers=headers))
 
 
 def _without_verbose(raw: bytes) -> bytes:
@@ -56,7 +56,7 @@ def _without_verbose(raw: bytes) -> bytes:
     return raw[:start] + text[end:].encode()
 
 
-async def _ask_for_sample(chat: Conversation, sample: int) -> Answer:
+async def _ask_for_sample(chat: Conversation, sample: int) -> ChatReply:
     request = chat.request
     seed = request.seed_of(sample)
     if seed is None:  # known to us, so that the sample can be drawn again
@@ -80,7 +80,7 @@ async def _ask_for_sample(chat: Conversation, sample: int) -> Answer:
     usage.update(completion_tokens=count, total_tokens=usage["prompt_tokens"] + count)
     chat.describe(choice, contents)
     same = not request.return_token_ids and choice["logprobs"]["content"] == given
-    return Answer(reply, untouched if same else None)
+    return ChatReply(reply, untouched if same else None)
 
 
 async def _runs(

@@ -29,7 +29,7 @@ class Part(Fields):
         return {"type": "text", "text": self.text}
 
 
-class Item(Fields):
+class InputItem(Fields):
     type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
     role: str | None = None
     content: str | list[Part] | None = None
@@ -60,7 +60,7 @@ class Tool(Fields):
 
 
 class ResponsesRequest(Fields):
-    input: list[Item]
+    input: list[InputItem]
     instructions: str | None = None
     previous_response_id: str = ""
     max_output_tokens: Count | None = None
@@ -123,7 +123,7 @@ def _strict(function: Json) -> Json:
     return function if "strict" in function else function | {"strict": True}
 
 
-def _add_to_turn(turn: Json, item: Item) -> None:
+def _add_to_turn(turn: Json, item: InputItem) -> None:
     if item.type == "message":
         turn["content"] += item.parts
     elif item.type == "reasoning":
