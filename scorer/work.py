@@ -1,8 +1,10 @@
 """What the engine is asked, and what it answers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import numpy as np
 
 from scorer.identity import Adapter
 from scorer.scores import Floats, Ids, Scores
@@ -27,6 +29,10 @@ class Span(NamedTuple):
     first: int
     draws: Draws | None = None
     reader: RowReader | None = None
+
+    @classmethod
+    def of(cls, ids: Sequence[int], first: int) -> "Span":
+        return cls(np.array(ids, np.int32), first)
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,13 @@ class Scored(NamedTuple):
     cached_tokens: int
     named: Floats  # a row for each of `scores`, a column for each of `Work.named`
     readings: list[object]  # what `Span.reader` made of each row
+
+
+class Part(NamedTuple):
+    """Results that come ahead of their `Reply`, by their spans' indices. It has None for them."""
+
+    id: int
+    results: dict[int, Scored]
 
 
 class Reply(NamedTuple):

@@ -166,13 +166,23 @@ def test_a_short_request_overtakes_a_long_one(long_spans):
     assert [reply.id for _ in range(4) for reply in engine.step()] == [2]
 
 
-def test_a_short_request_overtakes_one_that_the_cache_answers():
-    engine, long = engine_on(HashBackend()), span([7] * 200)
-    engine.run(Work([long]))
-    engine.submit(1, Work([long] * 200))
-    engine.submit(2, Work([span([1, 2, 3])]))
-    assert [reply.id for reply in engine.step()] == [2]
-    assert len(drain(engine)[1]) == 200
+@pytest.mark.parametrize("is_cached", [True, False])
+def test_rows_that_need_no_decode_are_handed_out_a_few_at_a_time(is_cached, monkeypatch):
+    monkeypatch.setattr("time.perf_counter", float)  # a slow decode earns more of them
+    engine, work = engine_on(HashBackend()), Work([span([7] * 201)] * 200)
+    if is_cached:
+        engine.run(Work(work.spans[:1]))
+    engine.submit(1, work)
+    results = {}
+    while not (replies := engine.step()):
+        for _, part in engine.take_parts():
+            assert len(part) * 200 <= 1024 + 200 and not part.keys() & results.keys()
+            results |= part
+    ((_, rest),) = replies
+    assert [index for index, result in enumerate(rest) if result is None] == sorted(results)
+    assert len(results) > 190 and engine.tokens_decoded == 200
+    assert_right(Work(work.spans[:2]), [results[0], rest[-1]])
+    assert_nothing_pinned(engine)
 
 
 def test_a_stream_of_short_requests_does_not_starve_a_long_one():

@@ -123,13 +123,14 @@ def test_a_large_body_means_what_a_small_one_does(spm):
     assert_error(spm.post("/v1/completions", SCORING | bulk | {"prompt": [2**40]}), 400, "vocab")
 
 
-def test_a_long_reply_is_whole(tiny):
-    response = tiny.post("/v1/completions", WIDE | {"prompt": WIDE["prompt"][:20]})
+def test_a_long_reply_is_whole_and_in_order(tiny):
+    prompts = [random_ids(n % 7, 100) for n in range(70)]
+    response = tiny.post("/v1/completions", WIDE | {"prompt": prompts})
     reply = response.json()
     assert len(response.content) == int(response.headers["Content-Length"]) > 2**20
-    expected = tiny.echo(WIDE["prompt"][0], logprobs=32)
-    assert [choice["logprobs"] for choice in reply["choices"]] == [expected] * 20
-    assert reply["usage"]["prompt_tokens"] == 2000
+    expected = [tiny.echo(ids, logprobs=32) for ids in prompts[:7]]
+    assert [choice["logprobs"] for choice in reply["choices"]] == expected * 10
+    assert reply["usage"]["prompt_tokens"] == 7000
 
 
 def test_a_whole_book_is_tokenized_and_back(tiny):

@@ -21,7 +21,7 @@ from scorer.engine.tree import PrefixTree
 from scorer.engine.workspace import Workspace
 from scorer.errors import ScorerError
 from scorer.scores import Floats
-from scorer.work import Reply, Scored, Work
+from scorer.work import Part, Reply, Scored, Work
 
 
 class _Decoded(NamedTuple):
@@ -60,6 +60,7 @@ class Engine:
     def step(self) -> list[Reply]:
         """Decodes at most one batch, and returns the requests that ended."""
         self._scheduler.admit()
+        self._scheduler.last_decode_seconds = 0
         if batch := self._place():
             self._decode(batch)
         if not (batch and self._backend.is_device):
@@ -69,6 +70,15 @@ class Engine:
         self.tree.evict()
         replies, self._replies = self._replies, []
         return replies
+
+    def take_parts(self) -> list[Part]:
+        """What unfinished requests have so far, so that no reply is long enough to block others."""
+        parts = []
+        for request in self._scheduler.requests.values():
+            if request.results:
+                parts.append(Part(request.id, request.results))
+                request.results = {}
+        return parts
 
     def run(self, work: Work) -> list[Scored]:
         """Does one piece of work on an idle engine."""
@@ -142,7 +152,8 @@ class Engine:
             try:
                 logits = space.backend.decode(feeds)
             finally:
-                self.decode_seconds += time.perf_counter() - started
+                seconds = self._scheduler.last_decode_seconds = time.perf_counter() - started
+                self.decode_seconds += seconds
                 if earlier and overlap and overlap.exception():  # which waits for it
                     culprit = earlier.batch
                     overlap.result()
@@ -190,7 +201,7 @@ class Engine:
 
     def _collect(self) -> None:
         for request in self._scheduler.collect():
-            results = [request.results[index] for index in range(len(request.results))]
+            results = [request.results.get(index) for index in range(len(request.work.spans))]
             self._replies.append(Reply(request.id, results))
 
     def _fail(self, suspects: set[Request], error: ScorerError, *spoilt: Batch) -> None:

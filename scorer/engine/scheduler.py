@@ -20,8 +20,9 @@ from scorer.work import Work
 # A request's spans enter the tree only this far ahead, which bounds the tree's size.
 _JOBS_AHEAD = 256
 _TOKENS_AHEAD = 1024
-# Rows from the cache need no batch, but take some microseconds each, for which all others wait.
-_CACHED_ROWS_PER_STEP = 4096
+# A row that is cached, or shared with another span, needs no decode. It still takes about 10 µs,
+# for which all others wait. So a step hands out few, and more only in proportion to its decode.
+_ROWS_PER_STEP, _ROWS_PER_DECODE_SECOND = 1024, 50_000
 
 
 class Scheduler:
@@ -35,6 +36,7 @@ class Scheduler:
         self._resumable = resumable
         self._tokens_ahead = _TOKENS_AHEAD + 2 * (shapes.large or shapes.usual).size
         self._clock = 0.0
+        self.last_decode_seconds = 0.0
 
     def add(self, id: int, work: Work) -> None:
         # Sorted, spans with a common prefix are neighbours, however small the cache is.
@@ -75,9 +77,8 @@ class Scheduler:
             open_jobs = [job for job in request.jobs if job.missing]
             count, ahead = len(open_jobs), sum(job.cost for job in open_jobs[1:])
             cached_rows = 0
-            for _ in range(min(len(request.waiting), _JOBS_AHEAD - count)):
-                is_enough = cached_rows * len(self.requests) >= _CACHED_ROWS_PER_STEP
-                if is_enough or ahead >= self._tokens_ahead:
+            for _ in range(min(len(request.waiting), _JOBS_AHEAD - len(request.jobs))):
+                if self._is_full_share(cached_rows) or ahead >= self._tokens_ahead:
                     break
                 job = self._job(request, request.waiting.pop())
                 request.finish_time = max(request.finish_time, self._clock) + job.cost
@@ -86,6 +87,10 @@ class Scheduler:
                 count += 1
                 cached_rows += 0 if job.missing else len(job.path) - job.span.first
                 request.jobs.append(job)
+
+    def _is_full_share(self, rows: int) -> bool:
+        allowed = _ROWS_PER_STEP + _ROWS_PER_DECODE_SECOND * self.last_decode_seconds
+        return rows * len(self.requests) >= allowed
 
     def _job(self, request: Request, index: int) -> Job:
         work = request.work
@@ -118,11 +123,13 @@ class Scheduler:
     def collect(self) -> list[Request]:
         """Takes the results of finished jobs, and returns the requests that are now complete."""
         for request in self.requests.values():
+            rows = 0
             for job in request.jobs:
-                if not job.missing:
+                if not (job.missing or self._is_full_share(rows)):
+                    rows += len(job.path) - job.span.first
                     request.results[job.index] = job.result()
                     self._tree.release(job.path[-1], keep=request.work.use_cache)
-            request.jobs = [job for job in request.jobs if job.missing]
+            request.jobs = [job for job in request.jobs if job.index not in request.results]
         done = [r for r in self.requests.values() if not r.jobs and not r.waiting]
         for request in done:
             del self.requests[request.id]

@@ -16,7 +16,7 @@ from collections.abc import Callable, Mapping
 from scorer.errors import ScorerError
 from scorer.options import VARIABLE_PREFIX, ScorerOptions
 from scorer.tasks import in_thread, spawn
-from scorer.work import Reply
+from scorer.work import Part, Reply, Scored
 from scorer.worker.messages import HEADER, Call, Cancel, Fork, Phase, Progress, frame
 
 _BAD_BUILD = (
@@ -48,6 +48,7 @@ class Process:
         self._on_progress = on_progress
         self._ids = itertools.count(1)
         self._pending: dict[int, asyncio.Future[object]] = {}
+        self._parts: dict[int, dict[int, Scored]] = {}
         self._deadline: float | None = None
         self._stalled = False
         self._check_interval = min(self._stall_timeout / 4, options.settings.load_timeout / 4, 5)
@@ -120,12 +121,15 @@ class Process:
         if self.ended.done():
             raise Died(self.ended.result())
         reply = self._pending[id] = asyncio.get_running_loop().create_future()
+        parts = self._parts[id] = {}
         self._deadline = self._deadline or time.monotonic() + timeout
         self._writer.write(frame(message))
         try:
             value = await reply
         finally:
-            del self._pending[id]
+            del self._pending[id], self._parts[id]
+        if parts and isinstance(value, list):
+            return [parts.get(index, result) for index, result in enumerate(value)]
         return _returned(value)
 
     async def _listen(self) -> None:
@@ -150,12 +154,14 @@ class Process:
             if not reply.done():
                 reply.set_result(Died(reason))
 
-    def _take(self, message: Progress | Phase | Reply) -> None:
+    def _take(self, message: Progress | Phase | Part | Reply) -> None:
         if isinstance(message, Phase):
             log.info("scorer %s is %s", self.pid, message.description)
             return
         if isinstance(message, Progress):
             self._on_progress(message)
+        elif isinstance(message, Part):
+            self._parts.get(message.id, {}).update(message.results)
         elif (reply := self._pending.get(message.id)) and not reply.done():
             reply.set_result(message.value)
         waiting = any(not reply.done() for reply in self._pending.values())

@@ -38,6 +38,8 @@ def serve(channel: Channel, scorer: LoadedScorer) -> None:
         channel.send(Progress(engine.tokens_decoded, engine.decode_seconds, engine.tree.bytes))
         for reply in replies:
             send(reply)
+        for part in engine.take_parts():
+            channel.send(part)
 
 
 def main() -> None:
