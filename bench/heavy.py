@@ -40,7 +40,6 @@ _BODIES = {
     "ids": lambda: ECHO | {"prompt": _many_ids()},
     "cut ids": lambda: ECHO | _CUT | {"prompt": _many_ids()},
     "wide": lambda: ECHO | {"prompt": [random_ids(0, 100)] * 256, "logprobs": 32},
-    "narrow": lambda: ECHO | {"prompt": random_ids(0, 100)},
     "book": lambda: {"prompt": STORY * 5000},
 }
 
@@ -95,7 +94,6 @@ class Heavy:
                 await asyncio.gather(*(self._post("uncut markers", 200) for _ in range(4)))
 
     async def stalled_clients(self):
-        await self._post("narrow", 200)  # so that the wide replies come from the cache
         half = memoryview(body("ids"))[:25_000_000]
         readers = [self._stall(body("wide"), len(body("wide"))) for _ in range(self._unread)]
         await asyncio.gather(*readers, *(self._stall(half, 2 * len(half)) for _ in range(6)))

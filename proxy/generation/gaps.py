@@ -19,7 +19,7 @@ from proxy.upstream.contents import Content, describe, to_content, unscored
 from scorer.scores import LOWEST_LOGPROB
 from scorer.text.prompts import Prompt
 from scorer.text.vocabulary import Vocabulary
-from scorer.work import Scored
+from scorer.work import Scored, Span
 
 log = logging.getLogger(__name__)
 
@@ -159,7 +159,7 @@ class GapFiller:
         if self._failed or not self._top or (prompt := await self._get_prompt()) is None:
             return [], 0
         # Past the context llama-server shifts it, and the model sees tokens that we cannot know.
-        return prompt.ids, (await self._bind()).framing.max_length - len(prompt.ids)
+        return prompt.ids, (await self._bind()).framing.max_length - prompt.length
 
     async def _context(self, more: int) -> list[int] | None:
         """All ids so far, if they are known, and `more` tokens after them are in reach."""
@@ -192,7 +192,7 @@ class GapFiller:
         binding, top = await self._bind(), 0 if self._named else self._top
         limits.check(binding.queue.limits, "logprobs", top, "top_logprobs")
         limits.check_reply(binding.queue.limits, len(texts[0]) - first, top + len(named))
-        spans = [Prompt(ids).span(first) for ids in texts]
+        spans = [Span.of(ids, first) for ids in texts]
         results = await binding.score(spans, top, named, self._in_parts)
         cached = min(result.cached_tokens for result in results)
         self._decoded_again += max(min(self._longest_scored, first) - 1 - cached, 0)

@@ -15,6 +15,7 @@ from pydantic_core import ErrorDetails
 from proxy.config.settings import Limits
 from proxy.http.errors import ApiError
 from proxy.http.forks import in_fork
+from proxy.http.pacing import yield_to_loop
 from proxy.http.packing import pack_ids
 from scorer.tasks import in_thread
 
@@ -26,6 +27,7 @@ Json = dict[str, Any]
 _CUT_CHARACTER = re.compile(r"\A[\ud800-\udfff]{1,3}|[\ud800-\udfff]{1,3}\Z")
 # Here `false` could mean 0 as well as "not set".
 _AMOUNTS = ("max_tokens", "max_completion_tokens", "n_predict", "seed", "temperature", "scale")
+_FEW_BYTES = 2**15  # a longer body is read, and then parsed, in turns with other long work
 # Up to these sizes, a body takes some milliseconds.
 _MANY_BYTES = 2**22
 _MANY_VALUES = 50_000
@@ -35,9 +37,9 @@ _TOO_DEEP = "the body is nested deeper than limits.json_depth"
 
 class Body(NamedTuple):
     raw: bytes
-    fields: Json  # empty unless the body is a JSON object
+    fields: Json  # empty unless the body is a JSON object; its token ids are in arrays
     flaw: str | None = None  # why these fields tell whose request it is, and nothing more
-    is_large: bool = False  # its token ids are then in arrays, and not in lists
+    is_large: bool = False
 
     async def compute(self, function: Callable[[], T]) -> T:
         """For work that grows with the body."""
@@ -58,6 +60,8 @@ async def _receive(request: web.Request, limit: int) -> bytes:
             chunks.append(chunk)
             if (size := size + len(chunk)) > limit:
                 break
+            if size > _FEW_BYTES:
+                await yield_to_loop()
         else:
             return await in_thread(b"".join, chunks) if size > _MANY_BYTES else b"".join(chunks)
     raise ApiError(413, f"the request body is larger than limits.body_size, {limit} bytes")
@@ -69,8 +73,8 @@ def _is_large(raw: bytes, values: int) -> bool:
 
 def _parse_within(raw: bytes, is_large: bool, limits: Limits) -> tuple[Json, str | None]:
     fields, flaw = _parse(raw)
+    pack_ids(fields)
     if is_large:
-        pack_ids(fields)
         values = 0
         for depth, level in enumerate(_levels(fields)):
             if (values := values + sum(map(len, level))) > limits.json_values:

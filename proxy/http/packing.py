@@ -1,4 +1,4 @@
-"""Keeps a large body's token ids in arrays, which cost nothing to pass on, walk or free."""
+"""Keeps a body's token ids in arrays, which cost nothing to pass on, walk or free."""
 
 from array import array
 from typing import Any

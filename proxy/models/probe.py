@@ -24,9 +24,8 @@ from proxy.upstream.client import Caller, Upstream
 from proxy.upstream.contents import is_real, to_entry
 from scorer.errors import LoadError
 from scorer.options import DEFAULT_CACHE_TYPE, Overrides
-from scorer.text.prompts import Prompt
 from scorer.text.vocabulary import Vocabulary
-from scorer.work import Trial, Work
+from scorer.work import Span, Trial, Work
 from scorer.worker.model import Model
 
 log = logging.getLogger(__name__)
@@ -192,7 +191,7 @@ class Probe:
         }
         if not self._tops:
             raise _failure("llama-server gave no log-probabilities")
-        span = Prompt(prompt + reply["tokens"]).span(len(prompt))
+        span = Span.of(prompt + reply["tokens"], len(prompt))
         adapters = tuple(self.adapters.values())
         self._work = Work([span], _KNOWN, use_cache=False, adapters=adapters, counted=False)
         return np.array([list(top.values()) for top in self._tops.values()])

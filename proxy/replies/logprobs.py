@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from proxy.replies.pacing import paced
+from proxy.http.pacing import paced
 from scorer.scores import Entry, Scores
 from scorer.text.offsets import whole_characters
 from scorer.text.prompts import Prompt

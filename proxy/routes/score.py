@@ -5,10 +5,11 @@ from aiohttp import web
 
 from proxy.http import limits
 from proxy.http.bodies import Json
+from proxy.http.pacing import paced
 from proxy.http.schemas import ScoreRequest
 from proxy.replies import logprobs
+from proxy.replies.listing import listing_response
 from proxy.replies.logprobs import Key
-from proxy.replies.pacing import listing_response, paced
 from proxy.routes import rendering
 from proxy.routes.exchange import Exchange
 from scorer.errors import about_item

@@ -8,7 +8,6 @@ from scorer.text import fim
 from scorer.text.fim import Infill
 from scorer.text.prompts import (
     Framing,
-    Prompt,
     Source,
     check_sources,
     encode_following,
@@ -66,7 +65,7 @@ def _spans_of(tokenizer: Tokenizer, framing: Framing, item: Item) -> Iterator[Sp
         longest = max(map(len, middles), default=0)
         around = _for_context(framing, longest)
         (prompt,) = fim.prepare(tokenizer, around, [[item.context]], item.infill, longest, "items")
-        yield from (Prompt(prompt.ids + middle).span(len(prompt.ids)) for middle in middles)
+        yield from (Span.of(prompt.ids + middle, prompt.length) for middle in middles)
         return
     kept = _kept_context(tokenizer, framing, item)
     for context, continuation in _pairs(tokenizer, kept, item.continuations):
@@ -74,7 +73,7 @@ def _spans_of(tokenizer: Tokenizer, framing: Framing, item: Item) -> Iterator[Sp
             context, continuation = _with_start(vocabulary, continuation)
         length = len(continuation)
         context = fit(_for_context(framing, length), context, length, "items").ids
-        yield Prompt(context + continuation).span(len(context))
+        yield Span.of(context + continuation, len(context))
 
 
 def _kept_context(tokenizer: Tokenizer, framing: Framing, item: Item) -> Source:

@@ -1,6 +1,7 @@
 """From a user's text and ids to the tokens that the model sees."""
 
 import math
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -47,15 +48,26 @@ class Framing(NamedTuple):
         return self.max_length if self.truncate < 0 else min(self.truncate, self.max_length)
 
 
-@dataclass(frozen=True)
+@dataclass(init=False, slots=True)
 class Prompt:
-    ids: list[int]
-    added: int = 0  # 1 if `ids` starts with a BOS that the user did not send
-    text: str | None = None  # as sent, if it was one string
+    _ids: "array[int]"  # a list takes nine times the memory, and Python does not give that back
+    added: int  # 1 if `ids` starts with a BOS that the user did not send
+    text: str | None  # as sent, if it was one string
+
+    def __init__(self, ids: list[int], added: int = 0, text: str | None = None) -> None:
+        self._ids, self.added, self.text = array("i", ids), added, text
+
+    @property
+    def length(self) -> int:
+        return len(self._ids)
+
+    @property
+    def ids(self) -> list[int]:
+        return self._ids.tolist()
 
     @property
     def sent(self) -> list[int]:
-        return self.ids[self.added :]
+        return self._ids[self.added :].tolist()
 
     def spelling(self, vocabulary: Vocabulary) -> str:
         return self.text or vocabulary.prompt_text(self.sent)
@@ -65,7 +77,7 @@ class Prompt:
         return locate_all(self.spelling(vocabulary), vocabulary.prompt_pieces(self.sent))
 
     def span(self, first: int = 1) -> Span:
-        return Span(np.array(self.ids, np.int32), first)
+        return Span.of(self._ids, first)
 
 
 def check_ids(vocabulary: Vocabulary, ids: Sequence[int], field: str) -> None:
@@ -157,8 +169,8 @@ def prepare(
         if not ids:
             raise InputError("the prompt is empty; it must hold at least one token", field)
         fitted = fit(framing, ids, reserved, field)
-        framing.tokens.check(total := total + len(fitted.ids))
-        whole = len(fitted.ids) - fitted.added == len(ids)
+        framing.tokens.check(total := total + fitted.length)
+        whole = fitted.length - fitted.added == len(ids)
         text = parts[0] if whole and len(parts) == 1 and isinstance(parts[0], str) else None
         prepared.append(Prompt(fitted.ids, fitted.added, text))
     return prepared

@@ -6,15 +6,18 @@ The first message is the options, and the `Reply` with id 0 answers it.
 import math
 import pickle
 import struct
+from array import array
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 HEADER = struct.Struct("!Q")
+_BYTES_OF_TEXT_PER_ID = 0.5  # ids need only be checked and copied
 
 
 def frame(message: object) -> bytes:
     # Pickle is safe here: both ends are ours, on a socket pair that nobody else holds.
-    payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    # Protocol 5 would give each small array four more objects, which the collector then walks.
+    payload = pickle.dumps(message, protocol=4)
     return HEADER.pack(len(payload)) + payload
 
 
@@ -22,20 +25,31 @@ class _Pieces(list[bytes]):
     """A file for pickle, which writes in frames. Other threads may run between two of them."""
 
     def __init__(self, room: float) -> None:
-        self._room = room
+        self.room = room
+
+    def spend(self, amount: float) -> None:
+        self.room -= amount
+        if self.room < 0:
+            raise OverflowError
 
     def write(self, data: Any) -> None:
-        self._room -= memoryview(data).nbytes
-        if self._room < 0:
-            raise OverflowError
+        self.spend(memoryview(data).nbytes)
         self.append(bytes(data))
 
 
 def pickled(message: object, limit: float = math.inf) -> list[bytes]:
-    """In pieces. Empty if there would be more than `limit` bytes, which is found out early."""
+    """In pieces. Empty if it is more work than `limit` bytes of text, which is found out early."""
     pieces = _Pieces(limit)
+
+    def discounted(ids: "array[int]") -> Any:
+        pieces.spend(len(ids) * _BYTES_OF_TEXT_PER_ID)
+        pieces.room += len(ids) * ids.itemsize
+        return ids.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+
+    pickler = pickle.Pickler(pieces, pickle.HIGHEST_PROTOCOL)
+    pickler.dispatch_table = {array: discounted}
     try:
-        pickle.dump(message, pieces, pickle.HIGHEST_PROTOCOL)
+        pickler.dump(message)
     except OverflowError:
         return []
     return pieces

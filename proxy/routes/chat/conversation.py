@@ -65,11 +65,11 @@ class Conversation:
     async def checked_prompt(self) -> Prompt:
         """The served prompt, checked against the count in llama-server's reply."""
         prompt = await self.served_prompt()
-        if self.prompt_tokens != len(prompt.ids):
+        if self.prompt_tokens != prompt.length:
             raise ApiError(
                 409,
                 f"llama-server made {self.prompt_tokens} tokens of these messages and scoreproxy "
-                f"{len(prompt.ids)}; score the rendered text on /v1/completions instead",
+                f"{prompt.length}; score the rendered text on /v1/completions instead",
             )
         return prompt
 

@@ -73,7 +73,7 @@ async def _score(chat: Conversation, prompt: Prompt) -> Json:
     top = chat.request.prompt_top(len(binding.vocabulary))
     if top is None:
         return {}
-    limits.check_reply(chat.exchange.state.settings.limits, len(prompt.ids), top)
+    limits.check_reply(chat.exchange.state.settings.limits, prompt.length, top)
     (result,) = await binding.score([prompt.span()], top)
     scored = ScoredPrompt(binding.vocabulary, prompt, result.scores)
     return {"prompt_logprobs": await scored.prompt_logprobs(top)}
@@ -104,6 +104,6 @@ async def _generate(chat: Conversation, prompt: Prompt) -> Json:
         if request.logprobs:
             chat.exchange.mark_gaps(sample.contents)
         choices.append(choice)
-    usage = envelope.usage(len(prompt.ids), sum(s.tokens_generated for s in samples), 0)
+    usage = envelope.usage(prompt.length, sum(s.tokens_generated for s in samples), 0)
     head = await envelope.head(binding, "chatcmpl", "chat.completion")
     return head | {"choices": choices, "usage": usage}

@@ -11,11 +11,11 @@ from proxy.generation.generator import Generator
 from proxy.generation.sample import Sample
 from proxy.http import limits
 from proxy.http.bodies import Json
+from proxy.http.pacing import paced
 from proxy.http.schemas import CompletionRequest
 from proxy.models.binding import Binding
 from proxy.replies import envelope, logprobs
 from proxy.replies.logprobs import Columns, Key, ScoredPrompt
-from proxy.replies.pacing import paced
 from proxy.routes.exchange import Exchange
 from proxy.upstream.contents import to_entry
 from scorer.text import fim, prompts
@@ -72,7 +72,7 @@ class Completion:
 
         tokens = min(max(request.max_tokens or 0, 1), framing.max_length) * len(prepared)
         if request.echo or request.prompt_logprobs is not None:
-            tokens += sum(len(prompt.ids) for prompt in prepared)
+            tokens += sum(prompt.length for prompt in prepared)
         widest = max(_top(request, binding), len(request.logprob_token_ids))
         limits.check_reply(bounds, tokens * request.samples, widest)
 
@@ -96,9 +96,7 @@ class Completion:
         if not request.scores_prompt and (self.generator or request.max_tokens == 0):
             return [(ScoredPrompt(vocabulary, prompt, None), nothing) for prompt in self.prompts]
         spans = [
-            prompt.span(1 if request.scores_prompt else len(prompt.ids))._replace(
-                draws=self._draws()
-            )
+            prompt.span(1 if request.scores_prompt else prompt.length)._replace(draws=self._draws())
             async for prompt in paced(self.prompts)
         ]
         results = await self.binding.score(spans, _top(request, self.binding))
@@ -153,7 +151,7 @@ class Completion:
             if self.request.scores_prompt or not self.generator
             else upstream_cached
         )
-        return envelope.usage(sum(len(prompt.ids) for prompt in self.prompts), generated, cached)
+        return envelope.usage(sum(prompt.length for prompt in self.prompts), generated, cached)
 
 
 def _top(request: CompletionRequest, binding: Binding) -> int:

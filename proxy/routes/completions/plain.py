@@ -7,9 +7,10 @@ import orjson
 from aiohttp import web
 
 from proxy.generation.sample import Sample
+from proxy.http.pacing import paced
 from proxy.replies import logprobs
+from proxy.replies.listing import listing_response
 from proxy.replies.logprobs import ScoredPrompt
-from proxy.replies.pacing import listing_response, paced
 from proxy.routes.completions.completion import Completion
 from proxy.routes.exchange import Exchange
 from scorer.tasks import both, together

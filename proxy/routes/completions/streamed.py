@@ -9,9 +9,9 @@ from aiohttp import web
 from proxy.generation.sample import Sample
 from proxy.http.bodies import Json
 from proxy.http.errors import FAILURES, as_api_error
+from proxy.http.pacing import yield_to_loop
 from proxy.replies.events import EventStream
 from proxy.replies.logprobs import Columns, ScoredPrompt
-from proxy.replies.pacing import yield_to_loop
 from proxy.routes.completions.completion import Completion
 from proxy.routes.exchange import Exchange
 from scorer.tasks import both, together
