@@ -36,11 +36,18 @@ class LlamaTokenizer:
                 return list(ids[:count])
             size = -count
 
-    def _piece(self, token: int) -> bytes:
-        size = abs(llama.llama_token_to_piece(self._vocab, token, None, 0, 0, True))
-        buffer = ctypes.create_string_buffer(size)
-        llama.llama_token_to_piece(self._vocab, token, buffer, size, 0, True)
-        return buffer.raw
+    def _pieces(self, count: int) -> list[bytes]:
+        pieces: list[bytes] = []
+        buffer = ctypes.create_string_buffer(64)
+        while len(pieces) < count:
+            size = llama.llama_token_to_piece(
+                self._vocab, len(pieces), buffer, len(buffer), 0, True
+            )
+            if size < 0:
+                buffer = ctypes.create_string_buffer(-size)
+            else:
+                pieces.append(buffer.raw[:size])
+        return pieces
 
     def _suppressed(self) -> tuple[int, ...]:
         count = ctypes.c_int32()
@@ -50,7 +57,7 @@ class LlamaTokenizer:
     def _read_vocabulary(self) -> Vocabulary:
         vocab, model = self._vocab, self._model
         tokens = range(llama.llama_vocab_n_tokens(vocab))
-        pieces = [self._piece(token) for token in tokens]
+        pieces = self._pieces(len(tokens))
         attributes = [llama.llama_vocab_get_attr(vocab, token) for token in tokens]
 
         def marked(mask: int) -> frozenset[int]:

@@ -1,6 +1,6 @@
 """A model's tokens as plain data, so that any process can spell them without libllama."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, Protocol
@@ -62,7 +62,12 @@ class Vocabulary:
         taken = {""}
         # Where a word piece and a fallback byte spell the same, the word piece keeps the text.
         for token in sorted(range(len(self.pieces)), key=self.fallback_bytes.__contains__):
-            key = next(key for key in self._spellings(token) if key not in taken)
+            key = self._text(token)
+            if key in taken:
+                spelled = "".join(f"\\x{byte:02x}" for byte in self.pieces[token])
+                key = f"bytes:{spelled}" if spelled else ""
+            if key in taken:
+                key = f"token_id:{token}"
             self.keys[token] = key
             taken.add(key)
 
@@ -81,14 +86,11 @@ class Vocabulary:
             found[piece] = (*found.get(piece, ()), token)
         return found
 
-    def _spellings(self, token: int) -> Iterator[str]:
-        piece = self.pieces[token]
-        text = piece.decode(errors="ignore")
-        if text.encode() == piece and not text.startswith(("bytes:", "token_id:")):
-            yield text
-        if piece:
-            yield "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
-        yield f"token_id:{token}"
+    def _text(self, token: int) -> str:
+        """Empty unless the piece is whole characters that no other kind of key could spell."""
+        text = self.pieces[token].decode(errors="ignore")
+        is_whole = text.encode() == self.pieces[token]
+        return text if is_whole and not text.startswith(("bytes:", "token_id:")) else ""
 
     def spelling(self, token: int | None) -> str | None:
         return None if token is None else self.pieces[token].decode(errors="replace")
