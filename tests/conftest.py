@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from hypothesis import Phase, settings
 
@@ -8,6 +10,9 @@ _PHASES = (Phase.explicit, Phase.generate)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, phases=_PHASES)
 
 settings.load_profile("seeded")
+
+# Two workers share the cores, and a team of threads stalls while one of them waits for its core.
+os.environ["SCOREPROXY_SCORER_THREADS"] = "1"
 
 
 def _shared(name, *flags):

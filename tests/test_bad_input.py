@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import requests
 
-from tests.support import models, servers
+from tests.support import models, servers, wire
 from tests.support.replies import E, assert_error, in_parallel
 from tests.support.servers import wait_until
 
@@ -105,7 +105,9 @@ def test_each_limit_names_its_setting():
 def test_the_default_limits_hold_lm_evals_largest_settings(tiny):
     ids = [700] * 2046
     batch = E | {"prompt": [[*ids, n] for n in range(1000, 2024)], "max_tokens": 1}
-    assert tiny.post("/v1/completions", batch).content.count(b'"finish_reason"') == 1024
+    before = tiny.status()["tokens_requested"]
+    with wire.start_post(tiny, "/v1/completions", batch):  # every limit comes before the scorer
+        servers.wait_until(lambda: tiny.status()["tokens_requested"] == before + 1024 * 2047)
     assert all(in_parallel(lambda n: tiny.scores([*ids, n]), range(1000, 1128), 128))
 
 

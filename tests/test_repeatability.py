@@ -11,6 +11,8 @@ from tests.support import models, oracle, servers
 from tests.support.replies import in_parallel
 from tests.support.texts import STORY, distinct_prefixes, prompt_tree, random_ids
 
+KINDS = pytest.mark.parametrize(("kind", "threads"), [("Q8_0", 2), ("Q4_K_M", 1), ("F16", 1)])
+
 
 def story_tree():
     story, generator = oracle.encode(STORY), random.Random(0)
@@ -18,17 +20,17 @@ def story_tree():
     return [story[:75], *forks]
 
 
-@pytest.mark.parametrize("kind", ["Q8_0", "Q4_K_M", "F16"])
-def test_order_clients_eviction_restart_and_route_change_no_bit(kind):
+@KINDS
+def test_order_clients_eviction_restart_and_route_change_no_bit(kind, threads):
     model, prompts = models.path(f"smol-{kind}"), story_tree()
     shuffled = random.Random(1).sample(prompts, len(prompts))
-    with servers.scorer_alone(model) as proxy:
+    with servers.scorer_alone(model, "-t", threads) as proxy:
         assert proxy.status()["repeatable"] is True
         reference = {tuple(ids): proxy.scores(ids) for ids in prompts}
         assert proxy.scores(prompts[0], cache_prompt=False) == reference[tuple(prompts[0])]
         without_eviction = proxy.status()["tokens_decoded"] - len(prompts[0])
 
-    with servers.scorer_alone(model, scorer_cache_size="60 kB") as proxy:
+    with servers.scorer_alone(model, "-t", threads, scorer_cache_size="60 kB") as proxy:
         assert in_parallel(proxy.scores, shuffled) == [reference[tuple(ids)] for ids in shuffled]
         for ids in shuffled[:6]:
             (result,) = proxy.score(ids[:-3], [ids[-3:]], logprobs=0)
@@ -46,17 +48,18 @@ def forks_around_pages():
     return [*items, (story[:300], [story[30:120]]), (story[:3], [story[3:330]])]
 
 
-@pytest.mark.parametrize("kind", ["Q8_0", "Q4_K_M", "F16"])
-def test_forks_on_both_sides_of_a_page_boundary_change_no_bit(kind):
+@KINDS
+def test_forks_on_both_sides_of_a_page_boundary_change_no_bit(kind, threads):
     model, items = models.path(f"smol-{kind}"), forks_around_pages()
     pairs = [(context, ending) for context, endings in items for ending in endings]
-    with Scorer(model) as scorer:
+    with Scorer(model, threads=threads) as scorer:
         assert scorer.repeatable
         reference = [score.logprob for score in scorer.score(pairs)]
 
     order = random.Random(1).sample(range(len(pairs)), len(pairs))
     # The smallest context is emptied again and again, and the cache holds one copy of the story.
-    with servers.scorer_alone(model, scorer_cache_size="9 MB", scorer_initial_context=1) as proxy:
+    cramped = {"scorer_cache_size": "9 MB", "scorer_initial_context": 1}
+    with servers.scorer_alone(model, "-t", threads, **cramped) as proxy:
 
         def score(index, **fields):
             return proxy.score(pairs[index][0], [pairs[index][1]], **fields)[0]["logprob"]

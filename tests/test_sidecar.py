@@ -43,9 +43,8 @@ def test_sigterm_drains_and_leaves_nothing_behind():
     ):
         systemd.bind(f"{folder}/notify")
         systemd.settimeout(30)
-        # Beside the endless generation, two threads would wait for each other past the drain.
         env = {"NOTIFY_SOCKET": f"{folder}/notify"}
-        with launched("--context-shift", env=env, scorer_threads=1) as proxy:
+        with launched("--context-shift", env=env) as proxy:
             assert systemd.recv(100) == b"READY=1"
             family, scoring = children(proxy), pool.submit(proxy.scores, ids)
             wait_until(lambda: proxy.status()["queue_depth"])
