@@ -65,8 +65,8 @@ class Soak:
         raise RuntimeError("the scorer stayed unavailable")
 
     async def chat(self, generator):
-        body = _CHAT | {"max_tokens": 4}
-        await self._streamed(body)
+        # Some builds of llama-server fail on a random model's stray bytes.
+        await self._streamed(_CHAT | {"max_tokens": 4, "grammar": "root ::= [a-z ]+"})
 
     async def _streamed(self, body):
         async with self._session.post("/v1/chat/completions", json=body) as response:
@@ -194,7 +194,9 @@ def main():
                 asyncio.run(soak.round())
             rows[number] = footprint(proxy) | {"scorer's peak, MB": max(memory)}
         restarts, tracebacks = proxy.status()["scorer_restarts"], proxy.log.count("Traceback")
-    print_table("Requests", {"count": soak.counts | Counter({"scorer restarts": restarts})})
+        resent = proxy.log.count("is sent again")
+    logged = {"scorer restarts": restarts, "sent again": resent}
+    print_table("Requests", {"count": dict(soak.counts) | logged})
     print_table("After round", rows)
     problems = [f"{count} x {failure}" for failure, count in soak.failures.items()]
     early = {name: max(rows[1][name], rows[2][name]) for name in rows[1]}

@@ -1,6 +1,7 @@
 """The connection to llama-server."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
@@ -15,6 +16,8 @@ from yarl import URL
 from proxy.config.addresses import Address
 from proxy.http import bodies
 from proxy.http.errors import ApiError, UpstreamError
+
+log = logging.getLogger(__name__)
 
 # llama-server closes a connection after 5 idle seconds. Ours must be given up well before.
 _KEEP_ALIVE = 2.0
@@ -108,7 +111,7 @@ class Upstream:
     async def send(
         self, method: str, url: URL, headers: CIMultiDict[str], body: Payload
     ) -> aiohttp.ClientResponse:
-        """After a pause, llama-server may close a kept connection with our request still unread."""
+        """Build 9222 closes a connection after each stream, unannounced, and reads no more."""
         while True:
             attempt = SimpleNamespace(is_reused=False)
             try:
@@ -123,6 +126,7 @@ class Upstream:
             except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError):
                 if not attempt.is_reused or isinstance(body, aiohttp.StreamReader):
                     raise
+                log.info("llama-server closed a kept connection, so a request is sent again")
 
     @contextmanager
     def failures_as_502(self) -> Iterator[None]:
