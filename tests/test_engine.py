@@ -166,6 +166,15 @@ def test_a_short_request_overtakes_a_long_one(long_spans):
     assert [reply.id for _ in range(4) for reply in engine.step()] == [2]
 
 
+def test_a_short_request_overtakes_one_that_the_cache_answers():
+    engine, long = engine_on(HashBackend()), span([7] * 200)
+    engine.run(Work([long]))
+    engine.submit(1, Work([long] * 200))
+    engine.submit(2, Work([span([1, 2, 3])]))
+    assert [reply.id for reply in engine.step()] == [2]
+    assert len(drain(engine)[1]) == 200
+
+
 @pytest.mark.parametrize("is_cached", [True, False])
 def test_rows_that_need_no_decode_are_handed_out_a_few_at_a_time(is_cached, monkeypatch):
     monkeypatch.setattr("time.perf_counter", float)  # a slow decode earns more of them

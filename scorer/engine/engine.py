@@ -60,9 +60,10 @@ class Engine:
     def step(self) -> list[Reply]:
         """Decodes at most one batch, and returns the requests that ended."""
         self._scheduler.admit()
-        self._scheduler.last_decode_seconds = 0
         if batch := self._place():
             self._decode(batch)
+        else:
+            self._scheduler.last_decode_seconds = 0
         if not (batch and self._backend.is_device):
             self._settle()
         self._collect()
