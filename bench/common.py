@@ -1,7 +1,6 @@
 """What the benchmarks share."""
 
 import argparse
-import os
 import statistics
 import threading
 import time
@@ -25,12 +24,6 @@ def _gguf(text):
     from bench import models
 
     return str(models.path(*text.split(":")))
-
-
-def preloaded(folder, code):
-    """Variables under which every Python process runs this code first."""
-    (Path(folder) / "sitecustomize.py").write_text(code)
-    return {"PYTHONPATH": os.pathsep.join([folder, str(Path(__file__).parent.parent)])}
 
 
 def timed(function, *values):

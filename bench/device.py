@@ -5,7 +5,7 @@ from contextlib import contextmanager, redirect_stderr
 from io import StringIO
 
 from bench import stand_in, workloads
-from bench.common import arguments, preloaded, print_table, timed, with_spread
+from bench.common import arguments, print_table, timed, with_spread
 from scorer.options import usable_cores
 from tests.support import servers
 from tests.support.texts import random_ids
@@ -13,11 +13,9 @@ from tests.support.texts import random_ids
 _SECONDS_A_TOKEN = 200e-6
 _ROUTES = {"backend": workloads.backend, "local-completions": workloads.drop_in}
 _INSTALL = """
-import sys
-if "scorer.worker.scoring" in sys.orig_argv:
-    from bench.stand_in import StandIn
-    from scorer.llama import loading
-    loading.LlamaBackend = StandIn
+from bench.stand_in import StandIn
+from scorer.llama import loading
+loading.LlamaBackend = StandIn
 """
 
 
@@ -25,7 +23,8 @@ if "scorer.worker.scoring" in sys.orig_argv:
 def on_stand_in(model, seconds, **settings):
     """With --fast, which is what a GPU is expected to get."""
     with tempfile.TemporaryDirectory() as folder:
-        env = preloaded(folder, _INSTALL) | {stand_in.VARIABLE: str(seconds)}
+        env = servers.preloaded(folder, _INSTALL, "scorer.worker.scoring")
+        env[stand_in.VARIABLE] = str(seconds)
         with servers.scorer_alone(model, "--fast", env=env, **settings) as proxy:
             yield proxy
 

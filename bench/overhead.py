@@ -10,7 +10,7 @@ import time
 
 import numpy as np
 
-from bench.common import arguments, preloaded, print_table, timed
+from bench.common import arguments, print_table, timed
 from scorer.options import usable_cores
 from tests.support import servers
 from tests.support.texts import STORY
@@ -85,7 +85,7 @@ def loop_lag(upstream):
         "    assert requests.post(sys.argv[1], json=body).ok\n"
     )
     with tempfile.TemporaryDirectory() as folder:
-        env = preloaded(folder, _LAG_METER) | {"LAG_FILE": f"{folder}/lag"}
+        env = servers.preloaded(folder, _LAG_METER) | {"LAG_FILE": f"{folder}/lag"}
         with servers.proxy(upstream, env=env) as proxy:
             command = [sys.executable, "-c", client, f"{proxy.url}/v1/completions"]
             started, clients = time.time(), [subprocess.Popen(command) for _ in range(8)]

@@ -175,7 +175,7 @@ def test_prompts_are_accepted_as_long_as_llama_server_accepts_them(tiny):
         assert tiny.post("/v1/completions", body | E).status_code == status
 
 
-def test_llama_servers_error_in_the_generated_half_arrives_unchanged(tiny):
+def test_llama_servers_error_in_generating_arrives_unchanged(tiny):
     body = {"prompt": OWLS, "max_tokens": 2, "json_schema": {"type": "nonsense"}}
     direct = tiny.upstream.post("/v1/completions", body)
     for stream in (False, True):

@@ -35,19 +35,24 @@ def test_a_hung_scorer_is_replaced():
         assert "stall_timeout" in proxy.log
 
 
+def before_each_decode(folder, statement):
+    code = (
+        "import os, signal\n"
+        "from scorer.llama.backend import LlamaBackend\n"
+        "def decode(self, batch, real=LlamaBackend.decode):\n"
+        f"    {statement}\n"
+        "    return real(self, batch)\n"
+        "LlamaBackend.decode = decode\n"
+    )
+    return servers.preloaded(folder, code, "scorer.worker.scoring")
+
+
 def test_an_input_that_kills_the_scorer_fails_alone(tmp_path):
     # No input is known to abort libllama here, so one token is made to.
-    (tmp_path / "sitecustomize.py").write_text(
-        "import os, sys\n"
-        "if 'scorer.worker.scoring' in sys.orig_argv:\n"
-        "    from scorer.llama.backend import LlamaBackend\n"
-        "    decode = LlamaBackend.decode\n"
-        "    LlamaBackend.decode = lambda self, batch: (\n"
-        "        os._exit(9) if any(f.token == 666 for f in batch) else decode(self, batch))\n"
-    )
+    env = before_each_decode(tmp_path, "if any(f.token == 666 for f in batch): os._exit(9)")
     prompts = [random_ids(n, 150) for n in range(6)]
     prompts[2][20] = 666
-    with servers.scorer_alone(models.path("tiny"), env={"PYTHONPATH": str(tmp_path)}) as proxy:
+    with servers.scorer_alone(models.path("tiny"), env=env) as proxy:
         replies = in_parallel(
             lambda ids: proxy.post("/v1/completions", SCORING | {"prompt": ids}), prompts
         )
@@ -59,16 +64,9 @@ def test_an_input_that_kills_the_scorer_fails_alone(tmp_path):
 @pytest.mark.parametrize("flags", [[], ["--fast"]], ids=["at load", "in a request"])
 def test_a_build_that_crashes_on_repacked_weights_scores_without_them(tmp_path, flags):
     # What GCC 12 makes of the AMX kernels.
-    (tmp_path / "sitecustomize.py").write_text(
-        "import signal, sys\n"
-        "if 'scorer.worker.scoring' in sys.orig_argv:\n"
-        "    from scorer.llama.backend import LlamaBackend\n"
-        "    decode = LlamaBackend.decode\n"
-        "    LlamaBackend.decode = lambda self, batch: (\n"
-        "        signal.raise_signal(signal.SIGILL) if self._model._params.use_extra_bufts\n"
-        "        else decode(self, batch))\n"
-    )
-    env, ids = {"PYTHONPATH": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}, random_ids(0, 20)
+    crash = "if self._model._params.use_extra_bufts: signal.raise_signal(signal.SIGILL)"
+    env = before_each_decode(tmp_path, crash) | {"XDG_CACHE_HOME": str(tmp_path)}
+    ids = random_ids(0, 20)
     with servers.scorer_alone(models.path("tiny"), *flags, env=env) as proxy:
         oracle.assert_close(proxy.scores(ids), oracle.scores("tiny", ids))
         assert proxy.log.count("they are not repacked") == 1

@@ -147,9 +147,8 @@ def test_the_openai_sdk_streams(tiny):
 
 def test_speculation_slots_context_shift_and_chat_traffic(tiny):
     model, prompt = models.path("tiny"), oracle.encode(STORY)[:60]
-    drafting = ("-md", model, "--spec-type", "draft-simple", "--spec-draft-p-min", 0)
-    drafting += ("-td", 1, "-tbd", 1)
-    with servers.pair(model, *drafting, "-np", 4, "-c", 1024, "--context-shift") as proxy:
+    flags = (*servers.drafting(model), "-np", 4, "-c", 1024, "--context-shift")
+    with servers.pair(model, *flags) as proxy:
         body = {
             "prompt": prompt,
             "logprobs": 2,

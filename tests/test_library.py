@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import math
-import os
 import signal
 import threading
 
@@ -17,7 +16,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from scorer import InputError, LoadError, Scorer, ScorerError, TooLong, Unsupported
 from scorer.text import windows
 from scorer.text.batches import batches
-from tests.support import models, oracle
+from tests.support import models, oracle, servers
 from tests.support.servers import wait_until
 from tests.support.texts import STORY, distinct_prefixes, random_ids
 
@@ -166,14 +165,13 @@ def test_truncation_only_on_request(scorer):
 
 
 def test_a_text_that_aborts_libllama_is_named_and_harms_nothing(tmp_path, monkeypatch):
-    (tmp_path / "sitecustomize.py").write_text(
-        "import os, sys\n"
-        "if 'scorer.worker.tokenizing' in sys.orig_argv:\n"
-        "    from scorer.llama.tokenizer import LlamaTokenizer as T\n"
-        "    encode = T.encode\n"
-        "    T.encode = lambda s, t, *a: os._exit(9) if 'fatal' in t else encode(s, t, *a)\n"
+    code = (
+        "import os\n"
+        "from scorer.llama.tokenizer import LlamaTokenizer as T\n"
+        "encode = T.encode\n"
+        "T.encode = lambda s, t, *a: os._exit(9) if 'fatal' in t else encode(s, t, *a)\n"
     )
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv(*servers.preloaded(tmp_path, code, "scorer.worker.tokenizing").popitem())
     with opened() as scorer:
         with pytest.raises(InputError, match="item 1: libllama cannot tokenize"):
             scorer.score([("a", " b"), ("fatal", " b")])

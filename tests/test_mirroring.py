@@ -20,17 +20,12 @@ YARN = ("--rope-scaling", "yarn", "--rope-scale", 4, "--yarn-orig-ctx", 256, "--
 
 def seeing_no_process(folder):
     """As on macOS, so that the flags are all that there is to read."""
-    (folder / "sitecustomize.py").write_text(
-        "import psutil\ndef deny(kind): raise psutil.AccessDenied\npsutil.net_connections = deny\n"
-    )
-    return {"PYTHONPATH": str(folder)}
+    code = "import psutil\ndef deny(_): raise psutil.AccessDenied\npsutil.net_connections = deny"
+    return servers.preloaded(folder, code)
 
 
-@contextmanager
 def launched(name, *flags, folder):
-    command = [servers.llama_server_program(), "-m", models.path(name), "-c", 2048, "-t", 1]
-    with servers.proxy(None, "--", *command, *flags, env=seeing_no_process(folder)) as proxy:
-        yield proxy
+    return servers.launched(models.path(name), *flags, env=seeing_no_process(folder))
 
 
 @contextmanager

@@ -25,11 +25,6 @@ from tests.support.texts import random_ids
 ROOT = Path(__file__).parents[1]
 
 
-def launched(*flags, **options):
-    command = [servers.llama_server_program(), "-m", models.path("tiny"), "-c", 2048, "-t", 1]
-    return servers.proxy(None, "--", *command, *flags, **options)
-
-
 def children(proxy):
     return psutil.Process(proxy.process.pid).children(recursive=True)
 
@@ -44,7 +39,7 @@ def test_sigterm_drains_and_leaves_nothing_behind():
         systemd.bind(f"{folder}/notify")
         systemd.settimeout(30)
         env = {"NOTIFY_SOCKET": f"{folder}/notify"}
-        with launched("--context-shift", env=env) as proxy:
+        with servers.launched(models.path("tiny"), "--context-shift", env=env) as proxy:
             assert systemd.recv(100) == b"READY=1"
             family, scoring = children(proxy), pool.submit(proxy.scores, ids)
             wait_until(lambda: proxy.status()["queue_depth"])
@@ -61,7 +56,7 @@ def test_sigterm_drains_and_leaves_nothing_behind():
 
 
 def test_it_passes_the_log_and_exit_status_of_llama_server_through():
-    with launched("--api_key", "k") as proxy:
+    with servers.launched(models.path("tiny"), "--api_key", "k") as proxy:
         assert "model loaded" in proxy.log and "refuses" not in proxy.log
         (llama,) = (child for child in children(proxy) if "llama" in child.name())
         llama.kill()

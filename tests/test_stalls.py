@@ -1,7 +1,6 @@
 """No request, client or frozen server holds up the others, or keeps memory."""
 
 import json
-import os
 import select
 import signal
 import socket
@@ -141,8 +140,7 @@ def test_a_whole_book_is_tokenized_and_back(tiny):
 
 
 def test_refused_bodies_are_freed_without_the_garbage_collector(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import gc\ngc.disable()\ngc.collect = int\n")
-    env = {"PYTHONPATH": f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}"}
+    env = servers.preloaded(tmp_path, "import gc\ngc.disable()\ngc.collect = int")
     with servers.scorer_alone(models.path("tiny"), env=env) as proxy:
         before = megabytes(proxy)
         for fields in [{"logprobs": 300}, {"n": "x"}, {}, {"prompt": [-1]}] * 2:

@@ -222,8 +222,7 @@ def test_a_hybrid_model_is_never_asked_to_take_a_token_back():
 
 def test_under_speculation_no_placeholder_passes_for_a_score(tiny):
     model, fields = models.path("tiny"), {"max_tokens": 24}
-    drafting = ("-md", model, "--spec-type", "draft-simple", "--spec-draft-p-min", 0)
-    with servers.pair(model, *drafting) as proxy:
+    with servers.pair(model, *servers.drafting(model)) as proxy:
         stream = streamed(proxy, **fields)
     assert stream[-1]["timings"]["draft_n_accepted"] > 0
     count_nulls(chat_entries(stream), plain(tiny, **fields))

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import textwrap
 import time
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
@@ -23,6 +24,20 @@ def llama_server_program():
     program = os.environ.get("LLAMA_SERVER") or shutil.which("llama-server")
     assert program, "no llama-server: set LLAMA_SERVER, or use scripts/test"
     return program
+
+
+def preloaded(folder, code, module=None):
+    """Variables under which each Python process runs this code first, or only that module's."""
+    if module:
+        code = f"import sys\nif {module!r} in sys.orig_argv:\n{textwrap.indent(code, '    ')}"
+    (Path(folder) / "sitecustomize.py").write_text(code)
+    return {"PYTHONPATH": os.pathsep.join([str(folder), str(Path(__file__).parents[2])])}
+
+
+def drafting(model):
+    """llama-server's flags for speculative decoding."""
+    kind = ("--spec-type", "draft-simple", "--spec-draft-p-min", 0)
+    return "-md", model, *kind, "-td", 1, "-tbd", 1
 
 
 def free_port():
@@ -210,6 +225,12 @@ def rpc_server():
         server.endpoint = f"127.0.0.1:{port}"
         wait_until(psutil.Process(server.process.pid).net_connections)
         yield server
+
+
+def launched(model, *flags, **options):
+    """A proxy that starts its own llama-server."""
+    command = [llama_server_program(), "-m", model, "-c", 2048, "-t", 1]
+    return proxy(None, "--", *command, *flags, **options)
 
 
 def scorer_alone(model, *flags, **settings):
