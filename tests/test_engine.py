@@ -182,7 +182,9 @@ def test_rows_that_need_no_decode_are_handed_out_a_few_at_a_time(is_cached, monk
     if is_cached:
         engine.run(Work(work.spans[:1]))
     engine.submit(1, work)
-    results = {}
+    engine.step()
+    assert len(engine._scheduler.jobs()) < len(work.spans) / 4
+    results = dict(item for part in engine.take_parts() for item in part.results.items())
     while not (replies := engine.step()):
         for _, part in engine.take_parts():
             assert len(part) * 200 <= 1024 + 200 and not part.keys() & results.keys()

@@ -23,6 +23,7 @@ _TOKENS_AHEAD = 1024
 # A row that is cached, or shared with another span, needs no decode. It still takes about 10 µs,
 # for which all others wait. So a step hands out few, and more only in proportion to its decode.
 _ROWS_PER_STEP, _ROWS_PER_DECODE_SECOND = 1024, 50_000
+_WAITING_ROWS_PER_ROW = 8  # those of a job that still waits for a decode are only listed
 
 
 class Scheduler:
@@ -76,16 +77,17 @@ class Scheduler:
             # The running job is left out, so that a long context is joined by its continuations.
             open_jobs = [job for job in request.jobs if job.missing]
             count, ahead = len(open_jobs), sum(job.cost for job in open_jobs[1:])
-            cached_rows = 0
+            free_rows = 0
             for _ in range(min(len(request.waiting), _JOBS_AHEAD - len(request.jobs))):
-                if self._is_full_share(cached_rows) or ahead >= self._tokens_ahead:
+                if self._is_full_share(free_rows) or ahead >= self._tokens_ahead:
                     break
                 job = self._job(request, request.waiting.pop())
                 request.finish_time = max(request.finish_time, self._clock) + job.cost
                 job.finish_time = request.finish_time
                 ahead += job.cost if count else 0
                 count += 1
-                cached_rows += 0 if job.missing else len(job.path) - job.span.first
+                rows = max(len(job.path) - job.span.first - job.cost, 0)
+                free_rows += rows // _WAITING_ROWS_PER_ROW if job.missing else rows
                 request.jobs.append(job)
 
     def _is_full_share(self, rows: int) -> bool:
