@@ -171,8 +171,9 @@ def prepare(
         fitted = fit(framing, ids, reserved, field)
         framing.tokens.check(total := total + fitted.length)
         whole = fitted.length - fitted.added == len(ids)
-        text = parts[0] if whole and len(parts) == 1 and isinstance(parts[0], str) else None
-        prepared.append(Prompt(fitted.ids, fitted.added, text))
+        if whole and len(parts) == 1 and isinstance(parts[0], str):
+            fitted.text = parts[0]
+        prepared.append(fitted)
     return prepared
 
 
