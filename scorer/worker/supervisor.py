@@ -166,9 +166,10 @@ class Supervisor:
 
     def _gives_up_repacking(self, dead: Process) -> bool:
         """GCC 12 breaks llama.cpp's AMX kernels, which only repacked weights take."""
-        repacked = self.options.settings.repack and not self._repacking_crashed
-        self._repacking_crashed |= repacked and dead.hit_illegal_instruction
-        return repacked and self._repacking_crashed
+        if self._repacking_crashed or not self.options.settings.repack:
+            return False
+        self._repacking_crashed = dead.hit_illegal_instruction
+        return self._repacking_crashed
 
     def _note_failure(self, failure: ScorerError) -> ScorerError:
         log.error("%s", failure)
