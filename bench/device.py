@@ -15,7 +15,7 @@ _ROUTES = {"backend": workloads.backend, "local-completions": workloads.drop_in}
 _INSTALL = """
 from bench.stand_in import StandIn
 from scorer.llama import loading
-loading.LlamaBackend = StandIn
+loading.LlamaDecoder = StandIn
 """
 
 

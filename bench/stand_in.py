@@ -8,14 +8,14 @@ import time
 
 import numpy as np
 
-from scorer.llama.backend import LlamaBackend
+from scorer.llama.decoder import LlamaDecoder
 
 WIDTH = 151_936
 KV_BYTES = 131_072
 VARIABLE = "STAND_IN_SECONDS"  # for each token
 
 
-class StandIn(LlamaBackend):
+class StandIn(LlamaDecoder):
     """Only the ranges of positions are kept. KV is really copied, at the speed of host memory."""
 
     def __init__(self, model, options, batch_size):

@@ -1,4 +1,4 @@
-"""The planner, tree, scheduler and workspace, on a backend that exposes any wrong sharing."""
+"""The planner, tree, scheduler and workspace, on a decoder that exposes any wrong sharing."""
 
 import numpy as np
 import pytest
@@ -12,7 +12,7 @@ from scorer.errors import LoadError, ScorerError
 from scorer.identity import Adapter, FileVersion
 from scorer.work import Draws, Work
 from tests.support.engines import assert_right, drain, engine_on, span
-from tests.support.hash_backend import POISON, VOCABULARY, HashBackend, logits_after
+from tests.support.hash_decoder import POISON, VOCABULARY, HashDecoder, logits_after
 
 ADAPTER = (Adapter(FileVersion("lora", 0, 0, 0), 0.5),)
 
@@ -53,12 +53,12 @@ def histories(stems):
     return st.lists(works | others, max_size=16)
 
 
-def was_hit(work, backend):
+def was_hit(work, decoder):
     texts = [tuple(span.tokens.tolist()) for span in work.spans]
-    return any(text[: len(failed)] == failed for text in texts for failed in backend.failed)
+    return any(text[: len(failed)] == failed for text in texts for failed in decoder.failed)
 
 
-def live_through(events, engine, backend):
+def live_through(events, engine, decoder):
     submitted, replies = {}, {}
     for id, event in enumerate([*events, "drain"]):
         if isinstance(event, Work):
@@ -68,21 +68,21 @@ def live_through(events, engine, backend):
             engine.cancel(min(open_ids))
             del submitted[min(open_ids)]
         elif event == "fail":
-            backend.fail_next_decode = True
+            decoder.fail_next_decode = True
         else:
             replies.update(drain(engine) if event == "drain" else engine.step())
     for id, work in submitted.items():
         if isinstance(replies[id], ScorerError):
-            assert was_hit(work, backend) and str(replies[id]) == "decode failed"
+            assert was_hit(work, decoder) and str(replies[id]) == "decode failed"
         else:
             assert_right(work, replies[id])
     assert engine.tree.bytes <= engine.tree.budget
-    assert all(small.is_closed for small in backend.small_ones)
+    assert all(small.is_closed for small in decoder.small_ones)
     assert_nothing_pinned(engine)
 
 
-backends = st.builds(
-    HashBackend,
+decoders = st.builds(
+    HashDecoder,
     batch_size=st.sampled_from([4, 8, 32]),
     sequences=st.sampled_from([2, 3, 16]),
     rewinds=st.booleans(),
@@ -93,10 +93,10 @@ caches = st.sampled_from([0, 20_000, 10**9])
 
 
 @settings(max_examples=300)
-@given(backends, caches, st.sampled_from([None, 1, 4]), histories([0, 3, 11, 20, 40]))
-def test_any_history_gives_right_scores_and_leaves_nothing_pinned(backend, cache, multiple, events):
-    live_through(events, engine_on(backend, cache, multiple), backend)
-    for batch in backend.batches:
+@given(decoders, caches, st.sampled_from([None, 1, 4]), histories([0, 3, 11, 20, 40]))
+def test_any_history_gives_right_scores_and_leaves_nothing_pinned(decoder, cache, multiple, events):
+    live_through(events, engine_on(decoder, cache, multiple), decoder)
+    for batch in decoder.batches:
         assert len(batch) % (multiple or 1) == 0
         assert sum(feed.wants_row for feed in batch) % (multiple or 1) == 0
 
@@ -111,24 +111,24 @@ class ByLength(Shapes):
 @settings(max_examples=80)
 @given(st.data(), st.booleans(), caches, histories([0, 20, PAGE - 4, PAGE, 2 * PAGE - 3, 140, 330]))
 def test_in_tiled_batches_every_cell_lies_at_its_position_in_a_page(data, paged, cache, events):
-    backend = HashBackend(
+    decoder = HashDecoder(
         batch_size=data.draw(st.sampled_from([72, 128])),
         sequences=data.draw(st.sampled_from([5, 7, 40])),
         window=0 if paged else data.draw(st.sampled_from([0, 40])),
         is_device=data.draw(st.booleans()),
     )
-    backend.cells = data.draw(st.sampled_from([200, 2000]))
-    shapes = ByLength(Shape(16, 2), Shape(backend.batch_size, 8, True, paged), repeatable=True)
-    live_through(events, Engine(backend, cache, 1, shapes), backend)
-    assert not backend.misaligned
+    decoder.cells = data.draw(st.sampled_from([200, 2000]))
+    shapes = ByLength(Shape(16, 2), Shape(decoder.batch_size, 8, True, paged), repeatable=True)
+    live_through(events, Engine(decoder, cache, 1, shapes), decoder)
+    assert not decoder.misaligned
 
 
 def test_continuations_share_one_row_and_their_last_token_is_never_fed():
-    backend = HashBackend(batch_size=32, sequences=8)
-    engine = engine_on(backend)
+    decoder = HashDecoder(batch_size=32, sequences=8)
+    engine = engine_on(decoder)
     context = [5, 6, 7, 8]
     engine.run(Work([span(context + ending, 4) for ending in ([1], [2], [3, 4, 1], [3, 4, 2])]))
-    (batch,) = backend.batches
+    (batch,) = decoder.batches
     assert [(feed.token, feed.wants_row) for feed in batch] == [
         *[(5, False), (6, False), (7, False)],
         *[(8, True), (3, True), (4, True)],
@@ -136,16 +136,16 @@ def test_continuations_share_one_row_and_their_last_token_is_never_fed():
 
 
 def test_concurrent_requests_share_a_batch():
-    backend = HashBackend(batch_size=32, sequences=8)
-    engine = engine_on(backend)
+    decoder = HashDecoder(batch_size=32, sequences=8)
+    engine = engine_on(decoder)
     for id in range(4):
         engine.submit(id, Work([span([id, 1, 2, 3])]))
     assert len(engine.step()) == 4
-    assert len(backend.batches) == 1
+    assert len(decoder.batches) == 1
 
 
 def test_a_prefix_is_decoded_once_though_its_sharers_come_far_apart():
-    engine = engine_on(HashBackend())
+    engine = engine_on(HashDecoder())
     prefix = list(range(30))
     engine.run(Work([span([*prefix, 1, 1])]))
     for stranger in range(1, 20):
@@ -159,7 +159,7 @@ def test_a_prefix_is_decoded_once_though_its_sharers_come_far_apart():
 @pytest.mark.parametrize("long_spans", [[span([n % 40, n // 40] * 9) for n in range(1000)],
                                         [span([3] * 600)]])  # fmt: skip
 def test_a_short_request_overtakes_a_long_one(long_spans):
-    engine = engine_on(HashBackend())
+    engine = engine_on(HashDecoder())
     engine.submit(1, Work(long_spans))
     engine.step()
     engine.submit(2, Work([span([44, 45, 46])]))
@@ -167,7 +167,7 @@ def test_a_short_request_overtakes_a_long_one(long_spans):
 
 
 def test_a_short_request_overtakes_one_that_the_cache_answers():
-    engine, long = engine_on(HashBackend()), span([7] * 200)
+    engine, long = engine_on(HashDecoder()), span([7] * 200)
     engine.run(Work([long]))
     engine.submit(1, Work([long] * 200))
     engine.submit(2, Work([span([1, 2, 3])]))
@@ -178,7 +178,7 @@ def test_a_short_request_overtakes_one_that_the_cache_answers():
 @pytest.mark.parametrize("is_cached", [True, False])
 def test_rows_that_need_no_decode_are_handed_out_a_few_at_a_time(is_cached, monkeypatch):
     monkeypatch.setattr("time.perf_counter", float)  # a slow decode earns more of them
-    engine, work = engine_on(HashBackend()), Work([span([7] * 201)] * 200)
+    engine, work = engine_on(HashDecoder()), Work([span([7] * 201)] * 200)
     if is_cached:
         engine.run(Work(work.spans[:1]))
     engine.submit(1, work)
@@ -197,7 +197,7 @@ def test_rows_that_need_no_decode_are_handed_out_a_few_at_a_time(is_cached, monk
 
 
 def test_a_stream_of_short_requests_does_not_starve_a_long_one():
-    engine = engine_on(HashBackend())
+    engine = engine_on(HashDecoder())
     engine.submit(0, Work([span([3] * 100)]))
     finished = []
     for id in range(1, 120):
@@ -208,7 +208,7 @@ def test_a_stream_of_short_requests_does_not_starve_a_long_one():
 
 @pytest.mark.parametrize("is_device", [False, True])
 def test_nan_fails_its_own_request_only(is_device):
-    engine = engine_on(HashBackend(batch_size=32, is_device=is_device))
+    engine = engine_on(HashDecoder(batch_size=32, is_device=is_device))
     good = Work([span([1, 2, 3, 4])])
     engine.submit(1, Work([span([1, 2, POISON, 4])]))
     engine.submit(2, good)
@@ -219,7 +219,7 @@ def test_nan_fails_its_own_request_only(is_device):
 
 
 def test_a_context_that_cannot_grow_fails_the_long_request_only():
-    engine = engine_on(HashBackend(max_cells=40 + 2 * PAGE))
+    engine = engine_on(HashDecoder(max_cells=40 + 2 * PAGE))
     good = Work([span([1] * 30)])
     engine.submit(1, good)
     engine.step()
@@ -230,23 +230,23 @@ def test_a_context_that_cannot_grow_fails_the_long_request_only():
 
 
 def test_lost_cells_are_an_error_and_not_a_score():
-    backend = HashBackend(window=3)
-    engine = engine_on(backend)
+    decoder = HashDecoder(window=3)
+    engine = engine_on(decoder)
     engine.run(Work([span([1] * 6)]))
-    backend.positions = lambda sequence: range(2, 5)
+    decoder.positions = lambda sequence: range(2, 5)
     with pytest.raises(ScorerError, match="holds positions"):
         engine.run(Work([span([1] * 8)]))
 
 
 def test_samples_follow_the_tempered_distribution():
     uniforms = tuple((np.arange(4000) + 0.5) / 4000)
-    (result,) = engine_on(HashBackend()).run(Work([span([1, 2], draws=Draws(2.0, uniforms))]))
+    (result,) = engine_on(HashDecoder()).run(Work([span([1, 2], draws=Draws(2.0, uniforms))]))
     weights = np.exp(logits_after([1, 2]) / 2)
     shares = np.bincount(result.drawn.tokens, minlength=VOCABULARY) / 4000
     assert shares == pytest.approx(weights / weights.sum(), abs=1e-3)
 
 
-class Drifting(HashBackend):
+class Drifting(HashDecoder):
     """Its rounding changes in the batches that `drifts` picks."""
 
     vocabulary = POISON  # keeps the check's random tokens clear of it
@@ -262,8 +262,8 @@ class Drifting(HashBackend):
 
 @pytest.mark.parametrize(("kernel_changes_below", "expected"), [(2, 2), (8, 8), (40, None)])
 def test_the_load_check_finds_the_padding_that_the_kernels_need(kernel_changes_below, expected):
-    backend = Drifting(lambda batch, rows: len(rows) < kernel_changes_below)
-    shapes = repeatability.find_shapes(backend, 1, has_tiled_kernel=False)
+    decoder = Drifting(lambda batch, rows: len(rows) < kernel_changes_below)
+    shapes = repeatability.find_shapes(decoder, 1, has_tiled_kernel=False)
     assert shapes == (expected and Shapes(Shape(56, expected), None, repeatable=True))
 
 

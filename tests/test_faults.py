@@ -38,11 +38,11 @@ def test_a_hung_scorer_is_replaced():
 def before_each_decode(folder, statement):
     code = (
         "import os, signal\n"
-        "from scorer.llama.backend import LlamaBackend\n"
-        "def decode(self, batch, real=LlamaBackend.decode):\n"
+        "from scorer.llama.decoder import LlamaDecoder\n"
+        "def decode(self, batch, real=LlamaDecoder.decode):\n"
         f"    {statement}\n"
         "    return real(self, batch)\n"
-        "LlamaBackend.decode = decode\n"
+        "LlamaDecoder.decode = decode\n"
     )
     return servers.preloaded(folder, code, "scorer.worker.scoring")
 

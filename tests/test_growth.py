@@ -9,22 +9,22 @@ from scorer.engine.engine import Engine
 from scorer.engine.shapes import PAGE, Shape, Shapes
 from scorer.work import Work
 from tests.support.engines import assert_right, drain, engine_on, span
-from tests.support.hash_backend import VOCABULARY, HashBackend
+from tests.support.hash_decoder import VOCABULARY, HashDecoder
 
 CONTEXT = [n % 43 for n in range(3500)]
 
 
-def batches_until(engine, backend, id):
-    before = len(backend.batches)
+def batches_until(engine, decoder, id):
+    before = len(decoder.batches)
     while id not in dict(engine.step()):
         pass
-    return len(backend.batches) - before
+    return len(decoder.batches) - before
 
 
 @pytest.mark.parametrize("is_cancelled", [False, True], ids=["two sharers", "sent again"])
 def test_a_short_request_waits_for_no_shared_or_repeated_prompt(is_cancelled):
-    backend = HashBackend(batch_size=56, sequences=8)
-    engine = engine_on(backend)
+    decoder = HashDecoder(batch_size=56, sequences=8)
+    engine = engine_on(decoder)
     engine.submit(1, Work([span([*CONTEXT, 1, 1], 3500)]))
     engine.step()
     if is_cancelled:
@@ -32,21 +32,21 @@ def test_a_short_request_waits_for_no_shared_or_repeated_prompt(is_cancelled):
     engine.submit(2, Work([span([*CONTEXT, 2 - is_cancelled, 1], 3500)]))
     engine.step()
     engine.submit(3, Work([span([44] * 30)]))
-    assert batches_until(engine, backend, 3) <= 2
+    assert batches_until(engine, decoder, 3) <= 2
 
 
 def test_a_cancelled_echo_leaves_no_demand_behind():
-    backend = HashBackend()
-    engine = engine_on(backend)
+    decoder = HashDecoder()
+    engine = engine_on(decoder)
     engine.submit(1, Work([span(CONTEXT[:600])]))
     engine.step()
     engine.cancel(1)
-    backend.batches.clear()
+    decoder.batches.clear()
     engine.run(Work([span([*CONTEXT[:600], 5], 600)]))
-    assert sum(feed.wants_row for batch in backend.batches for feed in batch) == 1
+    assert sum(feed.wants_row for batch in decoder.batches for feed in batch) == 1
 
 
-class Wide(HashBackend):
+class Wide(HashDecoder):
     vocabulary = 350 * VOCABULARY
 
     def decode(self, batch):
@@ -87,69 +87,69 @@ def test_ten_times_the_continuations_of_a_context_take_ten_times_the_work(count,
 
 @pytest.mark.parametrize("is_device", [False, True])
 def test_kv_that_will_not_be_kept_is_not_copied_to_the_host(is_device):
-    backend = HashBackend(batch_size=56, is_device=is_device)
-    engine = engine_on(backend, cache=0)
+    decoder = HashDecoder(batch_size=56, is_device=is_device)
+    engine = engine_on(decoder, cache=0)
     for start in range(3):
         work = Work([span(CONTEXT[start : start + 1000], 990)])
         assert_right(work, engine.run(work))
-    assert (backend.cells_saved, engine.tree.bytes, engine.tokens_decoded) == (0, 0, 3 * 999)
+    assert (decoder.cells_saved, engine.tree.bytes, engine.tokens_decoded) == (0, 0, 3 * 999)
 
 
 def test_bulk_work_copies_its_contexts_only():
-    backend = HashBackend(batch_size=56)
-    engine = engine_on(backend)
+    decoder = HashDecoder(batch_size=56)
+    engine = engine_on(decoder)
     for start in range(3):
         engine.run(Work([span(CONTEXT[start : start + 500], 10)], bulk=True))
-    assert backend.cells_saved == 2 * 10
+    assert decoder.cells_saved == 2 * 10
 
 
 def test_on_a_device_it_copies_only_what_its_contexts_share():
-    backend = HashBackend(batch_size=56, is_device=True)
-    engine = engine_on(backend)
+    decoder = HashDecoder(batch_size=56, is_device=True)
+    engine = engine_on(decoder)
     for half in (range(10), range(10, 20)):
         contexts = [CONTEXT[:30] + [n] * 40 for n in half]
         engine.run(Work([span([*c, n, 1], 70) for c in contexts for n in (1, 2)], bulk=True))
-    assert backend.cells_saved < 20 * 40 / 2
+    assert decoder.cells_saved < 20 * 40 / 2
     assert engine.tokens_decoded == 30 + 20 * 42
 
 
-def test_a_long_prompt_stays_in_the_backend_while_short_ones_pass():
-    backend = HashBackend(batch_size=56, sequences=5)
-    engine, long = engine_on(backend, cache=0), Work([span(CONTEXT[:2000], 1990)])
+def test_a_long_prompt_stays_in_the_decoder_while_short_ones_pass():
+    decoder = HashDecoder(batch_size=56, sequences=5)
+    engine, long = engine_on(decoder, cache=0), Work([span(CONTEXT[:2000], 1990)])
     engine.submit(0, long)
     replies = {}
     for id in range(1, 25):
         replies.update(engine.step())
         engine.submit(id, Work([span([44, id, 1, 2, 3])]))
     assert_right(long, (replies | drain(engine))[0])
-    assert backend.cells_saved <= 2000
+    assert decoder.cells_saved <= 2000
 
 
 def test_a_lone_prompt_on_a_hybrid_model_leaves_no_checkpoints():
-    backend = HashBackend(batch_size=56, rewinds=False)
-    engine_on(backend).run(Work([span(CONTEXT[:2000], 1990)]))
-    assert backend.cells_saved == 0
+    decoder = HashDecoder(batch_size=56, rewinds=False)
+    engine_on(decoder).run(Work([span(CONTEXT[:2000], 1990)]))
+    assert decoder.cells_saved == 0
 
 
 def sliding_engine(window):
-    backend = HashBackend(batch_size=128, sequences=8, window=window)
+    decoder = HashDecoder(batch_size=128, sequences=8, window=window)
     shapes = Shapes(Shape(56, 2), Shape(128, 8, tiled=True), repeatable=True)
-    return Engine(backend, 10**9, 1, shapes), backend
+    return Engine(decoder, 10**9, 1, shapes), decoder
 
 
 @pytest.mark.parametrize("window", [40, 2 * PAGE])
 def test_a_lone_long_prompt_gets_a_cache_of_a_few_windows_and_gives_it_back(window):
-    engine, backend = sliding_engine(window)
+    engine, decoder = sliding_engine(window)
     work = Work([span([*CONTEXT[:2100], ending], 2090) for ending in (1, 2, 3)])
     for _ in range(2):
         assert_right(work, engine.run(work))
-    (small,) = backend.small_ones
-    assert small.is_closed and not (small.has_wrapped or small.misaligned or backend.misaligned)
-    assert (backend.cells, engine.tokens_decoded) == (256, 2100)
+    (small,) = decoder.small_ones
+    assert small.is_closed and not (small.has_wrapped or small.misaligned or decoder.misaligned)
+    assert (decoder.cells, engine.tokens_decoded) == (256, 2100)
 
 
 def test_a_long_context_with_forks_gets_the_full_cache_and_is_decoded_once():
-    engine, backend = sliding_engine(40)
+    engine, decoder = sliding_engine(40)
     work = Work([span([*CONTEXT[:2100], ending, 1], 2100) for ending in (1, 2, 3)])
     assert_right(work, engine.run(work))
-    assert (backend.small_ones, engine.tokens_decoded) == ([], 2103)
+    assert (decoder.small_ones, engine.tokens_decoded) == ([], 2103)

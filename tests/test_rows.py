@@ -5,7 +5,7 @@ import pytest
 
 from scorer.engine.rows import Query, Reducer, numpy_sum_of_exps
 from scorer.errors import ScorerError
-from scorer.llama.backend import LlamaBackend
+from scorer.llama.decoder import LlamaDecoder
 from scorer.scores import LOWEST_LOGPROB
 
 
@@ -18,7 +18,7 @@ def logits_and_queries(width):
 
 
 @pytest.mark.parametrize("width", [10, 1500, 50_001, 400_000])
-@pytest.mark.parametrize("sum_of_exps", [numpy_sum_of_exps, LlamaBackend.sum_of_exps])
+@pytest.mark.parametrize("sum_of_exps", [numpy_sum_of_exps, LlamaDecoder.sum_of_exps])
 def test_a_row_gives_the_right_numbers_and_the_same_bits_in_any_company(width, sum_of_exps):
     logits, queries = logits_and_queries(width)
     reducer = Reducer(2, sum_of_exps)

@@ -1,1 +1,1 @@
-"""Spans in, scores out: the prefix cache, the scheduler and the batches, on any `Backend`."""
+"""Spans in, scores out: the prefix cache, the scheduler and the batches, on any `Decoder`."""

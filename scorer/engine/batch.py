@@ -3,7 +3,7 @@
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
-from scorer.engine.backend import Feed
+from scorer.engine.decoder import Feed
 from scorer.engine.jobs import Job, Request
 from scorer.engine.planner import Run
 from scorer.engine.shapes import PAGE, Shape

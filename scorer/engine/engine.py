@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple
 
-from scorer.engine.backend import Backend
+from scorer.engine.decoder import Decoder
 from scorer.engine.batch import Batch
 from scorer.engine.jobs import Job, Request, demand, query
 from scorer.engine.lanes import NoRoom
@@ -30,14 +30,14 @@ class _Decoded(NamedTuple):
 
 
 class Engine:
-    def __init__(self, backend: Backend, cache_size: int, threads: int, shapes: Shapes) -> None:
+    def __init__(self, decoder: Decoder, cache_size: int, threads: int, shapes: Shapes) -> None:
         self.tree = PrefixTree(cache_size)
         self.tokens_decoded = 0
         self.decode_seconds = 0.0
-        self._backend = backend
-        self._workspace = Workspace(backend, self.tree, shapes)
-        self._scheduler = Scheduler(self.tree, shapes, backend, self._workspace.resumable)
-        self._reducer = Reducer(threads, backend.sum_of_exps)
+        self._decoder = decoder
+        self._workspace = Workspace(decoder, self.tree, shapes)
+        self._scheduler = Scheduler(self.tree, shapes, decoder, self._workspace.resumable)
+        self._reducer = Reducer(threads, decoder.sum_of_exps)
         self._background = ThreadPoolExecutor(1, thread_name_prefix="overlap")
         self._repeatable = shapes.repeatable
         self._sliding: SlidingPass | None = None
@@ -64,7 +64,7 @@ class Engine:
             self._decode(batch)
         else:
             self._scheduler.last_decode_seconds = 0
-        if not (batch and self._backend.is_device):
+        if not (batch and self._decoder.is_device):
             self._settle()
         self._collect()
         self._free_sliding()
@@ -103,7 +103,7 @@ class Engine:
                     jobs = [self._sliding.job]  # another long prompt waits for its end
                     return self._sliding.place(self._scheduler.jobs())
                 else:
-                    self._sliding = SlidingPass(jobs[0], self._backend, self._repeatable)
+                    self._sliding = SlidingPass(jobs[0], self._decoder, self._repeatable)
             except ScorerError as error:
                 self._settle()
                 self._fail({jobs[0].request}, error)
@@ -112,7 +112,7 @@ class Engine:
     def _is_sliding(self, jobs: list[Job]) -> bool:
         if self._sliding and self._sliding.serves(jobs[0]):
             return True
-        return is_lone(jobs[0], jobs, self._backend)
+        return is_lone(jobs[0], jobs, self._decoder)
 
     def _place_in_workspace(self, jobs: list[Job]) -> Batch | None:
         workspace, request = self._workspace, jobs[0].request
@@ -123,7 +123,7 @@ class Engine:
         if not fits:
             workspace.grow(max(len(span.tokens) for span in request.work.spans))
         self._sole_user = sole_user
-        self._backend.use_adapters(request.work.adapters)
+        self._decoder.use_adapters(request.work.adapters)
         jobs = [job for job in jobs if workspace.can_hold(len(job.path))]
         return workspace.place(jobs, self._unreduced.batch.rows if self._unreduced else ())
 
@@ -132,7 +132,7 @@ class Engine:
         if self._sliding:
             job, live = self._sliding.job, self._scheduler.requests
             if not job.missing or job.request.id not in live or job.request in failed:
-                self._sliding.backend.close()
+                self._sliding.decoder.close()
                 self._sliding = None
 
     def _empty(self) -> None:
@@ -151,7 +151,7 @@ class Engine:
         try:
             started = time.perf_counter()
             try:
-                logits = space.backend.decode(feeds)
+                logits = space.decoder.decode(feeds)
             finally:
                 seconds = self._scheduler.last_decode_seconds = time.perf_counter() - started
                 self.decode_seconds += seconds
@@ -163,8 +163,8 @@ class Engine:
             self._fail(culprit.requests(), error, culprit, batch)
             return
         self._charge(batch)
-        # The backend's own logits last only until its next decode.
-        kept = self._reducer.copy(logits) if self._backend.is_device else logits
+        # The decoder's own logits last only until its next decode.
+        kept = self._reducer.copy(logits) if self._decoder.is_device else logits
         self._unreduced = _Decoded(batch, kept)
 
     def _charge(self, batch: Batch) -> None:
@@ -176,7 +176,7 @@ class Engine:
             self._scheduler.charge(len(run.nodes))
 
     def _catch_up(self, decoded: _Decoded) -> None:
-        """All that needs no backend, and so can run beside a decode."""
+        """All that needs no decoder, and so can run beside a decode."""
         self._reduce(decoded)
         self._collect()
         self._scheduler.admit()

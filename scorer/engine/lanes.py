@@ -1,7 +1,7 @@
-"""What the backend holds, and its way to and from host memory.
+"""What the decoder holds, and its way to and from host memory.
 
-A lane is a sequence of the backend, known here by the nodes that it holds. KV stays in its lane,
-and is copied to the host only when the backend must be emptied, and only if it will be kept.
+A lane is a sequence of the decoder, known here by the nodes that it holds. KV stays in its lane,
+and is copied to the host only when the decoder must be emptied, and only if it will be kept.
 
 Cells are only ever added at the end, and freed only at the end or all at once. That one rule
 leaves no holes, which gives two things. A sequence's cells lie in position order, so attention sums
@@ -14,7 +14,7 @@ from bisect import bisect_left
 from collections.abc import Collection, Iterable
 from itertools import groupby
 
-from scorer.engine.backend import Backend, State
+from scorer.engine.decoder import Decoder, State
 from scorer.engine.jobs import Job
 from scorer.engine.planner import Run
 from scorer.engine.shapes import PAGE
@@ -27,14 +27,14 @@ class NoRoom(Exception):
 
 
 class Lanes(ABC):
-    def __init__(self, backend: Backend, tree: PrefixTree, count: int) -> None:
+    def __init__(self, decoder: Decoder, tree: PrefixTree, count: int) -> None:
         self.count = count
         self.scratch = count  # the sequence for transfers and padding; empty in between
         self.nodes: list[list[Node]] = []
         self.used = 0
         # For a batch, and for the whole pages that pass through the scratch sequence.
-        self.headroom = backend.batch_size + 2 * PAGE
-        self._backend = backend
+        self.headroom = decoder.batch_size + 2 * PAGE
+        self._decoder = decoder
         self._tree = tree
         self._holders: dict[Node, int] = {}  # the nodes that can be resumed from a lane
 
@@ -47,22 +47,22 @@ class Lanes(ABC):
         return lane if lane is not None and self.nodes[lane][-1] is node else None
 
     def require(self, cells: int) -> None:
-        if self.used + cells + self.headroom > self._backend.cells:
+        if self.used + cells + self.headroom > self._decoder.cells:
             raise NoRoom
 
     def clear(self, wipe: bool = False) -> None:
-        self._backend.clear(wipe)
+        self._decoder.clear(wipe)
         self.nodes, self._holders, self.used = [], {}, 0
 
     def check(self, lane: int) -> None:
         if not self._is_intact(lane):
-            held, length = self._backend.positions(lane), len(self.nodes[lane])
+            held, length = self._decoder.positions(lane), len(self.nodes[lane])
             raise ScorerError(f"the context holds positions {held} where {length} were expected")
 
     def _is_intact(self, lane: int) -> bool:
         """libllama loses cells silently, so ask what it really holds."""
-        held = self._backend.positions(lane)
-        return held.stop == len(self.nodes[lane]) and not (self._backend.rewinds and held.start)
+        held = self._decoder.positions(lane)
+        return held.stop == len(self.nodes[lane]) and not (self._decoder.rewinds and held.start)
 
     @abstractmethod
     def open(self, anchor: Node, source: int | None, copies_page: bool) -> int:
@@ -84,8 +84,8 @@ class Lanes(ABC):
 class AttentionLanes(Lanes):
     """Any position can be resumed. KV is saved in segments, none of which crosses a page."""
 
-    def __init__(self, backend: Backend, tree: PrefixTree, count: int) -> None:
-        super().__init__(backend, tree, count)
+    def __init__(self, decoder: Decoder, tree: PrefixTree, count: int) -> None:
+        super().__init__(decoder, tree, count)
         self._reusable = [0] * count  # how much of each lane a later request may well want
         self._cell_bytes = 0
 
@@ -98,16 +98,16 @@ class AttentionLanes(Lanes):
         shared = node.depth - (node.depth % PAGE if copies_page else 0)
         self.require(anchor.depth - shared)
 
-        lane, backend = len(self.nodes), self._backend
+        lane, decoder = len(self.nodes), self._decoder
         if source is not None:
-            backend.copy(source, lane, 0, shared)
+            decoder.copy(source, lane, 0, shared)
             if shared < node.depth:
                 segments.append((self._state(source, shared, node.depth), node.depth))
         for data, stop in reversed(segments):
             # What is not used of a segment is its end, so dropping it leaves no hole.
-            backend.restore(self.scratch, data)
-            backend.copy(self.scratch, lane, 0, stop)
-            backend.remove(self.scratch)
+            decoder.restore(self.scratch, data)
+            decoder.copy(self.scratch, lane, 0, stop)
+            decoder.remove(self.scratch)
         self.used += anchor.depth - shared
         own = _ancestry(anchor, shared)
         self.nodes.append(([] if source is None else self.nodes[source][:shared]) + own)
@@ -151,7 +151,7 @@ class AttentionLanes(Lanes):
 
     def _save(self, lane: int, nodes: list[Node]) -> None:
         # libllama saves no cell outside the window of a sequence's last one.
-        window = self._backend.window or PAGE
+        window = self._decoder.window or PAGE
 
         def segment(node: Node) -> tuple[int, int]:
             return (node.depth - 1) // PAGE, (node.depth - 1) // window
@@ -162,18 +162,18 @@ class AttentionLanes(Lanes):
             self._tree.keep(Saved(data, chain[0]), chain)
 
     def _state(self, lane: int, start: int, stop: int) -> State:
-        self._backend.copy(lane, self.scratch, start, stop)
-        data = self._backend.save(self.scratch)
-        self._backend.remove(self.scratch)
+        self._decoder.copy(lane, self.scratch, start, stop)
+        data = self._decoder.save(self.scratch)
+        self._decoder.remove(self.scratch)
         return data
 
     def _bytes_per_cell(self, lane: int) -> int:
         if not self._cell_bytes:
             sizes = []
             for cells in (0, 1):  # the difference leaves out the header
-                self._backend.copy(lane, self.scratch, 0, cells)
-                sizes.append(self._backend.state_size(self.scratch))
-                self._backend.remove(self.scratch)
+                self._decoder.copy(lane, self.scratch, 0, cells)
+                sizes.append(self._decoder.state_size(self.scratch))
+                self._decoder.remove(self.scratch)
             self._cell_bytes = sizes[1] - sizes[0]
         return self._cell_bytes
 
@@ -186,7 +186,7 @@ class RecurrentLanes(Lanes):
         if (holder := self._holders.get(anchor)) is not None:
             self._checkpoint(holder, temporary=False)
         if anchor.saved:
-            self._backend.restore(len(self.nodes), anchor.saved.data)
+            self._decoder.restore(len(self.nodes), anchor.saved.data)
         self.used += anchor.depth
         self.nodes.append(_ancestry(anchor, 0))
         return len(self.nodes) - 1
@@ -225,7 +225,7 @@ class RecurrentLanes(Lanes):
         if tip.saved:
             tip.saved.temporary &= temporary
         elif not tip.is_evicted:
-            self._tree.keep(Saved(self._backend.save(lane), tip, temporary), [tip])
+            self._tree.keep(Saved(self._decoder.save(lane), tip, temporary), [tip])
 
 
 def _unsaved(nodes: list[Node]) -> list[Node]:

@@ -6,18 +6,18 @@ blank cells hold the place of its new tokens; and more blanks fill the rest of t
 filler belongs to the batch's padding, which puts it on the list and hides it from all else.
 
 The placeholders are freed just before the decode, whose tokens then land in them, in order. Those
-are the only holes that the backend ever has.
+are the only holes that the decoder ever has.
 """
 
-from scorer.engine.backend import Backend, Feed, State
+from scorer.engine.decoder import Decoder, Feed, State
 from scorer.engine.shapes import PAGE
 
 SEQUENCES = 3
 
 
 class Pages:
-    def __init__(self, backend: Backend, scratch: int) -> None:
-        self._backend = backend
+    def __init__(self, decoder: Decoder, scratch: int) -> None:
+        self._decoder = decoder
         self._scratch = scratch
         self.filler, self._placeholders, self._old_filler = (scratch + n for n in (1, 2, 3))
         self._padding_start = 0
@@ -28,28 +28,28 @@ class Pages:
         filler = -(position + tokens) % PAGE
         for start in range(0, tokens + filler, PAGE):
             held, stop = (min(max(n - start, 0), PAGE) for n in (tokens, tokens + filler))
-            self._backend.restore(self._scratch, self._blank_page())
-            self._backend.copy(self._scratch, self._placeholders, 0, held)
-            self._backend.copy(self._scratch, self.filler, held, stop)
-            self._backend.remove(self._scratch)
+            self._decoder.restore(self._scratch, self._blank_page())
+            self._decoder.copy(self._scratch, self._placeholders, 0, held)
+            self._decoder.copy(self._scratch, self.filler, held, stop)
+            self._decoder.remove(self._scratch)
         return filler
 
     def release(self) -> int:
         """Frees the placeholders, and returns the position at which the padding starts."""
-        self._backend.remove(self._placeholders)
-        self._backend.copy(self.filler, self._scratch, 0, PAGE)
-        self._padding_start = self._backend.positions(self.filler).stop
+        self._decoder.remove(self._placeholders)
+        self._decoder.copy(self.filler, self._scratch, 0, PAGE)
+        self._padding_start = self._decoder.positions(self.filler).stop
         return self._padding_start
 
     def finish(self) -> None:
         """The filler stays, in a sequence that no batch names, so that it leaves no hole."""
-        self._backend.copy(self.filler, self._old_filler, 0, self._padding_start)
-        self._backend.remove(self.filler)
+        self._decoder.copy(self.filler, self._old_filler, 0, self._padding_start)
+        self._decoder.remove(self.filler)
 
     def _blank_page(self) -> State:
         """Any KV will do, if it is finite."""
         if self._blank is None:
-            self._backend.decode([Feed(0, n, [self._scratch], False) for n in range(PAGE)])
-            self._blank = self._backend.save(self._scratch)
-            self._backend.remove(self._scratch)
+            self._decoder.decode([Feed(0, n, [self._scratch], False) for n in range(PAGE)])
+            self._blank = self._decoder.save(self._scratch)
+            self._decoder.remove(self._scratch)
         return self._blank

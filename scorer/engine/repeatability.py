@@ -8,7 +8,7 @@ import zlib
 
 import numpy as np
 
-from scorer.engine.backend import Backend
+from scorer.engine.decoder import Decoder
 from scorer.engine.engine import Engine
 from scorer.engine.shapes import PAGE, SMALL_BATCH, Shape, Shapes
 from scorer.scores import Floats
@@ -24,29 +24,29 @@ _TILED_PIECES = ((PAGE + 4, PAGE + 7), (PAGE + 7, PAGE + 26))
 _SAME_EXPERTS = slice(6, 25)
 
 
-def find_shapes(backend: Backend, threads: int, has_tiled_kernel: bool) -> Shapes | None:
+def find_shapes(decoder: Decoder, threads: int, has_tiled_kernel: bool) -> Shapes | None:
     """None if no shape repeats."""
     # With recurrent state each sequence is a batch of its own, so padding cannot join it.
-    multiples = _MULTIPLES if backend.rewinds else (1,)
-    small = (Shape(min(SMALL_BATCH, backend.batch_size), multiple) for multiple in multiples)
-    usual = next((shape for shape in small if _repeats(backend, threads, shape)), None)
+    multiples = _MULTIPLES if decoder.rewinds else (1,)
+    small = (Shape(min(SMALL_BATCH, decoder.batch_size), multiple) for multiple in multiples)
+    usual = next((shape for shape in small if _repeats(decoder, threads, shape)), None)
     if usual is None:
         return None
-    if not (has_tiled_kernel and backend.rewinds and backend.batch_size >= 2 * PAGE):
+    if not (has_tiled_kernel and decoder.rewinds and decoder.batch_size >= 2 * PAGE):
         return Shapes(usual, repeatable=True)
     # The copy of a page would lack the cells that have left a sliding window.
-    pagings = (False,) if backend.window else (True, False)
-    tiled = (Shape(backend.batch_size, max(_MULTIPLES), True, paged) for paged in pagings)
-    large = next((shape for shape in tiled if _repeats(backend, threads, shape)), None)
+    pagings = (False,) if decoder.window else (True, False)
+    tiled = (Shape(decoder.batch_size, max(_MULTIPLES), True, paged) for paged in pagings)
+    large = next((shape for shape in tiled if _repeats(decoder, threads, shape)), None)
     return Shapes(usual, large, repeatable=True)
 
 
-def _repeats(backend: Backend, threads: int, shape: Shape) -> bool:
+def _repeats(decoder: Decoder, threads: int, shape: Shape) -> bool:
     size = 2, max(shape.size, SMALL_BATCH + 1)
-    texts = np.random.default_rng(0).integers(backend.vocabulary, size=size, dtype=np.int32)
+    texts = np.random.default_rng(0).integers(decoder.vocabulary, size=size, dtype=np.int32)
     texts[:, _SAME_EXPERTS] = texts[:, _SAME_EXPERTS.start, None]
     tokens, stranger = sorted(texts, key=np.ndarray.tobytes)  # in the scheduler's order
-    engine = Engine(backend, 2**40, threads, Shapes(shape, repeatable=True))
+    engine = Engine(decoder, 2**40, threads, Shapes(shape, repeatable=True))
     whole = engine.run(Work([Span(tokens, 1, reader=_checksum)], use_cache=False))[0].readings
     for first, length in _TILED_PIECES if shape.tiled else _SMALL_PIECES:
         spans = [Span(tokens[:length], first, reader=_checksum)]

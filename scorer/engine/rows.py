@@ -16,7 +16,7 @@ from scorer.work import Draws
 
 T = TypeVar("T")
 
-SumOfExps = Callable[[Floats, float, Floats], float]  # as `Backend.sum_of_exps`
+SumOfExps = Callable[[Floats, float, Floats], float]  # as `Decoder.sum_of_exps`
 
 # What reads a whole row is done at once, while the row is in the core's cache. The many small
 # calls are made for a block of rows, or threads would spend their time on the interpreter lock.

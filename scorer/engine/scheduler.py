@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from scorer.engine.backend import Backend
+from scorer.engine.decoder import Decoder
 from scorer.engine.jobs import Job, Request
 from scorer.engine.shapes import Shapes
 from scorer.engine.tree import Node, PrefixTree
@@ -28,12 +28,12 @@ _WAITING_ROWS_PER_ROW = 8  # those of a job that still waits for a decode are on
 
 class Scheduler:
     def __init__(
-        self, tree: PrefixTree, shapes: Shapes, backend: Backend, resumable: Callable[[Node], bool]
+        self, tree: PrefixTree, shapes: Shapes, decoder: Decoder, resumable: Callable[[Node], bool]
     ) -> None:
         self.requests: dict[int, Request] = {}
         self._tree = tree
         self._shapes = shapes
-        self._backend = backend
+        self._decoder = decoder
         self._resumable = resumable
         self._tokens_ahead = _TOKENS_AHEAD + 2 * (shapes.large or shapes.usual).size
         self._clock = 0.0
@@ -104,12 +104,12 @@ class Scheduler:
         shared, root = len(path), path[-1] if path else self._tree.root(key)
         path += self._tree.extend(root, span.tokens[shared:].tolist())
         reusable = len(path)
-        if work.bulk and self._backend.is_device:
+        if work.bulk and self._decoder.is_device:
             # A device decodes about as fast as it copies, so only a preamble is worth keeping.
             reusable = last.reusable if last and shared >= span.first else shared
         elif work.bulk:
             reusable = span.first  # it comes back to its contexts at most
-        job = Job(request, index, path, reusable, self._backend.vocabulary)
+        job = Job(request, index, path, reusable, self._decoder.vocabulary)
         if job.missing:
             node = deepest = next(reversed(job.missing))
             # What it shares with the job before it is charged to that one.

@@ -14,7 +14,7 @@ from typing import Optional
 
 import numpy as np
 
-from scorer.engine.backend import State
+from scorer.engine.decoder import State
 from scorer.engine.rows import Row
 
 # Python's own objects, as tracemalloc counts them, without the arrays' data.
@@ -23,7 +23,7 @@ _NODE_BYTES, _ROW_BYTES, _SCORE_BYTES = 350, 700, 150
 
 @dataclass(eq=False, slots=True)
 class Saved:
-    """A backend's state in host memory: the KV of a chain of nodes, or a whole checkpoint."""
+    """A decoder's state in host memory: the KV of a chain of nodes, or a whole checkpoint."""
 
     data: State
     first: "Node"  # the data goes when this node goes

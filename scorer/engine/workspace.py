@@ -1,10 +1,10 @@
-"""Uses a backend as a workspace: gives each run of a batch a lane."""
+"""Uses a decoder as a workspace: gives each run of a batch a lane."""
 
 from collections.abc import Collection, Container, Iterable
 from contextlib import suppress
 
 from scorer.engine import pages
-from scorer.engine.backend import Backend, Feed
+from scorer.engine.decoder import Decoder, Feed
 from scorer.engine.batch import Batch
 from scorer.engine.jobs import Job
 from scorer.engine.lanes import AttentionLanes, Lanes, NoRoom, RecurrentLanes
@@ -19,14 +19,14 @@ _PAGED_RUNS = PAGE // 2
 
 
 class Workspace:
-    def __init__(self, backend: Backend, tree: PrefixTree, shapes: Shapes) -> None:
+    def __init__(self, decoder: Decoder, tree: PrefixTree, shapes: Shapes) -> None:
         is_tiled = (shapes.large or shapes.usual).tiled
-        count = backend.sequences - 1 - (pages.SEQUENCES if is_tiled else 0)
-        kind = AttentionLanes if backend.rewinds else RecurrentLanes
-        self._lanes: Lanes = kind(backend, tree, count)
+        count = decoder.sequences - 1 - (pages.SEQUENCES if is_tiled else 0)
+        kind = AttentionLanes if decoder.rewinds else RecurrentLanes
+        self._lanes: Lanes = kind(decoder, tree, count)
         self.resumable = self._lanes.resumable
-        self.backend = backend
-        self._pages = Pages(backend, self._lanes.scratch)
+        self.decoder = decoder
+        self._pages = Pages(decoder, self._lanes.scratch)
         self._open_page: int | None = None  # the last lane of the last paged batch
         self._lanes.clear()
 
@@ -41,21 +41,21 @@ class Workspace:
 
     def recover(self, live: Iterable[Job], spoilt: Collection[Node]) -> None:
         """Clears after a failure."""
-        self.backend.remove(self._lanes.scratch)
+        self.decoder.remove(self._lanes.scratch)
         with suppress(ScorerError):  # what cannot be saved is decoded again
             self._lanes.save(live, spoilt)
         self._lanes.clear(wipe=True)  # a NaN left in a masked cell can still spread
 
     def can_hold(self, tokens: int) -> bool:
-        return tokens + self._lanes.headroom <= self.backend.cells
+        return tokens + self._lanes.headroom <= self.decoder.cells
 
     def grow(self, tokens: int) -> None:
         """It must be empty."""
-        self.backend.grow(tokens + self._lanes.headroom)
+        self.decoder.grow(tokens + self._lanes.headroom)
 
     def place(self, jobs: list[Job], in_flight: Container[Node]) -> Batch | None:
         """The next batch for these jobs. Raises `NoRoom` if it takes an empty workspace."""
-        batch, rewinds, was_empty = Batch(jobs), self.backend.rewinds, self.is_empty
+        batch, rewinds, was_empty = Batch(jobs), self.decoder.rewinds, self.is_empty
         shape = batch.shape
         runs = _PAGED_RUNS if shape.paged else 1 if shape.tiled else shape.size
         planner = Planner(
@@ -84,7 +84,7 @@ class Workspace:
         return batch.feeds(wanted, (self._lanes.scratch, self._pages.filler), start)
 
     def commit(self, batch: Batch) -> None:
-        self.backend.remove(self._lanes.scratch)
+        self.decoder.remove(self._lanes.scratch)
         if batch.shape.tiled:
             self._pages.finish()
         for run, lane in batch.lanes.items():

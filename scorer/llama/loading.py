@@ -11,7 +11,7 @@ from scorer.engine.shapes import LARGE_BATCH, Shape, Shapes
 from scorer.errors import LoadError, Unscorable
 from scorer.identity import OpenFile
 from scorer.llama import placement, verdicts
-from scorer.llama.backend import LlamaBackend
+from scorer.llama.decoder import LlamaDecoder
 from scorer.llama.header import GgufHeader
 from scorer.llama.model import LlamaModel
 from scorer.llama.placement import Layout
@@ -39,7 +39,7 @@ class LoadedScorer:
         planned = placement.plan(options, header)
         shapes = self._load_as_many_layers_as_fit(header, planned)
         self._explain(planned, placement.total_layers(header))
-        self.engine = Engine(self.backend, options.settings.cache_size, options.threads, shapes)
+        self.engine = Engine(self.decoder, options.settings.cache_size, options.threads, shapes)
         model = self._model
         base = model.architecture_metadata("rope.freq_base")
         self.info = ScorerInfo(
@@ -61,8 +61,8 @@ class LoadedScorer:
         longest = max(len(span.tokens) for span in trial.work.spans)
         changes = trial.changes | {"initial_context": longest + trial.batch_size}
         options = replace(self._options, settings=self._options.settings.model_copy(update=changes))
-        with closing(LlamaBackend(self._model, options, trial.batch_size)) as backend:
-            return Engine(backend, 0, options.threads, Shapes(Shape(trial.batch_size))).run(
+        with closing(LlamaDecoder(self._model, options, trial.batch_size)) as decoder:
+            return Engine(decoder, 0, options.threads, Shapes(Shape(trial.batch_size))).run(
                 trial.work
             )
 
@@ -88,19 +88,19 @@ class LoadedScorer:
         with ExitStack() as on_failure:
             on_failure.callback(self._model.close)
             _refuse_unscorable(self._model)
-            shapes = self._open_backend()
+            shapes = self._open_decoder()
             on_failure.pop_all()
         return shapes
 
-    def _open_backend(self) -> Shapes:
+    def _open_decoder(self) -> Shapes:
         options, settings, model = self._options, self._options.settings, self._model
         if not settings.fast:
-            self.backend = LlamaBackend(model, options, min(LARGE_BATCH, settings.batch_size))
+            self.decoder = LlamaDecoder(model, options, min(LARGE_BATCH, settings.batch_size))
             on_cpu = not model.layout.layers
-            if shapes := verdicts.find_shapes(self.backend, options, on_cpu, self._announce):
+            if shapes := verdicts.find_shapes(self.decoder, options, on_cpu, self._announce):
                 return shapes
-            self.backend.close()
-        self.backend = LlamaBackend(model, options, settings.batch_size)
+            self.decoder.close()
+        self.decoder = LlamaDecoder(model, options, settings.batch_size)
         if not settings.fast:
             self._warnings.append(
                 "with this model and hardware, scores move slightly with the shape of a batch, "

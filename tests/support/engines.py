@@ -1,4 +1,4 @@
-"""Runs the engine on a `HashBackend`, and checks its scores."""
+"""Runs the engine on a `HashDecoder`, and checks its scores."""
 
 import numpy as np
 import pytest
@@ -6,16 +6,16 @@ import pytest
 from scorer.engine.engine import Engine
 from scorer.engine.shapes import Shape, Shapes
 from scorer.work import Span
-from tests.support.hash_backend import logits_after
+from tests.support.hash_decoder import logits_after
 
 
 def span(tokens, first=1, draws=None):
     return Span(np.array(tokens, np.int32), first, draws)
 
 
-def engine_on(backend, cache=10**9, multiple=None):
-    shapes = Shapes(Shape(backend.batch_size, multiple or 1), repeatable=bool(multiple))
-    return Engine(backend, cache, 1, shapes)
+def engine_on(decoder, cache=10**9, multiple=None):
+    shapes = Shapes(Shape(decoder.batch_size, multiple or 1), repeatable=bool(multiple))
+    return Engine(decoder, cache, 1, shapes)
 
 
 def drain(engine):

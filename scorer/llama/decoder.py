@@ -1,4 +1,4 @@
-"""The real `Backend`: a libllama context, through the low-level API."""
+"""The real `Decoder`: a libllama context, through the low-level API."""
 
 import copy
 import ctypes
@@ -9,7 +9,7 @@ import llama_cpp as llama
 import numpy as np
 from numpy.typing import NDArray
 
-from scorer.engine.backend import Feed, State
+from scorer.engine.decoder import Feed, State
 from scorer.engine.rows import numpy_sum_of_exps
 from scorer.errors import LoadError, ScorerError
 from scorer.identity import Adapter
@@ -31,7 +31,7 @@ _BYTES = ctypes.POINTER(ctypes.c_uint8)
 _FLOATS = ctypes.POINTER(ctypes.c_float)
 
 
-class LlamaBackend:
+class LlamaDecoder:
     def __init__(self, model: LlamaModel, options: ScorerOptions, batch_size: int) -> None:
         handle = model.handle
         self.vocabulary: int = llama.llama_vocab_n_tokens(model.vocab)
@@ -112,7 +112,7 @@ class LlamaBackend:
             raise MemoryError(reason)  # ends the process, which is started again
         raise self._no_room(cells, reason)
 
-    def with_small_window_cache(self, cells: int, sequences: int) -> "LlamaBackend":
+    def with_small_window_cache(self, cells: int, sequences: int) -> "LlamaDecoder":
         other = copy.copy(self)
         other.sequences, other._keeps_past_windows = sequences, False
         if reason := other._allocate(cells):

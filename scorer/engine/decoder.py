@@ -1,4 +1,4 @@
-"""What the engine needs of a model's context. `scorer.llama.backend` is the real one."""
+"""What the engine needs of a model's context. `scorer.llama.decoder` is the real one."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -19,7 +19,7 @@ class Feed(NamedTuple):
     wants_row: bool
 
 
-class Backend(Protocol):
+class Decoder(Protocol):
     vocabulary: int
     batch_size: int
     cells: int
@@ -31,8 +31,8 @@ class Backend(Protocol):
     def grow(self, cells: int) -> None:
         """Empties the context and makes it hold at least this many tokens."""
 
-    def with_small_window_cache(self, cells: int, sequences: int) -> "Backend":
-        """A second backend, whose windowed layers hold a batch, and a window for each sequence."""
+    def with_small_window_cache(self, cells: int, sequences: int) -> "Decoder":
+        """A second decoder, whose windowed layers hold a batch, and a window for each sequence."""
 
     def rewrite_window(self, sequence: int) -> None:
         """Frees the cells that have left the window, and moves the others to the first cells."""

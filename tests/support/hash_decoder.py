@@ -29,7 +29,7 @@ class Cell(NamedTuple):
     sequences: set
 
 
-class HashBackend:
+class HashDecoder:
     vocabulary = VOCABULARY
     sum_of_exps = staticmethod(numpy_sum_of_exps)
 
@@ -62,7 +62,7 @@ class HashBackend:
         self.cells = cells
 
     def with_small_window_cache(self, cells, sequences):
-        small = SmallWindowBackend(self, sequences)
+        small = SmallWindowDecoder(self, sequences)
         small.grow(cells)
         self.small_ones.append(small)
         return small
@@ -159,7 +159,7 @@ class HashBackend:
         return range(min(held), max(held) + 1) if held else range(0)
 
 
-class SmallWindowBackend(HashBackend):
+class SmallWindowDecoder(HashDecoder):
     """It counts the cells of the windowed layers, and shares its parent's faults."""
 
     padding = frozenset({1, 2})
