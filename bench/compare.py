@@ -71,7 +71,7 @@ def full_rows(options, model, windows):
 
     with opened(options, model) as scorer:
         spans = [[Span(window.tokens, 1, reader=whole_row)] for window in windows]
-        return [np.stack(result.readings) for (result,) in scorer.read(spans)]
+        return [np.stack(result.row_values) for (result,) in scorer.read(spans)]
 
 
 def whole_row(index, logits, normaliser):

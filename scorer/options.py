@@ -181,7 +181,7 @@ class ScorerSettings(Placement, Overrides):
         return self.gpu_layers == 0 or self.device == ("none",)
 
 
-class Neighbour(NamedTuple):
+class UpstreamServer(NamedTuple):
     """The llama-server that a scorer runs beside."""
 
     n_ctx: int  # the most tokens that it takes in a request
@@ -197,7 +197,7 @@ class ScorerOptions:
     files: tuple[FileVersion, ...]
     settings: ScorerSettings
     add_bos: bool | None = None  # None follows the GGUF
-    neighbour: Neighbour | None = None
+    server: UpstreamServer | None = None
     control_vectors: tuple[Adapter, ...] = ()
     repacking_crashed: bool = False  # an earlier process
 
@@ -207,11 +207,11 @@ class ScorerOptions:
         path: str,
         settings: ScorerSettings,
         add_bos: bool | None = None,
-        neighbour: Neighbour | None = None,
+        server: UpstreamServer | None = None,
     ) -> "ScorerOptions":
         """With the files as they are now."""
         vectors = tuple(Adapter.of(*scaled_path(text)) for text in settings.control_vector or ())
-        return cls(identity.versions(path), settings, add_bos, neighbour, vectors)
+        return cls(identity.versions(path), settings, add_bos, server, vectors)
 
     @property
     def threads(self) -> int:
@@ -223,7 +223,7 @@ class ScorerOptions:
 
     def longrope(self, switch: int) -> str:
         """Which factors apply. libllama picks them by the size of a context, not of a prompt."""
-        size = self.neighbour.rope_n_ctx if self.neighbour else self.settings.max_context
+        size = self.server.rope_n_ctx if self.server else self.settings.max_context
         return self.settings.longrope or ("short" if size and size <= switch else "long")
 
 

@@ -61,7 +61,7 @@ class Scored(NamedTuple):
     drawn: Scores
     cached_tokens: int
     named: Floats  # a row for each of `scores`, a column for each of `Work.named`
-    readings: list[object]  # what `Span.reader` made of each row
+    row_values: list[object]  # what `Span.reader` made of each row
 
 
 class Part(NamedTuple):

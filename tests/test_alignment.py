@@ -20,7 +20,7 @@ VOCABULARY = Vocabulary(
     fim=FimTokens(),
     trained_context=0,
     suppressed=(),
-    **dict.fromkeys(("control", "special", "fallback_bytes", "enders"), frozenset()),
+    **dict.fromkeys(("control", "special", "fallback_bytes", "end_tokens"), frozenset()),
     **dict.fromkeys(("bos", "eos", "pad", "chat_template", "longrope")),
     **dict.fromkeys(("asks_for_bos", "adds_space"), False),
 )

@@ -78,9 +78,9 @@ def test_placement():
     expected = {"n_cpu_moe": 5, "override_tensor": "exps=CPU", "cpu_moe": True}
     environment = {"LLAMA_ARG_CPU_MOE": "on"}
     placement = Placement(device="CUDA0,CUDA1", tensor_split="3,1", **expected)
-    assert mirrored(line, environment).neighbour.placement == placement
+    assert mirrored(line, environment).server.placement == placement
     over_rpc = mirrored(f"{line} --rpc a:1", environment)
-    assert over_rpc.neighbour.placement == Placement(**expected) and over_rpc.settings.rpc is None
+    assert over_rpc.server.placement == Placement(**expected) and over_rpc.settings.rpc is None
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_placement():
     ],
 )
 def test_the_size_that_picks_longropes_side(line, expected):
-    assert mirrored(line, n_ctx=512).neighbour.rope_n_ctx == expected
+    assert mirrored(line, n_ctx=512).server.rope_n_ctx == expected
 
 
 def test_no_key_is_kept():

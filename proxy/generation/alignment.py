@@ -31,7 +31,7 @@ class Run:
     hides_any_token: bool = False  # as a chat stream does, markup included
     is_last: bool = False
     total: int | None = None  # the reply's count of tokens, if hidden ones may close it
-    ends_with_ender: bool = False
+    has_end_token: bool = False
 
     @property
     def hides_tokens(self) -> bool:
@@ -72,12 +72,12 @@ class Aligner:
         self._steps, self._data = [], b""
         return run
 
-    def finish(self, total: int | None, stop: str | None = "", by_ender: bool = False) -> Run:
+    def finish(self, total: int | None, stop: str | None = "", by_end_token: bool = False) -> Run:
         """The last run. `stop` is the stop string that ended the text; None if it is unknown."""
         data = self._data
         if total in (None, self._count):  # the last step is the one that a stop string cut
             data = b"" if stop is None else data + stop.encode()
-        return Run(self._steps, data, True, self._hides_any_token, True, total, by_ender)
+        return Run(self._steps, data, True, self._hides_any_token, True, total, by_end_token)
 
 
 def ends_inside_character(data: bytes) -> bool:

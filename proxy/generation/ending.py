@@ -21,7 +21,7 @@ _DOUBT = 1e-4
 _SECONDS = 5
 
 
-async def find_ender(
+async def find_end_token(
     upstream: Upstream, binding: Binding, fields: Json, top: int, ids: list[int]
 ) -> Content | None:
     """`fields` are the chat's, whose penalties and biases had a say in which one was drawn."""
@@ -44,20 +44,20 @@ async def find_ender(
     except TimeoutError:
         return None
     content: Content | None = next(iter(reply.get("completion_probabilities", ())), None)
-    enders = binding.vocabulary.enders
-    if not (content and is_real(content) and content["id"] in enders):
+    end_tokens = binding.vocabulary.end_tokens
+    if not (content and is_real(content) and content["id"] in end_tokens):
         return None
     temperature = fields.get("temperature")
     if temperature is not None and temperature <= 0:
         return content
     if fields.get("logit_bias"):
         return None
-    return content if is_beyond_doubt(content, enders, temperature or 1) else None
+    return content if is_beyond_doubt(content, end_tokens, temperature or 1) else None
 
 
-def is_beyond_doubt(content: Content, enders: frozenset[int], temperature: float) -> bool:
+def is_beyond_doubt(content: Content, end_tokens: frozenset[int], temperature: float) -> bool:
     """Whether, given that an end token was sampled, it was this one."""
     listed = {other["id"]: other["logprob"] for other in content["top_logprobs"]}
-    rivals = (listed.get(token, min(listed.values())) for token in enders - {content["id"]})
+    rivals = (listed.get(token, min(listed.values())) for token in end_tokens - {content["id"]})
     odds = (math.exp(min((rival - content["logprob"]) / temperature, 0)) for rival in rivals)
     return sum(odds) < _DOUBT

@@ -31,7 +31,7 @@ class GapFiller:
     """For one sample. Nothing is asked of `bind` or `prompt` until something is missing.
 
     `prompt` gives None if the scorer cannot read it. `top` is 0 if no scores are wanted.
-    `find_ender` gives the entry of the end token that follows some ids, if it is certain.
+    `find_end_token` gives the entry of the end token that follows some ids, if it is certain.
     """
 
     def __init__(
@@ -40,10 +40,10 @@ class GapFiller:
         prompt: Callable[[], Awaitable[Prompt | None]],
         request: GeneratingRequest,
         top: int,
-        find_ender: Callable[[list[int]], Awaitable[Content | None]] | None = None,
+        find_end_token: Callable[[list[int]], Awaitable[Content | None]] | None = None,
     ) -> None:
         self.count = 0
-        self._bind, self._get_prompt, self._find_ender = bind, prompt, find_ender
+        self._bind, self._get_prompt, self._find_end_token = bind, prompt, find_end_token
         self._request, self._top = request, top
         self._named = tuple(request.logprob_token_ids)
         self._known: list[int] = []  # the reply's ids, up to the first that is not known
@@ -125,11 +125,11 @@ class GapFiller:
                 reading = await self._read(vocabulary, run)
         contents = self._note(_entries(vocabulary, run, reading))
         missing = (run.total or 0) - self.count
-        if missing == 1 and run.ends_with_ender and self._find_ender:
+        if missing == 1 and run.has_end_token and self._find_end_token:
             with self._failure_leaves_nulls():
                 before = await self._context(1)
-                if before and (ender := await self._find_ender(before)):
-                    return contents + self._note([ender])
+                if before and (end_token := await self._find_end_token(before)):
+                    return contents + self._note([end_token])
         return contents + self._note([unscored(None, b"") for _ in range(missing)])
 
     async def _read(self, vocabulary: Vocabulary, run: Run) -> Reading | None:

@@ -57,9 +57,11 @@ class Generator:
         if request.max_tokens is not None:
             self._fields["n_predict"] = request.max_tokens
         vocabulary = binding.vocabulary
-        self._enders = binding.served.infill.tokens(vocabulary).enders() if fim else []
+        self._end_tokens = binding.served.infill.tokens(vocabulary).end_tokens() if fim else []
         # llama-server stops at the tokens that libllama found, but not at those from a setting.
-        if unknown := [vocabulary.spelling(t) for t in self._enders if t not in vocabulary.enders]:
+        if unknown := [
+            vocabulary.spelling(t) for t in self._end_tokens if t not in vocabulary.end_tokens
+        ]:
             self._fields |= {"stop": [*request.stop, *unknown], "preserved_tokens": unknown}
 
     def _body(self, prompt: Prompt, sample: int, stream: bool) -> Json:
@@ -83,7 +85,7 @@ class Generator:
         reply = await self.native_reply(prompt, sample)
         tokens, contents = reply["tokens"], reply.get("completion_probabilities", [])
         text = without_cut_character(vocabulary, reply["content"], tokens)
-        if tokens and tokens[-1] in self._enders:  # spelled out only under --special
+        if tokens and tokens[-1] in self._end_tokens:  # spelled out only under --special
             text = text.removesuffix(vocabulary.spelling(tokens[-1]) or "")
         if self._top:
             run = alignment.of_reply(vocabulary, tokens, contents)
@@ -105,7 +107,7 @@ class Generator:
         self, response: aiohttp.ClientResponse, backlog: Backlog[Placed]
     ) -> AsyncIterator[Sample]:
         vocabulary = self._binding.vocabulary
-        reader = StreamReader(vocabulary, self._enders, self._request.stop)
+        reader = StreamReader(vocabulary, self._end_tokens, self._request.stop)
         async for event in self._upstream.events(response):
             if event is None:
                 continue

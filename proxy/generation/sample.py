@@ -40,7 +40,7 @@ class Sample:
 
 def from_scorer(vocabulary: Vocabulary, entry: Entry) -> Sample:
     text = whole_characters(vocabulary.generated_piece(entry.token))
-    reason = "stop" if entry.token in vocabulary.enders else "length"
+    reason = "stop" if entry.token in vocabulary.end_tokens else "length"
     return Sample(text, [to_content(vocabulary, entry)], [0], reason, tokens_generated=1)
 
 

@@ -23,10 +23,10 @@ class Placed(NamedTuple):
 
 
 class StreamReader:
-    def __init__(self, vocabulary: Vocabulary, enders: list[int], stops: list[str]) -> None:
+    def __init__(self, vocabulary: Vocabulary, end_tokens: list[int], stops: list[str]) -> None:
         self.finished = False
         self._vocabulary = vocabulary
-        self._enders = enders
+        self._end_tokens = end_tokens
         self._aligner = Aligner(hides_any_token=False, stops=stops)
         self._text = ""  # released by llama-server, and not yet by us
         self._length = 0
@@ -39,7 +39,7 @@ class StreamReader:
         released = bytes(content["bytes"]) if content else text.encode()
         # Some builds count a whole draft at once, and those give its tokens no probabilities.
         self._aligner.add(token, content, released, event["tokens_predicted"] if content else None)
-        if token in self._enders:  # spelled out only under --special
+        if token in self._end_tokens:  # spelled out only under --special
             text = text.removesuffix(self._vocabulary.spelling(token))
         self._text += text
         # Less than the token spells means a stop string, and the last event is next.

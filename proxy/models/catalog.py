@@ -58,7 +58,7 @@ class Catalog:
 
     def _keep(self, name: str | None, props: Props, path: str, mirror: Mirror) -> ServedModel:
         settings = self._settings
-        options = ScorerOptions.of(path, mirror.settings, settings.add_bos, mirror.neighbour)
+        options = ScorerOptions.of(path, mirror.settings, settings.add_bos, mirror.server)
         known = self.served.pop(name, None)
         same_run = known is not None and known.mirror is mirror
         if known and same_run and known.options == options:

@@ -20,10 +20,10 @@ from proxy.upstream.props import Props, listing
 from scorer.errors import Unsupported
 from scorer.identity import FileVersion
 from scorer.options import (
-    Neighbour,
     Overrides,
     Placement,
     ScorerSettings,
+    UpstreamServer,
     comma_separated,
     scaled_path,
 )
@@ -44,7 +44,7 @@ _OFF = {"grp-attn-n": "1", "LLAMA_MOE_RANDOM_ROUTING": "0"}
 @dataclass(frozen=True)
 class Mirror:
     settings: ScorerSettings  # ours, and where those are silent, llama-server's
-    neighbour: Neighbour | None = None
+    server: UpstreamServer | None = None
     theirs: Overrides | None = None  # None if nothing could be read
     process: ServerProcess | None = None
     refusal: str = ""  # names what cannot be mirrored
@@ -78,19 +78,19 @@ async def read_mirror(
         process = await asyncio.to_thread(ServerProcess.behind, address, model)
     flags = process.flags if process else flags
     if flags is None:
-        return Mirror(settings.scorer, Neighbour(props.n_ctx, props.n_ctx))
+        return Mirror(settings.scorer, UpstreamServer(props.n_ctx, props.n_ctx))
     return await asyncio.to_thread(mirror_of, settings.scorer, flags, process, props, model.path)
 
 
 def mirror_of(
     own: ScorerSettings, flags: Flags, process: ServerProcess | None, props: Props, model: str
 ) -> Mirror:
-    neighbour = Neighbour(props.n_ctx, _rope_n_ctx(flags, props), _placement(flags))
+    server = UpstreamServer(props.n_ctx, _rope_n_ctx(flags, props), _placement(flags))
     try:
         theirs = _overrides(flags, process, model, needs_files=own.control_vector is None)
         _refuse_the_rest(flags)
     except Unsupported as error:
-        return Mirror(own, neighbour, None, process, str(error))
+        return Mirror(own, server, None, process, str(error))
     mirrored = {name: value for name, value in theirs if getattr(own, name) is None}
     settings = own.model_copy(update=mirrored)
     ours, served = settings.overrides(), theirs.overrides()
@@ -104,7 +104,7 @@ def mirror_of(
     shared = set(own.rpc or ()) & set((flags.last("rpc") or "").split(","))
     if shared:
         log.warning("llama-server uses %s too, which serves one client at a time", min(shared))
-    return Mirror(settings, neighbour, theirs, process)
+    return Mirror(settings, server, theirs, process)
 
 
 def _overrides(

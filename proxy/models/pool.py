@@ -27,10 +27,8 @@ class PooledModel(Model):
 
     def note_sleep(self, asleep: bool) -> None:
         """For the scorer's next start, which must leave a sleeping llama-server its memory."""
-        if neighbour := self.options.neighbour:
-            self.scorer.options = replace(
-                self.options, neighbour=neighbour._replace(is_asleep=asleep)
-            )
+        if server := self.options.server:
+            self.scorer.options = replace(self.options, server=server._replace(is_asleep=asleep))
 
     def retire(self) -> None:
         """Ends the processes as soon as the requests that still use them are done."""

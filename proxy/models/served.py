@@ -52,7 +52,7 @@ class ServedModel:
     @property
     def settings_source(self) -> str | None:
         """How the scorer's settings are known to be the served ones. None until they are."""
-        if self.mirror.neighbour is None:
+        if self.mirror.server is None:
             return "given"
         if self.mirror.theirs is not None and self.model.options == self.options:
             return "read"

@@ -86,7 +86,7 @@ def measure(scorer: BulkScorer, name: str, label: str, saved: Reference) -> Meas
 
     with _progress(label, "token", corpus.rows) as progress:
         for batch, results in zip(batches, scorer.read(spans()), strict=True):
-            matched = np.frombuffer(_readings(results), SKETCH)
+            matched = np.frombuffer(_row_values(results), SKETCH)
             rows = slice(start, start := start + _rows(batch))
             copies = corpus.copies[rows]
             firsts = np.cumsum(copies) - copies
@@ -129,7 +129,7 @@ def _save_sketches(
     spans = (list(map(_sketching, batch)) for batch in batches[done:])
     with _progress(label, "token", total, resumed) as progress:
         for number, results in enumerate(scorer.read(spans), done):
-            data = _readings(results)
+            data = _row_values(results)
             if not np.isfinite(np.frombuffer(data, SKETCH)["logprob"]).all():
                 raise ScorerError(
                     "the reference gives no probability at all to a token of the inputs, so its "
@@ -178,9 +178,9 @@ def _matching(window: Window, sketches: Records) -> Span:
     return Span(window.tokens, window.first, reader=reader)
 
 
-def _readings(results: list[Scored]) -> bytes:
-    readings = itertools.chain.from_iterable(result.readings for result in results)
-    return b"".join(cast(Iterator[bytes], readings))
+def _row_values(results: list[Scored]) -> bytes:
+    row_values = itertools.chain.from_iterable(result.row_values for result in results)
+    return b"".join(cast(Iterator[bytes], row_values))
 
 
 def _rows(batch: list[Window]) -> int:

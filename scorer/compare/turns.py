@@ -86,6 +86,6 @@ def _turn(
     start = max(common_length(text, other) for other in (marked, render() if before else ""))
     closing = common_length(text[start:][::-1], marked[::-1])
     first, end = token_at(start), token_at(len(text) - closing)
-    enders = tokenizer.vocabulary.enders
-    stop = next((n + 1 for n in range(end, len(tokens)) if tokens[n] in enders), end)
+    end_tokens = tokenizer.vocabulary.end_tokens
+    stop = next((n + 1 for n in range(end, len(tokens)) if tokens[n] in end_tokens), end)
     return tokens[:stop], first

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple
 
-from scorer.engine.decoder import Decoder
 from scorer.engine.batch import Batch
+from scorer.engine.decoder import Decoder
 from scorer.engine.jobs import Job, Request, demand, query
 from scorer.engine.lanes import NoRoom
 from scorer.engine.rows import Reducer

@@ -48,7 +48,7 @@ class Job:
         self._drawn: list[int] | None = None
         nodes = path[self.span.first - 1 : None if self.span.draws else -1]
         self._rows: list[Row | None] = [self._stored_row(node) for node in nodes]
-        self._readings: list[object] = [None] * len(nodes) if self.span.reader else []
+        self._row_values: list[object] = [None] * len(nodes) if self.span.reader else []
         # In the order of the path, with each one's place in `_rows`.
         self.missing = {node: n for n, node in enumerate(nodes) if self._rows[n] is None}
 
@@ -83,7 +83,7 @@ class Job:
         if draws := self.draws_after(node):
             self._drawn = reduced.drawn[draws]
         if self.reader_of(node):
-            self._readings[place] = reduced.readings.pop(0)
+            self._row_values[place] = reduced.row_values.pop(0)
 
     def result(self) -> Scored:
         span, rows = self.span, [row for row in self._rows if row]
@@ -99,7 +99,7 @@ class Job:
             _columns(drawn, rows[-1:] * len(drawn), self.top),
             cached_tokens=max(fed - self.decoded, 0) if rows else 0,
             named=np.array([[_score(r, t).logprob for t in named] for r in scored if named], "f4"),
-            readings=self._readings[: len(tokens)],
+            row_values=self._row_values[: len(tokens)],
         )
 
 

@@ -47,13 +47,13 @@ def _repeats(decoder: Decoder, threads: int, shape: Shape) -> bool:
     texts[:, _SAME_EXPERTS] = texts[:, _SAME_EXPERTS.start, None]
     tokens, stranger = sorted(texts, key=np.ndarray.tobytes)  # in the scheduler's order
     engine = Engine(decoder, 2**40, threads, Shapes(shape, repeatable=True))
-    whole = engine.run(Work([Span(tokens, 1, reader=_checksum)], use_cache=False))[0].readings
+    whole = engine.run(Work([Span(tokens, 1, reader=_checksum)], use_cache=False))[0].row_values
     for first, length in _TILED_PIECES if shape.tiled else _SMALL_PIECES:
         spans = [Span(tokens[:length], first, reader=_checksum)]
         if length > 20 and (shape.paged or not shape.tiled):
             # A second sequence in the batch, and other cells between this sequence's own.
             spans.append(Span(stranger[: length // 7], 1))
-        if engine.run(Work(spans))[0].readings != whole[first - 1 : length - 1]:
+        if engine.run(Work(spans))[0].row_values != whole[first - 1 : length - 1]:
             return False
     return True
 

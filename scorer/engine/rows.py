@@ -63,7 +63,7 @@ class Query(NamedTuple):
 class Reduced(NamedTuple):
     row: Row
     drawn: dict[Draws, list[int]]
-    readings: list[object]  # one for each reader
+    row_values: list[object]  # one for each reader
 
 
 def numpy_sum_of_exps(row: Floats, peak: float, scratch: Floats) -> float:

@@ -10,8 +10,8 @@ page, which keeps the cells in their tiles: the bits are those of the workspace.
 
 from collections.abc import Container, Sequence
 
-from scorer.engine.decoder import Decoder, Feed
 from scorer.engine.batch import Batch
+from scorer.engine.decoder import Decoder, Feed
 from scorer.engine.jobs import Job
 from scorer.engine.planner import Run
 from scorer.engine.shapes import PAGE

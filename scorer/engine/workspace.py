@@ -4,8 +4,8 @@ from collections.abc import Collection, Container, Iterable
 from contextlib import suppress
 
 from scorer.engine import pages
-from scorer.engine.decoder import Decoder, Feed
 from scorer.engine.batch import Batch
+from scorer.engine.decoder import Decoder, Feed
 from scorer.engine.jobs import Job
 from scorer.engine.lanes import AttentionLanes, Lanes, NoRoom, RecurrentLanes
 from scorer.engine.pages import Pages

@@ -109,7 +109,7 @@ class LoadedScorer:
         return Shapes(Shape(settings.batch_size))
 
     def _explain(self, planned: Layout, total: int) -> None:
-        settings, neighbour = self._options.settings, self._options.neighbour
+        settings, server = self._options.settings, self._options.server
         layers = self._model.layout.layers
         if settings.gpu_layers and not (planned.devices or settings.is_cpu_only):
             self._warnings.append(
@@ -120,8 +120,8 @@ class LoadedScorer:
             names = ", ".join(device.name for device in planned.devices)
             cause = "no more fit in the free memory"
             cure = "lower scorer.device_margin or scorer.initial_context, or add scorer.rpc"
-            if neighbour:
-                cause = "llama-server sleeps, and will need it" if neighbour.is_asleep else cause
+            if server:
+                cause = "llama-server sleeps, and will need it" if server.is_asleep else cause
                 cure = (
                     "score without llama-server (scoreproxy --model FILE, or lm-eval's "
                     "pretrained=FILE), or give llama-server a smaller -c or -ngl"

@@ -48,7 +48,7 @@ def plan(options: ScorerOptions, header: GgufHeader) -> Layout:
         return Layout()
     known, usual = devices.find(settings.rpc or ())
     by_name = {device.name: device for device in known}
-    wanted = _with_neighbours(options, {*by_name, "none"})
+    wanted = _with_upstream(options, {*by_name, "none"})
     if unknown := set(wanted.device or ()) - {*by_name, "none"}:
         found = ", ".join(by_name) or "no GPU"
         raise LoadError(f"scorer.device names {min(unknown)}, but this build finds {found}")
@@ -70,7 +70,7 @@ def plan(options: ScorerOptions, header: GgufHeader) -> Layout:
     if settings.gpu_layers is not None:
         asked = layout.layers if settings.gpu_layers < 0 else settings.gpu_layers
         return replace(layout, layers=min(asked, layout.layers))
-    if options.neighbour and options.neighbour.is_asleep:
+    if options.server and options.server.is_asleep:
         return replace(layout, layers=0)
     sizes = _layer_sizes(header, settings, layout.cpu_tensors)
     return replace(layout, layers=layers_that_fit(sizes, room, shares))
@@ -83,10 +83,10 @@ def layers_that_fit(sizes: Sequence[int], room: Sequence[int], shares: Sequence[
     return sum(total <= capacity for total in accumulate(reversed(sizes)))
 
 
-def _with_neighbours(options: ScorerOptions, known_names: set[str]) -> Placement:
+def _with_upstream(options: ScorerOptions, known_names: set[str]) -> Placement:
     """Our own placement, and where it is silent, llama-server's."""
     own = options.settings.model_dump(include={*Placement.model_fields}, exclude_none=True)
-    theirs = options.neighbour.placement.model_dump(exclude_none=True) if options.neighbour else {}
+    theirs = options.server.placement.model_dump(exclude_none=True) if options.server else {}
     same_devices = set(theirs.get("device", ())) <= known_names
     if options.settings.rpc or "device" in own or not same_devices:
         theirs = {k: v for k, v in theirs.items() if k not in (*_BY_POSITION, "split_mode")}

@@ -77,7 +77,9 @@ class LlamaTokenizer:
             control=marked(_CONTROL),
             special=marked(_SPECIAL),
             fallback_bytes=marked(llama.LLAMA_TOKEN_ATTR_BYTE),
-            enders=frozenset(token for token in tokens if llama.llama_vocab_is_eog(vocab, token)),
+            end_tokens=frozenset(
+                token for token in tokens if llama.llama_vocab_is_eog(vocab, token)
+            ),
             bos=find("bos") if has_bos else None,
             eos=find("eos") if has_eos else None,
             pad=find("pad"),

@@ -19,7 +19,7 @@ class FimTokens(NamedTuple):
     def missing(self) -> list[str]:
         return [role for role in ("pre", "suf", "mid") if getattr(self, role) is None]
 
-    def enders(self) -> list[int]:
+    def end_tokens(self) -> list[int]:
         return [token for token in (self.pad, self.rep, self.sep) if token is not None]
 
 
@@ -41,7 +41,7 @@ class Vocabulary:
     control: frozenset[int]  # generated text leaves these out
     special: frozenset[int]
     fallback_bytes: frozenset[int]
-    enders: frozenset[int]  # generation stops at these
+    end_tokens: frozenset[int]  # generation stops at these
     bos: int | None
     eos: int | None
     pad: int | None

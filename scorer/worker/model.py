@@ -87,7 +87,7 @@ class Model:
 
     def framing(self, vocabulary: Vocabulary) -> Framing:
         options, settings = self.options, self.options.settings
-        served = options.neighbour.n_ctx if options.neighbour else None
+        served = options.server.n_ctx if options.server else None
         limits = (served or vocabulary.trained_context, settings.max_context)
         adds_bos = vocabulary.asks_for_bos if options.add_bos is None else options.add_bos
         return Framing(

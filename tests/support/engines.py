@@ -48,7 +48,7 @@ def assert_right(work, results):
                 assert result.named[index - first] == pytest.approx(expected, abs=1e-5)
             if reader:
                 expected = index - first, pytest.approx(entry.logprob, abs=1e-5)
-                place, logprobs = result.readings[index - first]
+                place, logprobs = result.row_values[index - first]
                 assert (place, logprobs[entry.token]) == expected
         assert len(result.drawn) == (len(draws.uniforms) if draws else 0)
         for entry in result.drawn.entries():

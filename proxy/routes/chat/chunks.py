@@ -41,4 +41,4 @@ class ChunkReader:
         if reason == "length":
             return self._aligner.finish(total)
         stop = self.native["stopping_word"] if self.native else None if self._has_stops else ""
-        return self._aligner.finish(total, stop, by_ender=stop == "")
+        return self._aligner.finish(total, stop, by_end_token=stop == "")

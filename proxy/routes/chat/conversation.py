@@ -77,11 +77,11 @@ class Conversation:
         async def prompt() -> Prompt | None:
             return None if self.request.has_media else await self.checked_prompt()
 
-        async def find_ender(ids: list[int]) -> Content | None:
+        async def find_end_token(ids: list[int]) -> Content | None:
             upstream, binding = self.exchange.upstream, await self.binding()
-            return await ending.find_ender(upstream, binding, self.fields, self.top, ids)
+            return await ending.find_end_token(upstream, binding, self.fields, self.top, ids)
 
-        return GapFiller(self.binding, prompt, self.request, self.top, find_ender)
+        return GapFiller(self.binding, prompt, self.request, self.top, find_end_token)
 
     def describe(self, choice: Json, contents: list[Content]) -> None:
         """Gives a choice what the request asks to know about its tokens."""
