@@ -68,6 +68,25 @@ def test_tokens_and_alternatives_against_transformers(scorer):
     assert scorer.score([]) == []
 
 
+@pytest.mark.parametrize("kind", ["ids", "array", "messages", "content"])
+def test_a_pair_is_scored_as_it_was_when_it_was_yielded(scorer, kind):
+    def growing():
+        ids, array, messages, ending = [], np.zeros(3, int), [dict(QUESTION[0])], [5]
+        for n in range(700, 704):
+            ids.append(n)
+            array[1] = ending[0] = n
+            if kind == "messages":
+                messages.append({"role": "user", "content": str(n)})
+            else:
+                messages[0]["content"] = str(n)
+            yield {"ids": ids, "array": array}.get(kind, messages), ending
+
+    expected = [scorer.score([pair])[0] for pair in growing()]
+    assert len(set(expected)) == 4
+    assert scorer.score(growing()) == expected
+    assert dict(scorer.as_scored(growing())) == dict(enumerate(expected))
+
+
 def test_a_chat_is_scored_as_its_text(scorer):
     text = "<|im_start|>user\nWhich gas?<|im_end|>\n<|im_start|>assistant\n"
     assert scorer.apply_chat_template(QUESTION) == text

@@ -11,6 +11,7 @@ from scorer import identity
 from scorer.errors import InputError, LoadError, about_item, did_you_mean
 from scorer.identity import Adapter
 from scorer.options import ScorerSettings
+from scorer.text import templates
 from scorer.text.prompts import Source, check_ids
 from scorer.text.templates import Chat, Message
 from scorer.text.vocabulary import Vocabulary
@@ -74,21 +75,23 @@ def _is_whole(kind: type) -> bool:
 
 def context(vocabulary: Vocabulary, value: Any, variables: Mapping[str, Any]) -> Source | Chat:
     if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
-        return Chat(value, variables=variables)
+        return Chat(templates.copy_as_json(value), variables=variables)
     return source(vocabulary, value, "context")
 
 
 def pairs(
     vocabulary: Vocabulary, given: Iterable[Any], variables: Mapping[str, Any]
 ) -> list[tuple[Source | Chat, Source]]:
-    read, contexts = [], {}
+    """Copies each pair as it is yielded, since a generator may change a list and yield it again."""
+    read = []
+    copies: dict[int, Source | Chat] = {}
     for index, pair in enumerate(given):
         with about_item(index):
             if not isinstance(pair, list | tuple) or len(pair) != 2:
                 raise InputError("expected a pair: (context, continuation)")
-            # A context that many pairs share is read, and held, once. Holding the caller's
-            # object keeps its id from being used again.
-            if id(pair[0]) not in contexts:
-                contexts[id(pair[0])] = context(vocabulary, pair[0], variables), pair[0]
-            read.append((contexts[id(pair[0])][0], source(vocabulary, pair[1], "continuation")))
+            # Pairs that share a context share one copy, for as long as it stays the same.
+            copy = context(vocabulary, pair[0], variables)
+            if copies.get(id(pair[0])) != copy:
+                copies[id(pair[0])] = copy
+            read.append((copies[id(pair[0])], source(vocabulary, pair[1], "continuation")))
     return read

@@ -118,10 +118,9 @@ class Scorer:
         With `top`, each result holds its tokens, with that many alternatives. `truncate` cuts
         contexts from the left: to what fits, or so that a pair holds that many tokens.
         """
-        given = list(pairs)
-        scored = self.as_scored(
-            given, top=top, truncate=truncate, chat_template_args=chat_template_args
-        )
+        pipeline = self._pipeline(top, truncate)
+        given = inputs.pairs(self.vocabulary, pairs, chat_template_args or {})
+        scored = self._scored(pipeline, pipeline.render(given, self.chat_template), top is not None)
         return _in_order(scored, len(given), "pair" if progress else None)
 
     def as_scored(

@@ -38,7 +38,7 @@ class Chat(NamedTuple):
 def render(template: str | None, special_tokens: Mapping[str, str | None], chat: Chat) -> str:
     """The template comes from a downloaded file, so it runs in a sandbox and sees only JSON."""
     source = require(template)
-    messages = [_normalised(message) for message in _as_json(chat.messages)]
+    messages = [_normalised(message) for message in copy_as_json(chat.messages)]
     if not messages:
         raise InputError("a chat must hold at least one message", "messages")
     stays_open = chat.continue_final_message
@@ -50,7 +50,7 @@ def render(template: str | None, special_tokens: Mapping[str, str | None], chat:
         **{name: token for name, token in special_tokens.items() if token is not None},
         "tools": None,
         "documents": None,
-        **_as_json(chat.variables),
+        **copy_as_json(chat.variables),
         "messages": messages,
         "add_generation_prompt": not stays_open and chat.add_generation_prompt is not False,
     }
@@ -98,7 +98,7 @@ def is_jinja(template: str) -> bool:
     return "{{" in template or "{%" in template
 
 
-def _as_json(value: object) -> Any:
+def copy_as_json(value: object) -> Any:
     def plain(other: object) -> object:
         if isinstance(other, Mapping):
             return dict(other)
