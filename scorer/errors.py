@@ -25,6 +25,8 @@ class InputError(ScorerError, ValueError):
 class TooLong(InputError):
     """The input does not fit the model's context."""
 
+    truncation_helps = True
+
     @classmethod
     def of(cls, tokens: int | str, max_length: int, field: str) -> "TooLong":
         # Inspect AI matches on "maximum context length".
@@ -71,7 +73,7 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 
 
 @contextmanager
-def about_item(index: int) -> Iterator[None]:
+def about_item(index: int | None) -> Iterator[None]:
     """Marks an input error with the item that caused it."""
     try:
         yield

@@ -194,3 +194,9 @@ def test_ten_thousand_mutated_bodies_cause_no_500_and_kill_nothing():
                 statuses.add(response.status_code)
         assert statuses == {200, 400}
         assert "ERROR" not in proxy.log and proxy.status()["scorer_restarts"] == 0
+
+
+@pytest.mark.parametrize(("bad", "phrase"), [("", "empty"), ([2**20], "outside the vocabulary")])
+def test_a_bad_prompt_among_several_is_named(tiny, bad, phrase):
+    body = {"prompt": ["a", bad, "b"], "echo": True, "logprobs": 1}
+    assert_error(tiny.post("/v1/completions", body), 400, "item 1: ", phrase)

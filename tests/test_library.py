@@ -174,9 +174,16 @@ def test_bad_input_names_its_item_before_any_work(scorer, pair, phrase):
     assert scorer.score([("a", " b")])[0].n_tokens == 1
 
 
+def test_a_continuation_without_tokens_is_named(scorer):
+    with pytest.raises(InputError, match="item 2: the continuation has no tokens"):
+        scorer.score([("The sky is", ending) for ending in (" blue", "", "\x04")])
+
+
 def test_truncation_only_on_request(scorer):
     ids = random_ids("long", 3000)
     assert scorer.score([(ids, [5])], truncate=9) == scorer.score([(ids[-8:], [5])])
+    with pytest.raises(TooLong, match=r"alone is too long, and truncation cuts only the context.$"):
+        scorer.score([("a", ids)], truncate=True)
     with pytest.raises(TooLong, match="perplexity"):
         scorer.score_tokens(ids)
     with pytest.raises(InputError, match="window must be"):

@@ -51,6 +51,27 @@ def test_a_token_that_spans_the_boundary_is_scored(tiny):
     assert tiny.score("The sky is bl", ["ue"]) == tiny.score("The sky is", [" blue"])
 
 
+@pytest.mark.parametrize("context", ["The sky is", "The sky is ", "", [500]])
+def test_a_continuation_that_the_tokenizer_drops_is_refused(tiny, context):
+    assert oracle.encode("\x04") == []
+    items = [{"context": "a", "continuations": [""]}]
+    items.append({"context": context, "continuations": ["blue", "\x04"]})
+    response = tiny.post("/scoreproxy/score", {"items": items})
+    assert_error(response, 400, "item 1: continuation 1 has no tokens")
+
+
+def test_a_start_token_alone_is_scored(tiny):
+    assert tiny.score("", [[0]])[0]["logprob"] == expected("tiny", [0], [0])
+
+
+@pytest.mark.parametrize("length", [2048, 5000])
+def test_truncation_is_not_advised_for_a_continuation_that_is_too_long(tiny, length):
+    item = {"context": "a", "continuations": [random_ids("long", length)]}
+    response = tiny.post("/scoreproxy/score", {"items": [item], "truncate_prompt_tokens": -1})
+    assert_error(response, 400, "maximum context length", "The continuation alone is too long")
+    assert "truncate_prompt_tokens" not in response.text
+
+
 def test_an_empty_context_means_bos(tiny, spm):
     assert tiny.score("", ["Hello"])[0]["logprob"] == expected("tiny", [0], oracle.encode("Hello"))
     assert spm.score("", ["Hello", "<s>Hello"]) == spm.score([], [[15043]]) * 2

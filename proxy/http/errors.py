@@ -84,7 +84,7 @@ def as_api_error(error: ApiError | ScorerError, has_upstream: bool) -> ApiError:
         case ApiError():
             return error
         case InputError():
-            cure = _how_to_fit(has_upstream) if isinstance(error, TooLong) else ""
+            cure = _how_to_fit(error, has_upstream) if isinstance(error, TooLong) else ""
             is_item = error.item is not None and error.field in ("items", "messages")
             param = f"items.{error.item}" if is_item else error.field
             return ApiError(400, f"{error}{cure}", param)
@@ -97,8 +97,9 @@ def as_api_error(error: ApiError | ScorerError, has_upstream: bool) -> ApiError:
     return ApiError(500, str(error))
 
 
-def _how_to_fit(has_upstream: bool) -> str:
+def _how_to_fit(error: TooLong, has_upstream: bool) -> str:
     limit = "llama-server's -c (and scorer.max_context, if it is set)"
     if not has_upstream:
         limit = "scorer.max_context, if it is set below the model's trained context"
-    return f" Shorten it, set truncate_prompt_tokens, or raise {limit}."
+    truncate = " set truncate_prompt_tokens," if error.truncation_helps else ""
+    return f" Shorten it,{truncate} or raise {limit}."

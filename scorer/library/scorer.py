@@ -256,5 +256,5 @@ def _advising(cure: str) -> Iterator[None]:
     try:
         yield
     except TooLong as error:
-        error.reason += f" {cure}"
+        error.reason += f" {cure}" if error.truncation_helps else ""
         raise

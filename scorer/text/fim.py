@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from scorer.errors import TooLong
+from scorer.errors import TooLong, about_item
 from scorer.text import cuts
 from scorer.text.prompts import Framing, Prompt, Source, check_sources, encode_parts, kept_text
 from scorer.text.vocabulary import FimTokens, Tokenizer
@@ -36,9 +36,8 @@ def prepare(
     field: str,
 ) -> list[Prompt]:
     """For each prefix, the prompt up to and including MID."""
-    parts = [part for prefix in prefixes for part in prefix]
     texts = [infill.suffix, *(file.text for file in infill.files)]
-    check_sources(tokenizer.vocabulary, framing, [*parts, *texts], field)
+    check_sources(tokenizer.vocabulary, framing, texts, field)
 
     def encode(parts: Sequence[Source]) -> list[int]:
         """Special tokens are not parsed, so that marker text in code stays text."""
@@ -50,11 +49,13 @@ def prepare(
     room, truncate = framing.max_length - reserved, framing.truncate
     limit = None if truncate is None else room if truncate < 0 else min(truncate, room)
     prompts, total = [], 0
-    for prefix in prefixes:
-        sections = _Sections(repository, encode(prefix), suffix)
-        ids = _lay_out(sections, infill.layout, framing.bos, limit)
-        if len(ids) > room:
-            raise TooLong.of(len(ids) + reserved, framing.max_length, field)
+    for index, prefix in enumerate(prefixes):
+        with about_item(index if len(prefixes) > 1 else None):
+            check_sources(tokenizer.vocabulary, framing, prefix, field)
+            sections = _Sections(repository, encode(prefix), suffix)
+            ids = _lay_out(sections, infill.layout, framing.bos, limit)
+            if len(ids) > room:
+                raise TooLong.of(len(ids) + reserved, framing.max_length, field)
         framing.tokens.check(total := total + len(ids))
         prompts.append(Prompt(ids))
     return prompts

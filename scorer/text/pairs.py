@@ -1,9 +1,9 @@
-"""Where a context ends and its continuation begins."""
+"""Tokenizes a context with its continuations, and decides which tokens are scored."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from scorer.errors import InputError, about_item
+from scorer.errors import InputError, TooLong, about_item
 from scorer.text import fim
 from scorer.text.fim import Infill
 from scorer.text.prompts import (
@@ -20,16 +20,11 @@ from scorer.work import Span
 
 
 class Item(NamedTuple):
-    """A context with its continuations. With `infill`, each of those is a middle."""
+    """A context with its continuations. With `infill`, they fill the gap before a suffix."""
 
     context: Source
     continuations: Sequence[Source]
     infill: Infill | None = None
-
-
-class _Pair(NamedTuple):
-    context: list[int]
-    continuation: list[int]
 
 
 def spans(tokenizer: Tokenizer, framing: Framing, items: Sequence[Item]) -> list[Span]:
@@ -38,7 +33,7 @@ def spans(tokenizer: Tokenizer, framing: Framing, items: Sequence[Item]) -> list
 
 
 def check(tokenizer: Tokenizer, framing: Framing, items: Sequence[Item]) -> None:
-    """Fails as `spans` would, and keeps nothing."""
+    """Raises the error that `spans` would raise, without keeping any tokens in memory."""
     for _ in _spans(tokenizer, framing, items):
         pass
 
@@ -46,10 +41,17 @@ def check(tokenizer: Tokenizer, framing: Framing, items: Sequence[Item]) -> None
 def _spans(tokenizer: Tokenizer, framing: Framing, items: Sequence[Item]) -> Iterator[Span]:
     total = 0
     for index, item in enumerate(items):
+        several = len(item.continuations) > 1
         with about_item(index):
             for done, span in enumerate(_spans_of(tokenizer, framing, item), 1):
+                if span.first == len(span.tokens) and item.continuations[done - 1]:
+                    # Its log-likelihood would be 0, and so it would win any ranking.
+                    which = f"continuation {done - 1}" if several else "the continuation"
+                    reason = f"{which} has no tokens: this model's tokenizer drops all of its text"
+                    raise InputError(reason, "items")
                 total += len(span.tokens)
-                # Each continuation repeats the context, so a small item can stand for a huge one.
+                # Each span repeats the context, so a short request can expand to very many
+                # tokens. Counting the spans still to come refuses it before they are made.
                 framing.tokens.check(total + span.first * (len(item.continuations) - done))
                 yield span
 
@@ -57,18 +59,20 @@ def _spans(tokenizer: Tokenizer, framing: Framing, items: Sequence[Item]) -> Ite
 def _spans_of(tokenizer: Tokenizer, framing: Framing, item: Item) -> Iterator[Span]:
     vocabulary = tokenizer.vocabulary
     check_sources(vocabulary, framing, [item.context], "context")
-    uncut = framing._replace(truncate=None)
-    check_sources(vocabulary, uncut, item.continuations, "continuations")
+    if framing.truncate is None:
+        check_sources(vocabulary, framing, item.continuations, "continuations")
+    else:
+        _check_uncut(vocabulary, framing, item.continuations)
     if item.infill:
         middles = [encode_following(tokenizer, source, False) for source in item.continuations]
-        # One cut for all the middles, so that their scores can be compared.
+        # All the middles get the same truncated prompt, so that their scores can be compared.
         longest = max(map(len, middles), default=0)
         around = _for_context(framing, longest)
         (prompt,) = fim.prepare(tokenizer, around, [[item.context]], item.infill, longest, "items")
         yield from (Span.of(prompt.ids + middle, prompt.length) for middle in middles)
         return
     kept = _kept_context(tokenizer, framing, item)
-    for context, continuation in _pairs(tokenizer, kept, item.continuations):
+    for context, continuation in _split(tokenizer, kept, item.continuations):
         if not context:
             context, continuation = _with_start(vocabulary, continuation)
         length = len(continuation)
@@ -76,12 +80,26 @@ def _spans_of(tokenizer: Tokenizer, framing: Framing, item: Item) -> Iterator[Sp
         yield Span.of(context + continuation, len(context))
 
 
+def _check_uncut(vocabulary: Vocabulary, framing: Framing, endings: Sequence[Source]) -> None:
+    try:
+        check_sources(vocabulary, framing._replace(truncate=None), endings, "continuations")
+    except TooLong as error:
+        raise _beyond_truncation(error) from None
+
+
+def _beyond_truncation(error: TooLong) -> TooLong:
+    error.reason += " The continuation alone is too long, and truncation cuts only the context."
+    error.truncation_helps = False
+    return error
+
+
 def _kept_context(tokenizer: Tokenizer, framing: Framing, item: Item) -> Source:
+    """The context, without the start that truncation is sure to drop."""
     if not isinstance(item.context, str):
         return encode_parts(tokenizer, framing, [item.context], "context")
     words = item.context.rstrip()
     space = item.context[len(words) :]
-    # Only a continuation that is given as text takes the whitespace, which then cannot be cut.
+    # Trailing whitespace is scored with a continuation of text, so truncation cannot drop it.
     if any(end and isinstance(end, str) for end in item.continuations):
         check_sources(tokenizer.vocabulary, framing._replace(truncate=None), [space], "context")
     framing.characters.check(len(space))
@@ -89,47 +107,52 @@ def _kept_context(tokenizer: Tokenizer, framing: Framing, item: Item) -> Source:
 
 
 def _for_context(framing: Framing, continuation: int) -> Framing:
-    """Truncation counts a context and its continuation together, but cuts the context."""
+    """Truncation counts a context and its continuation together, but cuts only the context."""
     truncate = framing.truncate
-    if truncate is None or truncate < 0:
+    if truncate is None:
         return framing
-    if truncate <= continuation:
+    if 0 <= truncate <= continuation:
         reason = f"a continuation of {continuation} tokens leaves no context within {truncate}"
         raise InputError(reason, "truncate_prompt_tokens")
-    return framing._replace(truncate=truncate - continuation)
+    if continuation >= framing.max_length:
+        raise _beyond_truncation(TooLong.of(continuation + 1, framing.max_length, "items"))
+    return framing if truncate < 0 else framing._replace(truncate=truncate - continuation)
 
 
-def _pairs(tokenizer: Tokenizer, context: Source, endings: Sequence[Source]) -> Iterator[_Pair]:
+def _split(
+    tokenizer: Tokenizer, context: Source, endings: Sequence[Source]
+) -> Iterator[tuple[list[int], list[int]]]:
+    """For each ending, the ids that are only fed to the model and the ids that are scored."""
     if context and not isinstance(context, str):
         ids = list(context)
-        yield from (_Pair(ids, encode_following(tokenizer, end, True)) for end in endings)
+        yield from ((ids, encode_following(tokenizer, end, True)) for end in endings)
         return
     text = context if isinstance(context, str) else ""
     # Trailing whitespace belongs to the next word's token, so it is scored with the continuation.
     stripped = tokenizer.encode(text.rstrip())
-    as_sent = stripped if text == text.rstrip() else None
+    as_sent = stripped if text == text.rstrip() else tokenizer.encode(text)
     for ending in endings:
         if ending and isinstance(ending, str):
             whole = tokenizer.encode(text + ending)
             # A token that spans the boundary holds some of the continuation, so it is scored.
-            shared = common_length(stripped, whole)
-            yield _Pair(whole[:shared], whole[shared:])
+            shared = len(whole) if whole == as_sent else common_length(stripped, whole)
+            yield whole[:shared], whole[shared:]
         else:
-            as_sent = tokenizer.encode(text) if as_sent is None else as_sent
-            yield _Pair(as_sent, encode_following(tokenizer, ending or [], True))
+            yield as_sent, encode_following(tokenizer, ending or [], True)
 
 
 def common_length(first: Sequence[object], second: Sequence[object]) -> int:
-    """Of the prefix that they share."""
+    """The length of the prefix that two sequences share."""
     if second[: len(first)] == first:
         return len(first)
     differences = (n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))
 
 
-def _with_start(vocabulary: Vocabulary, continuation: list[int]) -> _Pair:
-    """What stands for an empty context: BOS, else EOS, and never twice."""
+def _with_start(vocabulary: Vocabulary, continuation: list[int]) -> tuple[list[int], list[int]]:
+    """BOS, or else EOS, stands for an empty context. A text that begins with it has its own."""
     start = vocabulary.start
     if start is None:
         raise InputError("the context is empty, and the model has no BOS or EOS", "context")
-    return _Pair([start], continuation[1:] if continuation[:1] == [start] else continuation)
+    has_start = len(continuation) > 1 and continuation[0] == start
+    return [start], continuation[has_start:]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scorer.errors import InputError, TooLong
+from scorer.errors import InputError, TooLong, about_item
 from scorer.scores import Ids
 from scorer.text import cuts
 from scorer.text.offsets import locate_all
@@ -161,14 +161,14 @@ def prepare(
     tokenizer: Tokenizer, framing: Framing, prompts: list[list[Source]], reserved: int, field: str
 ) -> list[Prompt]:
     """Each prompt is a list of parts, which are tokenized apart and joined."""
-    every_part = [part for parts in prompts for part in parts]
-    check_sources(tokenizer.vocabulary, framing, every_part, field)
     prepared, total = [], 0
-    for parts in prompts:
-        ids = encode_parts(tokenizer, framing, parts, field)
-        if not ids:
-            raise InputError("the prompt is empty; it must hold at least one token", field)
-        fitted = fit(framing, ids, reserved, field)
+    for index, parts in enumerate(prompts):
+        with about_item(index if len(prompts) > 1 else None):
+            check_sources(tokenizer.vocabulary, framing, parts, field)
+            ids = encode_parts(tokenizer, framing, parts, field)
+            if not ids:
+                raise InputError("the prompt is empty; it must hold at least one token", field)
+            fitted = fit(framing, ids, reserved, field)
         framing.tokens.check(total := total + fitted.length)
         whole = fitted.length - fitted.added == len(ids)
         if whole and len(parts) == 1 and isinstance(parts[0], str):
