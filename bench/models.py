@@ -25,12 +25,24 @@ def path(name, kind):
     target = smollm2.CACHE / "models" / f"{name}-{kind}.gguf"
     if not target.exists():
         partial = target.with_suffix(".partial")
-        if kind == "F32":
+        partial.parent.mkdir(parents=True, exist_ok=True)
+        if name.startswith("random-"):
+            _random(name, kind, partial)
+        elif kind == "F32":
             _gpt2(partial)
         else:
             smollm2.quantise(path(name, "F32"), partial, kind)
         partial.rename(target)
     return target
+
+
+def _random(name, kind, target):
+    from bench import random_models
+
+    if kind in ("F32", "F16"):
+        random_models.write(name, kind, target)
+    else:
+        smollm2.quantise(path(name, "F16"), target, kind)
 
 
 def _gpt2(target):

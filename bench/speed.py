@@ -81,7 +81,8 @@ class Race:
 
     def round(self, workload, backwards):
         """The contestants take turns, so that the machine's drift falls on all alike."""
-        for row, run in list(self.contestants(workload))[:: -1 if backwards else 1]:
+        entered = [c for c in self.contestants(workload) if c[0] not in self.options.skip]
+        for row, run in entered[:: -1 if backwards else 1]:
             with redirect_stderr(StringIO()):
                 seconds, scores = run(workload)
             if scores:
@@ -127,6 +128,8 @@ class Race:
 def main():
     parser = arguments(__doc__, tasks=True)
     parser.add_argument("--small", action="store_true", help="fewer questions, for a large model")
+    parser.add_argument("--scale", type=int, default=1, help="times the questions, for a GPU")
+    parser.add_argument("--skip", nargs="+", default=[], metavar="ROW", help="'forced tokens', …")
     parser.add_argument("--only", nargs="+", metavar="TASK", help="mmlu, 'long prompt', …")
     parser.add_argument("--hf", help="the same model for Transformers, to time lm-eval's hf")
     parser.add_argument("--llama-cpp-server", action="store_true", help="estimate its time too")
@@ -136,6 +139,7 @@ def main():
     options = parser.parse_args()
 
     limits = workloads.SMALL_LIMITS if options.small else workloads.LIMITS
+    limits = {name: limit * options.scale for name, limit in limits.items()}
     tasks = [*workloads.load(options.tasks, options.model, limits)]
     tasks.append(workloads.long_prompt(options.tasks, options.model))
     tasks = [task for task in tasks if task.name in (options.only or [task.name])]

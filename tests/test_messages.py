@@ -32,6 +32,36 @@ def test_messages_stand_for_their_rendered_text(request, name):
     assert closed == oracle.encode(RENDERED.removesuffix("<|im_start|>assistant\n"))
 
 
+@pytest.mark.parametrize("messages", [QUESTION, PREFIX], ids=["user", "assistant"])
+@pytest.mark.parametrize("continues", [None, False, True])
+@pytest.mark.parametrize("prompts", [None, False, True])
+def test_the_flags_mean_the_same_with_and_without_llama_server(
+    tiny, alone, messages, continues, prompts
+):
+    fields = {"continue_final_message": continues, "add_generation_prompt": prompts}
+    beside, without = (p.post("/tokenize", fields | {"messages": messages}) for p in (tiny, alone))
+    if continues and prompts:
+        assert beside.status_code == without.status_code == 400
+        return
+    assert beside.json()["tokens"] == without.json()["tokens"]
+    is_open = continues or (continues is prompts is None and messages is PREFIX)
+    text = tiny.ask("/detokenize", tokens=beside.json()["tokens"])["prompt"]
+    assert text.endswith(messages[-1]["content"]) == bool(is_open)
+
+
+def test_a_server_that_does_not_prefill_still_leaves_the_last_message_open():
+    with servers.pair(models.path("tiny"), "--no-prefill-assistant") as proxy:
+        tokens = proxy.ask("/tokenize", messages=PREFIX)["tokens"]
+    assert tokens == oracle.encode(RENDERED + "It is")
+
+
+def test_content_in_parts_is_joined_as_llama_server_joins_it(tiny, alone):
+    parts = [{"type": "text", "text": text} for text in ("Which", "gas?")]
+    for proxy in (tiny, alone):
+        tokens = proxy.ask("/tokenize", messages=[{"role": "user", "content": parts}])["tokens"]
+        assert tokens == oracle.encode(RENDERED.replace(" ", "\n"))
+
+
 def test_llama_server_renders_if_there_is_one(tmp_path):
     file = tmp_path / "own.jinja"
     file.write_text("{{ bos_token }}{% for m in messages %}[{{ m.content }}]{% endfor %}{{ mood }}")

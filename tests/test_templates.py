@@ -104,6 +104,14 @@ def test_tools_and_reasoning_equal_transformers(name):
     assert render(source(name), SPECIAL, Chat(messages, variables={"tools": tools})) == expected
 
 
+@pytest.mark.parametrize("name", FAMILIES)
+def test_content_in_one_part_is_rendered_as_its_text(name):
+    for messages in (SHOTS, QUESTION + PREFIXES[0]):
+        in_parts = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+        texts = [render(source(name), SPECIAL, Chat(chat)) for chat in (messages, in_parts)]
+        assert texts[0].split() == texts[1].split()
+
+
 def test_a_last_message_of_the_assistants_stays_open_unless_told_otherwise():
     messages = turns("a", "b")
     texts = [

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import uuid
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -18,7 +19,7 @@ from scorer.text.vocabulary import Tokenizer, Vocabulary
 
 Message = Mapping[str, Any]
 
-# Templates read a message's reasoning under either of the first two.
+# Clients send a message's reasoning under any of these names. Templates read the first two.
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -27,25 +28,34 @@ class TemplateRefusal(InputError):
 
 
 class Chat(NamedTuple):
-    """Left at None, a last message of the assistant's stays open, and any other gets an answer."""
+    """By default a last message from the assistant stays open; any other is followed by a reply."""
 
     messages: Sequence[Message]
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     variables: Mapping[str, Any] = {}  # such as enable_thinking or tools
 
+    @property
+    def ends_with_assistant(self) -> bool:
+        return bool(self.messages) and self.messages[-1].get("role") == "assistant"
+
+    @property
+    def stays_open(self) -> bool:
+        """Whether the text ends inside the last message, before its end-of-turn token."""
+        if self.continue_final_message is None:
+            return self.add_generation_prompt is None and self.ends_with_assistant
+        if self.continue_final_message and self.add_generation_prompt:
+            raise InputError("continue_final_message excludes add_generation_prompt", "messages")
+        return self.continue_final_message
+
 
 def render(template: str | None, special_tokens: Mapping[str, str | None], chat: Chat) -> str:
-    """The template comes from a downloaded file, so it runs in a sandbox and sees only JSON."""
+    """The template comes from a downloaded file, so it runs in a sandbox and gets only JSON."""
     source = require(template)
     messages = [_normalised(message) for message in copy_as_json(chat.messages)]
     if not messages:
         raise InputError("a chat must hold at least one message", "messages")
-    stays_open = chat.continue_final_message
-    if stays_open is None:
-        stays_open = chat.add_generation_prompt is None and messages[-1]["role"] == "assistant"
-    if stays_open and chat.add_generation_prompt:
-        raise InputError("continue_final_message excludes add_generation_prompt", "messages")
+    stays_open = chat.stays_open
     variables = {
         **{name: token for name, token in special_tokens.items() if token is not None},
         "tools": None,
@@ -54,6 +64,10 @@ def render(template: str | None, special_tokens: Mapping[str, str | None], chat:
         "messages": messages,
         "add_generation_prompt": not stays_open and chat.add_generation_prompt is not False,
     }
+    if not _reads_parts(source, variables):
+        for message in filter(_has_parts, messages):
+            # llama-server joins them in the same way.
+            message["content"] = "\n".join(part["text"] for part in message["content"])
     if not stays_open:
         return _run(source, variables)
     marker = _mark_end(messages[-1])
@@ -65,7 +79,7 @@ def render(template: str | None, special_tokens: Mapping[str, str | None], chat:
 
 
 def render_all(tokenizer: Tokenizer, template: str | None, chats: Mapping[int, Chat]) -> list[str]:
-    """Chats by the index that an error should name."""
+    """`chats` is keyed by the index that an error message should give."""
     texts = []
     for index, chat in chats.items():
         with about_item(index):
@@ -126,8 +140,28 @@ def _is_text_parts(content: object) -> bool:
     )
 
 
+def _has_parts(message: Message) -> bool:
+    return isinstance(message.get("content"), list)
+
+
+def _reads_parts(source: str, variables: dict[str, Any]) -> bool:
+    """Whether the template renders content that is a list of parts, `[{"text": …}]`.
+
+    Many expect a string. Given a list, they fail, leave the message out, or print the list
+    itself. So the chat is rendered once with a marker as the text of each such message.
+    """
+    count, marker = sum(map(_has_parts, variables["messages"])), uuid.uuid4().hex
+    marked = {"content": [{"type": "text", "text": marker}]}
+    messages = [m | marked if _has_parts(m) else m for m in variables["messages"]]
+    try:
+        text = _run(source, variables | {"messages": messages}) if count else ""
+    except InputError:
+        return False
+    return len(re.findall(f"(?<!['\"]){marker}", text)) >= count
+
+
 def _mark_end(message: dict[str, Any]) -> str:
-    """Appends a word that no user's text holds, and a space."""
+    """Appends a unique word and a space, which show where the message ends in the rendered text."""
     marker, content = uuid.uuid4().hex, message.get("content")
     if isinstance(content, str):
         message["content"] += marker + " "
