@@ -6,7 +6,7 @@ from io import StringIO
 
 from bench import stand_in, workloads
 from bench.common import arguments, print_table, timed, with_spread
-from scorer.options import usable_cores
+from scorer.system import usable_cores
 from tests.support import servers
 from tests.support.texts import random_ids
 

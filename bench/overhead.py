@@ -11,7 +11,7 @@ import time
 import numpy as np
 
 from bench.common import arguments, print_table, timed
-from scorer.options import usable_cores
+from scorer.system import usable_cores
 from tests.support import servers
 from tests.support.texts import STORY
 

@@ -13,7 +13,7 @@ import requests
 
 from bench.common import timed
 from bench.workloads import WINDOW
-from scorer.options import usable_cores
+from scorer.system import usable_cores
 from tests.support import servers
 
 

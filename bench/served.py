@@ -8,7 +8,7 @@ import time
 
 from bench import models
 from bench.common import print_table
-from scorer.options import usable_cores
+from scorer.system import usable_cores
 from tests.support import servers
 
 _KINDS = ("Q8_0", "Q4_K_M")

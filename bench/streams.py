@@ -4,7 +4,7 @@ import numpy as np
 
 from bench.common import arguments, print_table
 from bench.overhead import interleaved
-from scorer.options import usable_cores
+from scorer.system import usable_cores
 from tests.support import servers
 from tests.support.forced import count_hidden, plain_and_streamed
 from tests.support.replies import spelled

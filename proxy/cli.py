@@ -9,7 +9,6 @@ from pathlib import Path
 from proxy.config.arguments import parse_arguments
 from proxy.config.settings import Settings
 from proxy.config.sources import CONFIG_VARIABLE, ConfigError, load_settings
-from proxy.server import systemd
 from proxy.server.lifecycle import serve
 from proxy.upstream.launcher import Launcher
 
@@ -48,10 +47,20 @@ def _hide_request_bytes(record: logging.LogRecord) -> bool:
     return True
 
 
+class _JournalFormatter(logging.Formatter):
+    """Omits the time, which journald adds, and starts with the syslog priority that it reads."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        priority = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4}.get(record.levelno, 3)
+        return f"<{priority}>{super().format(record)}"
+
+
 def main() -> None:
     handler = logging.StreamHandler()
     plain = logging.Formatter("%(asctime)s scoreproxy %(levelname)s %(message)s", "%H:%M:%S")
-    handler.setFormatter(systemd.JournalFormatter() if systemd.logs_to_journal() else plain)
+    stderr = os.fstat(2)
+    is_journal = os.environ.get("JOURNAL_STREAM") == f"{stderr.st_dev}:{stderr.st_ino}"
+    handler.setFormatter(_JournalFormatter() if is_journal else plain)
     logging.getLogger().addHandler(handler)
     logging.getLogger("aiohttp.server").addFilter(_hide_request_bytes)
     try:

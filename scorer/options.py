@@ -6,10 +6,8 @@ import math
 import os
 import re
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
-import psutil
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -23,6 +21,7 @@ from pydantic import (
 
 from scorer import identity
 from scorer.identity import Adapter, FileVersion
+from scorer.system import usable_cores
 
 VARIABLE_PREFIX = "SCOREPROXY_"
 DEFAULT_CACHE_TYPE = "f16"
@@ -238,14 +237,3 @@ class ScorerInfo:
     gpu_layers: int
     devices: tuple[str, ...]
     warnings: tuple[str, ...]
-
-
-def usable_cores() -> int:
-    """More threads than this slow ggml badly, since its threads wait for each other."""
-    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    if hasattr(os, "sched_getaffinity"):
-        cores = min(cores, len(os.sched_getaffinity(0)))
-    with contextlib.suppress(OSError, ValueError):  # a container's quota; "max" if it has none
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, math.ceil(quota / period))
-    return cores

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 import requests
 
 from proxy.harness.client import Client
-from proxy.upstream.launcher import Launcher, end_with_parent
-from scorer import Scorer, Unsupported
+from proxy.upstream.launcher import Launcher
+from scorer import Scorer, Unsupported, system
 from scorer.options import Placement
 
 _POLL_SECONDS = 0.1
@@ -42,12 +42,11 @@ def running(program: str, scorer: Scorer, slots: int, slot_length: int) -> Itera
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
         subprocess.Popen(
-            launcher.command,
+            system.ending_with_us(launcher.command),
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
             env=environment,
-            preexec_fn=end_with_parent,
         ) as process,
         contextlib.closing(Client(launcher.url, None, 0, slots, direct=True)) as client,
     ):

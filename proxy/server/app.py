@@ -1,6 +1,7 @@
 """Routes each request to a handler of ours, or else to llama-server."""
 
 import asyncio
+import gc
 import logging
 import re
 import time
@@ -18,9 +19,9 @@ from proxy.routes.completions import completions, completions_without_v1
 from proxy.routes.exchange import Exchange
 from proxy.routes.responses import responses
 from proxy.routes.state import ProxyState
-from proxy.server.memory import Sweeper
 from proxy.server.stalls import StallWatch
 from proxy.upstream.passthrough import Relayed
+from scorer import system
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +55,7 @@ _ROUTES_ALONE: dict[tuple[str, str], Handler] = {
 _ENGINE_ROUTE = re.compile(r"(?:/v1)?/engines/(.+)/completions")
 _HEADERS = web.RequestKey("reply_headers", CIMultiDict)
 _CLIENT_LEFT = 499
+_LARGE = 2**20  # bytes of a request and its reply, after which memory is returned to the system
 
 
 class Application:
@@ -61,7 +63,8 @@ class Application:
         self.in_flight: set[asyncio.Task[object]] = set()
         self.stalls = StallWatch(state.settings.limits.client_timeout)
         self._state = state
-        self._sweeper = Sweeper()
+        self._free_memory()
+        gc.freeze()  # the objects made at start-up would only slow each collection
         self.app = web.Application()
         self.app.router.add_route("*", r"/{path:[\s\S]*}", self._handle)
         self.app.on_response_prepare.append(self._finish_headers)
@@ -86,7 +89,13 @@ class Application:
         self, body: StreamReader, writer: AbstractStreamWriter, task: asyncio.Task[object]
     ) -> None:
         self.in_flight.discard(task)
-        self._sweeper.after_request(body.total_bytes + writer.output_size)
+        if body.total_bytes + writer.output_size > _LARGE and not self._freeing:
+            self._freeing = asyncio.get_running_loop().call_later(1, self._free_memory)
+
+    def _free_memory(self) -> None:
+        self._freeing: asyncio.TimerHandle | None = None
+        gc.collect()  # a failed or cancelled task is a reference cycle, which holds its request
+        system.return_freed_memory(_LARGE)
 
     def _record(self, exchange: Exchange, route: str, status: int, seconds: float) -> None:
         metrics, binding = self._state.metrics, exchange.binding

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import resource
 import signal
 import sys
 
@@ -13,27 +12,27 @@ from proxy.config.addresses import Address
 from proxy.config.settings import Settings
 from proxy.config.sources import ConfigError
 from proxy.routes.state import ProxyState
-from proxy.server import systemd
 from proxy.server.app import Application
 from proxy.server.startup import start_up
 from proxy.upstream.client import MAX_HEADER_LINE
 from proxy.upstream.launcher import Launcher
+from scorer import system
 
 log = logging.getLogger(__name__)
 
-_DRAIN_SECONDS = 6.0  # leaves time to stop the children within ten
+_DRAIN_SECONDS = 6.0  # leaves time to stop the children within Docker's ten seconds
 _BACKLOG = 1024
 _OPEN_FILES = 10240  # each relayed request holds two sockets; macOS allows 256 by default
 
 
 async def serve(settings: Settings, launcher: Launcher | None) -> int:
     """Returns the exit status."""
-    _raise_open_file_limit()
-    # While a thread passes a large request on, the loop waits this long after each system call.
+    system.allow_open_files(_OPEN_FILES)
+    # While another thread holds the GIL, the loop waits this long for it after each system call.
     sys.setswitchinterval(0.0005)
-    stop = asyncio.Event()
+    stop, loop = asyncio.Event(), asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop.set))
 
     async with contextlib.AsyncExitStack() as stack:
         if launcher:
@@ -57,11 +56,11 @@ async def serve(settings: Settings, launcher: Launcher | None) -> int:
         stack.callback(asyncio.create_task(application.stalls.run(runner.server)).cancel)
         site, address = await _listen(runner, settings.listen)
         log.info("listening on %s", address)
-        systemd.notify("READY=1")
+        system.notify_systemd("READY=1")
         stack.callback(asyncio.create_task(start_up(state, address, bool(launcher))).cancel)
 
         status = await _until_stopped(stop, launcher)
-        systemd.notify("STOPPING=1")
+        system.notify_systemd("STOPPING=1")
         await site.stop()
         if application.in_flight:
             await asyncio.wait(application.in_flight, timeout=_DRAIN_SECONDS)
@@ -96,11 +95,3 @@ async def _until_stopped(stop: asyncio.Event, launcher: Launcher | None) -> int:
         return 0
     log.error("llama-server exited with status %d", exiting.result())
     return exiting.result()
-
-
-def _raise_open_file_limit() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
-    if 0 <= soft < wanted:
-        with contextlib.suppress(OSError, ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

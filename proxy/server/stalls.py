@@ -1,15 +1,14 @@
 """Drops clients that stop sending or reading, since each holds its request or reply in memory."""
 
 import asyncio
-import contextlib
 import logging
-import socket
-import struct
 import time
 from dataclasses import dataclass
 
 from aiohttp import StreamReader, web
 from aiohttp.abc import AbstractStreamWriter
+
+from scorer import system
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +16,7 @@ log = logging.getLogger(__name__)
 @dataclass
 class _Client:
     since: float
-    body: StreamReader | None = None  # None until its first request's head has come
+    body: StreamReader | None = None  # None until the headers of its first request arrive
     writer: AbstractStreamWriter | None = None
     progress: tuple[int, ...] = ()
 
@@ -62,14 +61,5 @@ class StallWatch:
             if client.stalled_for(transport, now) > self._timeout:
                 if client.writer:
                     log.warning("dropped a client that stalled for limits.client_timeout")
-                _reset(transport)
-
-
-def _reset(transport: asyncio.Transport) -> None:
-    """After an ordinary close the kernel would keep what is unsent, and the client not be told."""
-    with contextlib.suppress(OSError):
-        no_linger = struct.pack("ii", 1, 0)
-        transport.get_extra_info("socket").setsockopt(
-            socket.SOL_SOCKET, socket.SO_LINGER, no_linger
-        )
-    transport.abort()
+                system.reset_on_close(transport.get_extra_info("socket"))
+                transport.abort()

@@ -2,19 +2,17 @@
 
 import asyncio
 import contextlib
-import ctypes
 import os
 import shlex
-import signal
+import shutil
 import socket
-import sys
 
 from proxy.config.sources import ConfigError, Value
 from proxy.upstream.flags import Flags
+from scorer import system
 from scorer.options import comma_separated
 
 _STOP_TIMEOUT = 2.0
-_PR_SET_PDEATHSIG = 1
 
 
 class Launcher:
@@ -30,7 +28,7 @@ class Launcher:
         self.command = [*command, "--host", "127.0.0.1", "--port", str(port)]
 
     def settings(self) -> dict[str, Value]:
-        """What the command says of the server."""
+        """The proxy's settings that follow from llama-server's command line."""
         flags = Flags(self.command[1:], os.environ, with_keys=True)
         keys = flags.last("api-key")
         found = {
@@ -42,12 +40,11 @@ class Launcher:
         return {name: Value(text, "llama-server's command") for name, text in found.items() if text}
 
     async def start(self) -> None:
-        try:
-            self._process = await asyncio.create_subprocess_exec(
-                *self.command, stdin=asyncio.subprocess.DEVNULL, preexec_fn=end_with_parent
-            )
-        except OSError as error:
-            raise ConfigError(f"cannot run {self.command[0]}: {error.strerror}") from None
+        if not shutil.which(self.command[0]):
+            raise ConfigError(f"cannot run {self.command[0]}: no such program, or not executable")
+        self._process = await asyncio.create_subprocess_exec(
+            *system.ending_with_us(self.command), stdin=asyncio.subprocess.DEVNULL
+        )
 
     async def exit_status(self) -> int:
         status = await self._process.wait()
@@ -61,9 +58,3 @@ class Launcher:
             except TimeoutError:
                 self._process.kill()
         await self._process.wait()
-
-
-def end_with_parent() -> None:
-    """Covers a proxy that is killed outright. Only Linux offers it."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -1,8 +1,6 @@
-"""Keeps the result of the repeatability check, for as long as nothing changes that it rests on."""
+"""Remembers the result of the repeatability check until the model, code or machine changes."""
 
-import contextlib
 import os
-import platform
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,21 +8,20 @@ import llama_cpp as llama
 import numpy as np
 from pydantic import TypeAdapter
 
-from scorer import engine, memo
+from scorer import engine, memo, system
 from scorer.engine import repeatability
 from scorer.engine.shapes import Shapes
 from scorer.identity import FileVersion
 from scorer.llama.decoder import LlamaDecoder
 from scorer.options import ScorerOptions
 
-_PROCESSOR_FIELDS = ("model name", "flags", "Features", "CPU part")
 _VERDICT: TypeAdapter[Shapes | None] = TypeAdapter(Shapes | None)
 
 
 def find_shapes(
     decoder: LlamaDecoder, options: ScorerOptions, on_cpu: bool, announce: Callable[[str], None]
 ) -> Shapes | None:
-    """As `repeatability.find_shapes`. A device's driver is unknown, so it is always asked."""
+    """On a GPU the check runs every time, since we cannot tell when its driver has changed."""
     key = _key(decoder, options)
     is_kept = on_cpu and all(file.is_settled() for file in options.files)
     if is_kept and (known := memo.recall(key)):
@@ -45,13 +42,5 @@ def _key(decoder: LlamaDecoder, options: ScorerOptions) -> object:
         (decoder.batch_size, options.threads, options.repacks),
         sorted(FileVersion.of(str(file)) for file in (*libraries, *our_code)),
         sorted(item for item in os.environ.items() if item[0].startswith(("GGML_", "LLAMA_KV"))),
-        (llama.llama_print_system_info(), np.__version__, _processor()),
+        (llama.llama_print_system_info(), np.__version__, system.processor()),
     )
-
-
-def _processor() -> list[str]:
-    lines = {platform.machine(), platform.node()}
-    with contextlib.suppress(OSError):
-        described = Path("/proc/cpuinfo").read_text().splitlines()
-        lines = {line for line in described if line.startswith(_PROCESSOR_FIELDS)} or lines
-    return sorted(lines)
