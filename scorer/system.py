@@ -17,10 +17,9 @@ from typing import Any, NamedTuple
 import psutil
 
 # Arguments for Popen that keep the terminal's Ctrl-C from reaching the child.
+OWN_PROCESS_GROUP: dict[str, Any] = {"start_new_session": True}
 if sys.platform == "win32":
-    OWN_PROCESS_GROUP: dict[str, Any] = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
-else:
-    OWN_PROCESS_GROUP = {"start_new_session": True}
+    OWN_PROCESS_GROUP = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
 
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3

@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
@@ -29,7 +28,7 @@ async def both(first: Coroutine[Any, Any, T], second: Coroutine[Any, Any, U]) ->
 
 
 def spawn(coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-    """Starts a task whose failure matters only to those who await it."""
+    """Starts a background task. If it fails and nobody awaits it, nothing is logged."""
     task = asyncio.create_task(coroutine)
     _background.add(task)
     task.add_done_callback(_background.discard)
@@ -43,7 +42,7 @@ def in_thread(function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
 
 
 def start_thread(function: Callable[..., T], *args: Any) -> Future[T]:
-    """A waiter who leaves cannot cancel it for the others."""
+    """The future cannot be cancelled, so several tasks can safely wait for it."""
 
     def run(result: Future[T]) -> None:
         try:
@@ -58,18 +57,8 @@ def start_thread(function: Callable[..., T], *args: Any) -> Future[T]:
     return future
 
 
-class SizeClasses:
-    """Limits how many jobs run at once, such that a job waits only for others of about its size."""
-
-    def __init__(self, width: int) -> None:
-        self._slots: dict[int, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(width))
-
-    def for_size(self, size: int) -> asyncio.Semaphore:
-        return self._slots[size.bit_length() // 3]
-
-
 class Once(Generic[T]):
-    """A result that many wait for. It outlives a waiter who leaves; a failure is tried again."""
+    """Computes a result once for all callers, even if the first leaves. A failure is not kept."""
 
     def __init__(self) -> None:
         self._task: asyncio.Task[T] | None = None

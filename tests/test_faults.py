@@ -74,7 +74,7 @@ def test_a_build_that_crashes_on_repacked_weights_scores_without_them(tmp_path, 
 
 def test_a_dead_tokenizer_is_replaced(tiny):
     children = psutil.Process(tiny.process.pid).children()
-    (tokenizer,) = (child for child in children if child.pid != tiny.status()["scorer_pid"])
+    (tokenizer,) = (child for child in children if "scorer.worker.tokenizing" in child.cmdline())
     tokenizer.kill()
     assert tiny.tokenize("a b") == [81, 278]
 

@@ -2,11 +2,14 @@
 
 import ast
 import graphlib
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+pytestmark = pytest.mark.quick
 
 ROOT = Path(__file__).parents[1]
 SOURCES = [file for package in ("proxy", "scorer") for file in (ROOT / package).rglob("*.py")]
@@ -64,6 +67,23 @@ def test_the_core_knows_nothing_of_the_proxy(module):
 def test_only_the_child_processes_reach_libllama():
     assert importers_of("llama_cpp") == {"scorer.llama"}
     assert importers_of("scorer.llama") == {"scorer.llama", "scorer.worker"}
+
+
+def files_matching(pattern):
+    found = (file for file in SOURCES if re.search(pattern, file.read_text(encoding="utf-8")))
+    return {file.relative_to(ROOT).as_posix() for file in found}
+
+
+def test_the_local_engine_is_named_only_where_a_model_is_made():
+    assert files_matching(r"import .*LocalModel") == {
+        "proxy/models/catalog.py",
+        "scorer/library/scorer.py",
+    }
+
+
+def test_one_file_holds_what_differs_between_systems_and_nothing_forks():
+    assert files_matching(r"sys\.platform|os\.name|[\"']/(proc|sys)/") == {"scorer/system.py"}
+    assert not files_matching(r"os\.fork|preexec_fn|SIGPROF")
 
 
 def test_the_rules_of_text_and_the_engine_start_no_process():

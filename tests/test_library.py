@@ -134,7 +134,7 @@ def test_shuffled_pairs_decode_each_prefix_once_in_a_small_cache():
     pairs = [(preambles[n % 5] + [700 + n % 100], [500 + n // 100, 9]) for n in range(400)]
     decoded = []
     with opened(cache_size="500 kB", lazy=True) as scorer:
-        scorer._model.scorer.on_progress = lambda progress: decoded.append(progress.decoded)
+        scorer._model._scorer.on_progress = lambda progress: decoded.append(progress.decoded)
         scorer.score(pairs)
     assert 1 <= sum(decoded) / distinct_prefixes([(a + b)[:-1] for a, b in pairs]) <= 1.1
 
@@ -240,7 +240,7 @@ def test_ctrl_c_drops_the_work_and_leaves_it_usable(scorer, request):
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     with opened(lazy=True) as interrupted:
-        interrupted._model.scorer.on_progress = interrupt_once
+        interrupted._model._scorer.on_progress = interrupt_once
         with pytest.raises(KeyboardInterrupt):
             interrupted.score(pairs)
         assert interrupted.score(pairs[:3]) == scorer.score(pairs[:3])

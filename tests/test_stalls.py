@@ -29,12 +29,13 @@ def impatient():
         yield proxy
 
 
-def forks(proxy):
-    """Of the proxy and of its tokenizer: they have their parent's command line."""
+def busy_workers(proxy):
+    """Those of the pool that are using a core."""
     found = []
-    for process in psutil.Process(proxy.process.pid).children(recursive=True):
+    for process in psutil.Process(proxy.process.pid).children():
         with suppress(psutil.Error):
-            found += [process] * (process.cmdline() == process.parent().cmdline())
+            is_worker = "--multiprocessing-fork" in process.cmdline()
+            found += [process] * (is_worker and process.status() == psutil.STATUS_RUNNING)
     return found
 
 
@@ -60,10 +61,12 @@ def test_long_texts_hold_up_no_short_one_and_end_with_their_clients(tiny):
     with ExitStack() as clients:
         for _ in range(4):
             clients.enter_context(wire.start_post(tiny, "/tokenize", {"prompt": MARKERS}))
-        wait_until(lambda: sum(f.cpu_times().user > 0.3 for f in forks(tiny)) == 2)
-        assert tiny.scores("a b") and len(tiny.tokenize(STORY * 100)) > 10_000
-        assert len(forks(tiny)) >= 2
-    wait_until(lambda: not forks(tiny), 10)
+        wait_until(lambda: sum(w.cpu_times().user > 2.5 for w in busy_workers(tiny)) == 2)
+        stuck = busy_workers(tiny)
+        assert tiny.scores("a b") and len(tiny.tokenize(STORY * 300)) > 30_000
+        assert len(stuck) == 2 and all(is_running(worker.pid) for worker in stuck)
+    wait_until(lambda: not any(is_running(worker.pid) for worker in stuck), 10)
+    wait_until(lambda: not busy_workers(tiny), 10)
 
 
 def test_truncated_markers_are_scored(tiny):
@@ -79,31 +82,41 @@ def test_a_small_item_that_stands_for_a_huge_one_is_refused(tiny):
     assert tiny.status()["tokens_requested"] == before
 
 
-def test_a_small_item_that_takes_long_gets_the_same_scores_in_a_fork(tiny):
-    endings = [f" {n}" for n in range(10)]
-    assert tiny.score(STORY, endings * 40) == tiny.score(STORY, endings) * 40
+def test_a_small_item_that_takes_long_gets_the_same_scores_from_a_worker(tmp_path):
+    # Without spaces, the whole context is tokenized again for each continuation.
+    context, endings = STORY.replace(" ", ""), [f" {n}" for n in range(10)]
+    for name in ("scorer.py", "proxy.py", "pickle.py", "numpy.py"):  # none may be imported
+        (tmp_path / name).write_text("raise SystemExit(1)")
+    with servers.scorer_alone(models.path("tiny"), cwd=tmp_path) as proxy:
+        children = psutil.Process(proxy.process.pid).children
+        expected, before = proxy.score(context, endings), len(children())
+        assert proxy.score(context, endings * 40) == expected * 40
+        started = [child.pid for child in children()]
+        assert before == 2 < len(started)
+        proxy.process.kill()
+        wait_until(lambda: not any(map(is_running, started)), 10)
 
 
 def test_others_go_on_while_85_mb_of_ids_are_read(tiny):
     with ThreadPoolExecutor() as pool:
         refused = pool.submit(tiny.post, "/v1/completions", data=with_ids(14_200_000))
-        (reader,) = wait_until(lambda: forks(tiny))
+        reader = wait_until(lambda: busy_workers(tiny))[0]
         with frozen(reader):
             assert tiny.get("/v1/models").ok and tiny.scores("a b") and not refused.done()
         assert_error(refused.result(), 400, "maximum context length", "14200000")
 
 
-def test_a_large_body_is_dropped_with_its_client_and_its_fork_may_die(tiny):
+def test_a_large_body_is_dropped_with_its_client_and_its_worker_may_die(tiny):
     body = with_ids(3_000_000)
     head = f"POST /v1/completions HTTP/1.1\nHost: localhost\nContent-Length: {len(body)}"
     with wire.connect(tiny, head, body):
-        (reader,) = wait_until(lambda: forks(tiny))
+        reader = wait_until(lambda: busy_workers(tiny))[0]
         reader.suspend()
     wait_until(lambda: not is_running(reader.pid), 10)
     with ThreadPoolExecutor() as pool:
         reply = pool.submit(tiny.post, "/v1/completions", data=body)
-        wait_until(lambda: forks(tiny))[0].kill()
-        assert_error(reply.result(), 503, "large body")
+        wait_until(lambda: busy_workers(tiny))[0].kill()
+        assert_error(reply.result(), 503, "large request")
 
 
 def test_a_large_body_means_what_a_small_one_does(spm):

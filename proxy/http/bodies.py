@@ -14,10 +14,10 @@ from pydantic_core import ErrorDetails
 
 from proxy.config.settings import Limits
 from proxy.http.errors import ApiError
-from proxy.http.forks import in_fork
 from proxy.http.pacing import yield_to_loop
 from proxy.http.packing import pack_ids
 from scorer.tasks import in_thread
+from scorer.worker.pool import WorkerPool
 
 T = TypeVar("T")
 Schema = TypeVar("Schema", bound=BaseModel)
@@ -28,29 +28,33 @@ _CUT_CHARACTER = re.compile(r"\A[\ud800-\udfff]{1,3}|[\ud800-\udfff]{1,3}\Z")
 # Here `false` could mean 0 as well as "not set".
 _AMOUNTS = ("max_tokens", "max_completion_tokens", "n_predict", "seed", "temperature", "scale")
 _FEW_BYTES = 2**15  # a longer body is read, and then parsed, in turns with other long work
-# Up to these sizes, a body takes some milliseconds.
+# Beyond these sizes, parsing or validating takes over a few milliseconds, so a worker does it.
 _MANY_BYTES = 2**22
 _MANY_VALUES = 50_000
+_FEW_VALUES = 5_000
 _DEEPEST_PICKLE = 250
 _TOO_DEEP = "the body is nested deeper than limits.json_depth"
 
 
 class Body(NamedTuple):
     raw: bytes
-    fields: Json  # empty unless the body is a JSON object; its token ids are in arrays
-    flaw: str | None = None  # why these fields tell whose request it is, and nothing more
-    is_large: bool = False
+    workers: WorkerPool | None  # None if the body is small enough for the event loop
+    fields: Json  # empty unless the body is a JSON object; token ids are packed in arrays
+    flaw: str | None = None  # why the JSON is invalid; `fields` is then only good for routing
+    has_many_values: bool = False
 
-    async def compute(self, function: Callable[[], T]) -> T:
-        """For work that grows with the body."""
-        return await in_fork(function, len(self.raw)) if self.is_large else function()
+    async def compute(self, function: Callable[..., T], *args: Any) -> T:
+        """For work that grows with the body. The function and its arguments must be picklable."""
+        if self.workers:
+            return await self.workers.run(len(self.raw), function, *args)
+        return function(*args)
 
 
-async def read(request: web.Request, limits: Limits) -> Body:
+async def read(request: web.Request, limits: Limits, workers: WorkerPool) -> Body:
     raw = await _receive(request, limits.body_size)
-    body = Body(raw, {}, is_large=_is_large(raw, min(_MANY_VALUES, limits.json_values)))
-    fields, flaw = await body.compute(lambda: _parse_within(raw, body.is_large, limits))
-    return body._replace(fields=fields, flaw=flaw)
+    is_large = _is_large(raw, min(_MANY_VALUES, limits.json_values))
+    body = Body(raw, workers if is_large else None, {})
+    return Body(raw, body.workers, *await body.compute(_parse_within, raw, is_large, limits))
 
 
 async def _receive(request: web.Request, limit: int) -> bytes:
@@ -71,18 +75,17 @@ def _is_large(raw: bytes, values: int) -> bool:
     return len(raw) > _MANY_BYTES or (len(raw) > values and sum(map(raw.count, b",[{")) > values)
 
 
-def _parse_within(raw: bytes, is_large: bool, limits: Limits) -> tuple[Json, str | None]:
+def _parse_within(raw: bytes, is_large: bool, limits: Limits) -> tuple[Json, str | None, bool]:
     fields, flaw = _parse(raw)
     pack_ids(fields)
-    if is_large:
-        values = 0
-        for depth, level in enumerate(_levels(fields)):
-            if (values := values + sum(map(len, level))) > limits.json_values:
-                message = f"the body holds more than limits.json_values, {limits.json_values}"
-                raise ApiError(413, message)
-            if depth > _DEEPEST_PICKLE:
-                raise ApiError(400, _TOO_DEEP)
-    return fields, flaw
+    values = 0
+    for depth, level in enumerate(_levels(fields) if is_large else ()):
+        if (values := values + sum(map(len, level))) > limits.json_values:
+            message = f"the body holds more than limits.json_values, {limits.json_values}"
+            raise ApiError(413, message)
+        if depth > _DEEPEST_PICKLE:
+            raise ApiError(400, _TOO_DEEP)
+    return fields, flaw, values > _FEW_VALUES
 
 
 def _parse(raw: bytes) -> tuple[Json, str | None]:
@@ -110,7 +113,13 @@ def is_given(fields: Json, name: str) -> bool:
 
 async def without_cut_characters(body: Body, limits: Limits) -> Body:
     """Editors cut text by UTF-16 units or by bytes, and leave part of a character at either end."""
+    if body.flaw and (raw := await body.compute(_repaired, body.raw)):
+        parsed = await body.compute(_parse_within, raw, bool(body.workers), limits)
+        return Body(raw, body.workers, *parsed)
+    return body
 
+
+def _repaired(raw: bytes) -> bytes | None:
     def trimmed(value: Any) -> Any:
         if isinstance(value, dict):
             return {name: trimmed(member) for name, member in value.items()}
@@ -118,37 +127,34 @@ async def without_cut_characters(body: Body, limits: Limits) -> Body:
             return [trimmed(member) for member in value]
         return _CUT_CHARACTER.sub("", value) if isinstance(value, str) else value
 
-    def without_them() -> Body | None:
-        try:
-            fields = trimmed(json.loads(body.raw.decode("utf-8-sig", "surrogateescape")))
-            raw = json.dumps(fields).encode()
-        except (ValueError, RecursionError):
-            return None
-        return Body(raw, *_parse_within(raw, body.is_large, limits), body.is_large)
-
-    return (await body.compute(without_them) if body.flaw else None) or body
+    try:
+        return json.dumps(trimmed(json.loads(raw.decode("utf-8-sig", "surrogateescape")))).encode()
+    except (ValueError, RecursionError):
+        return None
 
 
 async def validate(schema: type[Schema], body: Body, max_depth: int) -> Schema:
-    """Also respells, in the body, each value of another type whose meaning is plain."""
+    """Also corrects `body.fields` where a value has the wrong type but a clear meaning."""
     if body.flaw:
         raise ApiError(400, body.flaw)
-    request, fields = await body.compute(lambda: (_validate(schema, body, max_depth), body.fields))
-    if fields is not body.fields:
-        body.fields.clear()
-        body.fields.update(fields)
+    if not body.has_many_values:
+        return _validate(schema, body.fields, max_depth)[0]
+    request: Schema
+    request, fields = await body.compute(_validate, schema, body.fields, max_depth)
+    body.fields.clear()
+    body.fields.update(fields)
     return request
 
 
-def _validate(schema: type[Schema], body: Body, max_depth: int) -> Schema:
-    if any(islice(_levels(body.fields), max_depth, None)):
+def _validate(schema: type[Schema], fields: Json, max_depth: int) -> tuple[Schema, Json]:
+    if any(islice(_levels(fields), max_depth, None)):
         raise ApiError(400, f"{_TOO_DEEP}, {max_depth}")
     while True:
         try:
-            return schema.model_validate({k: v for k, v in body.fields.items() if v is not None})
+            return schema.model_validate({k: v for k, v in fields.items() if v is not None}), fields
         except ValidationError as error:
             problems = error.errors(include_input=False, include_url=False)
-        if problem := next((p for p in problems if not _respell(body.fields, p)), None):
+        if problem := next((p for p in problems if not _respell(fields, p)), None):
             place = ".".join(map(str, problem["loc"]))[:200]
             message = problem["msg"].removeprefix("Value error, ")
             raise ApiError(400, f"{place}: {message}" if place else message, place or None)

@@ -7,11 +7,11 @@ from proxy.http import limits
 from proxy.http.errors import FAILURES
 from proxy.http.schemas import ModelRequest, ScoringRequest
 from proxy.models.adapters import Active
-from proxy.models.pool import PooledModel
 from proxy.models.queue import ScoringQueue
 from proxy.models.served import ServedModel
 from proxy.upstream.client import Caller
 from scorer.errors import Unavailable
+from scorer.model import Model
 from scorer.tasks import Once
 from scorer.text.vocabulary import Vocabulary
 from scorer.work import Scored, Span, Work
@@ -27,7 +27,7 @@ class Binding:
     asleep: bool
 
     def __post_init__(self) -> None:
-        self._named: PooledModel | None = None
+        self._named: Model | None = None
         self.tokens_scored = self.tokens_cached = 0
         scoring = self.request if isinstance(self.request, ScoringRequest) else ScoringRequest()
         self._scoring = scoring
@@ -41,7 +41,7 @@ class Binding:
         )
 
     @property
-    def model(self) -> PooledModel:
+    def model(self) -> Model:
         return self.served.model
 
     async def adapters(self) -> Active:
@@ -54,7 +54,7 @@ class Binding:
         """The fields that say which model a reply comes from."""
         active = await self.adapters()
         if self.served.may_change_settings:
-            # A request that needs no scorer does not fail with it, and any other fails in `score`.
+            # Failures are left to `score`, since this request may not need the scorer at all.
             with contextlib.suppress(*FAILURES):
                 await self.served.verify(self.caller, active)
         self._named, adapters = self.model, active.values()
@@ -71,8 +71,8 @@ class Binding:
         in_parts: bool = False,
         bulk: bool = False,
     ) -> list[Scored]:
-        """`in_parts` is for a text that comes back longer, which only the cache keeps linear."""
-        tokens, metrics = sum(len(span.tokens) for span in spans), self.model.metrics
+        """`in_parts` says that a longer version of the text will follow, so its KV is kept."""
+        tokens, metrics = sum(len(span.tokens) for span in spans), self.queue.metrics
         with self.queue.place_for(tokens):
             active = await self.adapters()
             await self.served.verify(self.caller, active)

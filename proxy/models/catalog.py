@@ -7,28 +7,34 @@ from proxy.http.errors import UpstreamError
 from proxy.metrics import Metrics
 from proxy.models import files
 from proxy.models.mirror import Mirror, read_mirror
-from proxy.models.pool import PooledModel
 from proxy.models.served import ServedModel
 from proxy.models.slots import ScorerSlots
 from proxy.upstream.client import Caller, Upstream
 from proxy.upstream.props import Props
 from scorer.errors import LoadError
 from scorer.identity import FileVersion
+from scorer.model import Model
 from scorer.options import ScorerOptions
 from scorer.tasks import spawn
+from scorer.worker.local import Host, LocalModel
+from scorer.worker.messages import Progress
+from scorer.worker.pool import WorkerPool
 
 
 class Catalog:
-    def __init__(self, settings: Settings, upstream: Upstream | None, metrics: Metrics) -> None:
-        self.served: dict[str | None, ServedModel] = {}  # by a router's name; last used last
+    def __init__(
+        self, settings: Settings, upstream: Upstream | None, metrics: Metrics, workers: WorkerPool
+    ) -> None:
+        self.served: dict[str | None, ServedModel] = {}  # by a router's name, oldest use first
         self._settings = settings
         self._upstream = upstream
         self._metrics = metrics
-        self._slots = ScorerSlots(settings.scorer.max_loaded)
-        self._models: list[PooledModel] = []
+        slots = ScorerSlots(settings.scorer.max_loaded)
+        self._host = Host(slots.hold, workers, self._count, metrics.restarts.inc)
+        self._models: list[Model] = []
         self._reading = asyncio.Lock()
         self._preparing: asyncio.Task[None] | None = None
-        metrics.cache_bytes.set_function(lambda: sum(m.cache_bytes for m in self._models))
+        metrics.cache_bytes.set_function(lambda: sum(m.usage.cache_bytes for m in self._models))
 
     async def props(self, caller: Caller) -> Props:
         if self._upstream:
@@ -41,7 +47,7 @@ class Catalog:
         if (known := self.served.get(name)) and known.is_run(props):
             path, mirror = known.model.path, known.mirror
         else:
-            # One at a time, so that the requests which meet a new run share one reading of it.
+            # After llama-server restarts, the lock lets only one request read its settings.
             async with self._reading:
                 if (known := self.served.get(name)) and known.is_run(props):
                     return known
@@ -64,35 +70,32 @@ class Catalog:
         if known and same_run and known.options == options:
             served = known
         else:
-            model = self._reopen(known.model if known else None, options)
+            old = known.model if known else None
+            is_reusable = known and known.model_options == options
+            model = old if old and is_reusable else self._reopen(old, options)
             # A file that changed under a running llama-server is probably not what it holds.
             served = ServedModel(
-                settings, self._upstream, props, mirror, model, self._reopen, replaced=same_run
+                settings, self._upstream, props, mirror, options, model, self._reopen, same_run
             )
-        served.model.note_sleep(props.sleeping)
+        served.model.note_server_sleep(props.sleeping)
         self.served[name] = served
         if name is not None:
-            self._rest_spare_tokenizers()
+            recent = list(self.served.values())[-settings.scorer.max_loaded :]
+            for other in self.served.values():
+                other.model.note_spare(other not in recent)
         return served
 
-    def _reopen(self, old: PooledModel | None, options: ScorerOptions) -> PooledModel:
-        if old and old.options == options:
-            return old
+    def _reopen(self, old: Model | None, options: ScorerOptions) -> Model:
         if old:
             old.retire()
         in_use = [served.model for served in self.served.values()]
-        self._models = [model for model in self._models if model.is_running or model in in_use]
-        self._models.append(PooledModel(options, self._slots, self._metrics))
+        self._models = [m for m in self._models if m.usage.is_running or m in in_use]
+        self._models.append(LocalModel(options, self._host))
         return self._models[-1]
 
-    def _rest_spare_tokenizers(self) -> None:
-        recent = list(self.served.values())[-self._settings.scorer.max_loaded :]
-        for served in self.served.values():
-            tokenizer = served.model.tokenizer
-            timeout = None if served in recent else 30.0
-            if timeout != tokenizer.idle_timeout:
-                tokenizer.idle_timeout = timeout
-                tokenizer.restart_idle_timer()
+    def _count(self, progress: Progress) -> None:
+        self._metrics.tokens_decoded.inc(progress.decoded)
+        self._metrics.decode_seconds.inc(progress.decode_seconds)
 
     async def _locate(self, name: str | None, props: Props) -> str:
         given = self._settings.model
@@ -120,7 +123,7 @@ class Catalog:
         try:
             props = await self.props(caller)
         except UpstreamError as error:
-            # With no key of our own, go by what clients' requests have shown.
+            # We have no key of our own, so we rely on what clients' requests have found.
             known = self.served.get(None)
             if error.status != 401 or known is None or not known.known_vocabulary:
                 raise

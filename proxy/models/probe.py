@@ -23,10 +23,10 @@ from proxy.models.mirror import Mirror
 from proxy.upstream.client import Caller, Upstream
 from proxy.upstream.contents import is_real, to_entry
 from scorer.errors import LoadError
-from scorer.options import DEFAULT_CACHE_TYPE, Overrides
+from scorer.model import Model
+from scorer.options import DEFAULT_CACHE_TYPE, Overrides, ScorerOptions
 from scorer.text.vocabulary import Vocabulary
 from scorer.work import Span, Trial, Work
-from scorer.worker.model import Model
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +66,16 @@ Values = NDArray[np.float64]  # for each generated token, those of llama-server'
 
 
 @dataclass(frozen=True)
+class OurModel:
+    """The scorer's side of a comparison with llama-server."""
+
+    model: Model
+    options: ScorerOptions
+    vocabulary: Vocabulary
+    adapters: Active
+
+
+@dataclass(frozen=True)
 class Verdict:
     difference: str = ""  # with its cure; empty if they agree
     changes: Changes = field(default_factory=dict)  # under which they agree
@@ -93,15 +103,13 @@ def _cache(key: str, value: str) -> Changes:
 class Probe:
     upstream: Upstream
     caller: Caller
-    model: Model
-    vocabulary: Vocabulary
-    adapters: Active
+    ours: OurModel
     mirror: Mirror
 
     async def judge(self, prompt: list[int], tries_caches: bool, files_differ: bool) -> Verdict:
         log.info("comparing log-probabilities with llama-server's")
         theirs = await self._sample(prompt)
-        ours = await self._ours({})
+        ours = await self._score({})
         control, control_changes = await self._control()
         noise, gap = max(distance(ours, control), _LEAST_NOISE), distance(theirs, ours)
         # Only on exact weights does a q8_0 cache stand out from the rest of the rounding.
@@ -114,13 +122,13 @@ class Probe:
         # The control stands in on one side, so that the two share no rounding.
         for changes in (_cache(*types) for types in _CACHE_TYPES if tries_caches):
             with contextlib.suppress(LoadError):  # not every type suits every model
-                tried = await self._ours(changes)
+                tried = await self._score(changes)
                 is_same_size = gap / _SAME_SIZE < distance(tried, ours) < gap * _SAME_SIZE
                 if is_same_size and correlation(theirs - ours, tried - control) > _EXPLAINS_CACHE:
                     return self._accept(gap, noise, changes)
         found = f"their log-probabilities differ by {gap / noise:.1f} times this model's rounding"
         for cause, changes in self._rope_causes():
-            tried = await self._ours(changes)
+            tried = await self._score(changes)
             if correlation(theirs - ours, tried - control) > _EXPLAINS_ROPE:
                 return Verdict(
                     f"{found}, as with {cause}, so their RoPE values probably differ. Give "
@@ -132,7 +140,9 @@ class Probe:
             return self._accept(gap, noise, {})
         if files_differ or self.mirror.is_certain:
             return Verdict(f"{found}, so it probably holds other weights. {OTHER_FILE}")
-        longrope = ", LongRoPE's other side (scorer.longrope)" if self.vocabulary.longrope else ""
+        longrope = (
+            ", LongRoPE's other side (scorer.longrope)" if self.ours.vocabulary.longrope else ""
+        )
         return Verdict(
             f"{found}, as with other weights, a control vector (scorer.control_vector){longrope}, "
             "--override-kv (scorer.override_kv) or a cache type (scorer.cache_type_k, "
@@ -162,7 +172,8 @@ class Probe:
 
     async def _sample(self, prompt: list[int]) -> Values:
         """Has llama-server generate, and keeps the work that scores the same tokens."""
-        prompt = prompt[: max(self.model.framing(self.vocabulary).max_length - _GENERATED - 2, 1)]
+        max_length = self.ours.model.framing(self.ours.vocabulary).max_length
+        prompt = prompt[: max(max_length - _GENERATED - 2, 1)]
         body = {
             "prompt": prompt,
             "n_predict": _GENERATED,
@@ -174,7 +185,7 @@ class Probe:
             "temperature": 1,
             "seed": 1,
             # An empty list would mean the server's own scales.
-            "lora": [{"id": id, "scale": a.scale} for id, a in self.adapters.items()]
+            "lora": [{"id": id, "scale": a.scale} for id, a in self.ours.adapters.items()]
             or [{"id": 0, "scale": 0}],
         }
         try:
@@ -192,12 +203,14 @@ class Probe:
         if not self._tops:
             raise _failure("llama-server gave no log-probabilities")
         span = Span.of(prompt + reply["tokens"], len(prompt))
-        adapters = tuple(self.adapters.values())
+        adapters = tuple(self.ours.adapters.values())
         self._work = Work([span], _KNOWN, use_cache=False, adapters=adapters, counted=False)
         return np.array([list(top.values()) for top in self._tops.values()])
 
-    async def _ours(self, changes: Changes, batch_size: int = _BATCH) -> Values:
-        (result,) = await self.model.score(Trial(self._work, self._served() | changes, batch_size))
+    async def _score(self, changes: Changes, batch_size: int = _BATCH) -> Values:
+        (result,) = await self.ours.model.score(
+            Trial(self._work, self._served() | changes, batch_size)
+        )
         entries, rows = result.scores.entries(), []
         for index, top in self._tops.items():
             known, lowest = dict(entries[index].top), entries[index].top[-1][1]
@@ -215,19 +228,19 @@ class Probe:
 
     async def _control(self) -> tuple[Values, Changes]:
         """q8_0 rounds about as much as quantised kernels do. A coarser cache is its own noise."""
-        served = self.model.options.settings.model_copy(update=self._served())
+        served = self.ours.options.settings.model_copy(update=self._served())
         other = DEFAULT_CACHE_TYPE if served.quantises_cache else "q8_0"
         try:
-            return await self._ours(_cache(other, other), _CONTROL_BATCH), _cache(other, other)
+            return await self._score(_cache(other, other), _CONTROL_BATCH), _cache(other, other)
         except LoadError:
-            return await self._ours({}, _CONTROL_BATCH), {}
+            return await self._score({}, _CONTROL_BATCH), {}
 
     def _rope_causes(self) -> Iterator[tuple[str, Changes]]:
-        base = self.model.info and self.model.info.rope_freq_base
+        base = self.ours.model.info and self.ours.model.info.rope_freq_base
         if not base or self.mirror.is_certain:
             return
         own = {name: None for name in Overrides.model_fields if name.startswith(("rope", "yarn"))}
-        if own.keys() & self.model.options.settings.overrides():
+        if own.keys() & self.ours.options.settings.overrides():
             yield "the GGUF's own values", {**own}
         yield "YaRN", {**own, "rope_scaling": "yarn", "rope_freq_scale": 0.25}
         yield "a higher frequency base", {**own, "rope_freq_base": base * 2}

@@ -12,6 +12,7 @@ from proxy.metrics import Metrics
 class ScoringQueue:
     def __init__(self, limits: Limits, metrics: Metrics) -> None:
         self.limits = limits
+        self.metrics = metrics
         self._requests = self._tokens = 0
         metrics.queue_depth.set_function(lambda: self._requests)
         metrics.queued_tokens.set_function(lambda: self._tokens)

@@ -7,11 +7,12 @@ from proxy.config.settings import Settings
 from proxy.models.adapters import Active, AdapterMirror
 from proxy.models.infill import InfillSupport
 from proxy.models.mirror import Mirror
-from proxy.models.pool import PooledModel
+from proxy.models.probe import OurModel
 from proxy.models.verification import Verifier
 from proxy.upstream.client import Caller, Upstream
 from proxy.upstream.props import Props
 from scorer import identity
+from scorer.model import Model
 from scorer.options import ScorerOptions
 from scorer.tasks import Once, together
 from scorer.text import templates
@@ -19,7 +20,7 @@ from scorer.text.vocabulary import Vocabulary
 
 
 class ServedModel:
-    """`model` changes once if the probe finds another type of cache. `options` stays as read."""
+    """`model` is replaced once if the probe finds that llama-server has another cache type."""
 
     def __init__(
         self,
@@ -27,14 +28,16 @@ class ServedModel:
         upstream: Upstream | None,
         props: Props,
         mirror: Mirror,
-        model: PooledModel,
-        reopen: Callable[[PooledModel, ScorerOptions], PooledModel],
+        options: ScorerOptions,
+        model: Model,
+        reopen: Callable[[Model, ScorerOptions], Model],
         replaced: bool,
     ) -> None:
         self.props = props
         self.mirror = mirror
         self.model = model
-        self.options = model.options
+        self.options = options  # as they were read
+        self.model_options = options  # with what the probe found
         self.adapters = AdapterMirror(upstream, props, model.path)
         self.infill = InfillSupport(settings.fim, upstream)
         self._reopen = reopen
@@ -45,7 +48,7 @@ class ServedModel:
         self._vocabulary: Once[Vocabulary] = Once()
 
     def is_run(self, props: Props) -> bool:
-        """Whether this is still the llama-server that answered with these."""
+        """Whether these props come from the same llama-server process as ours did."""
         process = self.mirror.process
         return props == self.props and (process is None or process.is_running())
 
@@ -54,7 +57,7 @@ class ServedModel:
         """How the scorer's settings are known to be the served ones. None until they are."""
         if self.mirror.server is None:
             return "given"
-        if self.mirror.theirs is not None and self.model.options == self.options:
+        if self.mirror.theirs is not None and self.model_options == self.options:
             return "read"
         if self._verifier is None:
             return "unchecked"
@@ -78,7 +81,7 @@ class ServedModel:
         return self._vocabulary.peek()
 
     def chat_template(self, vocabulary: Vocabulary) -> str | None:
-        """The GGUF's template, or one that llama-server was given. Never its stand-in for none."""
+        """The GGUF's template, or one that llama-server was given, but not its ChatML default."""
         own, served = vocabulary.chat_template, self.props.chat_template
         if not served or not templates.is_jinja(served) or served.strip() == (own or "").strip():
             return own
@@ -88,10 +91,12 @@ class ServedModel:
         """Raises unless the scorer, with these adapter files, agrees with llama-server."""
         if self._verifier:
             vocabulary = await self.vocabulary(caller)
-            changes = await self._verifier.check_weights(caller, self.model, vocabulary, active)
-            if changes and self.model.options == self.options:
+            ours = OurModel(self.model, self.model_options, vocabulary, active)
+            changes = await self._verifier.check_weights(caller, ours)
+            if changes and self.model_options == self.options:
                 settings = self.options.settings.model_copy(update=changes)
-                self.model = self._reopen(self.model, replace(self.options, settings=settings))
+                self.model_options = replace(self.options, settings=settings)
+                self.model = self._reopen(self.model, self.model_options)
         self._verified = True
 
     async def warm_up(self, caller: Caller, asleep: bool) -> None:
@@ -110,5 +115,5 @@ class ServedModel:
         await identity.digest(self.options.files)
 
     async def _load(self) -> None:
-        if not self.model.scorer.resting:
+        if not self.model.usage.is_unloaded:
             await self.model.load()

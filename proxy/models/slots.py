@@ -1,6 +1,6 @@
-"""Limits how many scorers are loaded, and has a router's models take turns at them.
+"""Limits how many models are loaded at once, and lets a router's models take turns.
 
-Times are multiples of what a model took to load, so they suit a small one and a huge one alike.
+A turn is measured in multiples of the model's load time, which suits small and huge models alike.
 """
 
 import asyncio
@@ -11,10 +11,10 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
-from scorer.worker.model import Model
+from scorer.model import Model
 
-_TURN = 5.0  # so that loading takes a fifth of the time at most
-_LINGER = 0.25  # a client sends its next request only when it has the last reply
+_TURN = 5.0  # a busy model stays this long while others wait, so little time goes to loading
+_LINGER = 0.25  # an idle model stays this long, since its client's next request is on its way
 
 
 @dataclass
@@ -27,14 +27,14 @@ class _Slot:
 
     @property
     def turn_end(self) -> float:
-        seconds = self.model.scorer.load_seconds
+        seconds = self.model.usage.load_seconds
         return math.inf if seconds is None else self.taken + _TURN * seconds
 
     @property
     def free_at(self) -> float:
         if self.users:
             return math.inf
-        return min(self.turn_end, self.released + _LINGER * (self.model.scorer.load_seconds or 0))
+        return min(self.turn_end, self.released + _LINGER * (self.model.usage.load_seconds or 0))
 
 
 class ScorerSlots:
@@ -47,7 +47,7 @@ class ScorerSlots:
 
     @contextlib.asynccontextmanager
     async def hold(self, model: Model) -> AsyncIterator[None]:
-        # One request queues for its model, and the model's others go in with it.
+        # Only one request of each model joins the queue. The rest enter as soon as it has.
         async with self._groups.setdefault(model, asyncio.Lock()):
             slot = self._slots.get(model)
             if slot is None or not self._admits(slot):
@@ -75,7 +75,7 @@ class ScorerSlots:
                 continue
             first.is_stopping = True
             try:
-                await first.model.scorer.stop()
+                await first.model.unload()
             finally:
                 del self._slots[first.model]
         return self._slots.setdefault(model, _Slot(model))

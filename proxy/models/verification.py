@@ -5,18 +5,18 @@ import os
 from typing import Any
 
 from proxy.models import files
-from proxy.models.adapters import Active
 from proxy.models.mirror import Mirror
-from proxy.models.probe import OTHER_FILE, TEXT, Probe, Verdict
+from proxy.models.probe import OTHER_FILE, TEXT, OurModel, Probe, Verdict
 from proxy.upstream.client import Caller, Upstream
 from proxy.upstream.props import Props, listing
 from scorer import identity
 from scorer.errors import ModelMismatch
 from scorer.identity import FileVersion
+from scorer.model import Model
+from scorer.options import ScorerOptions
 from scorer.tasks import Once
 from scorer.text import prompts
 from scorer.text.vocabulary import Vocabulary
-from scorer.worker.model import Model
 
 
 class Verifier:
@@ -37,14 +37,12 @@ class Verifier:
         if difference := await self._compare_metadata(caller, n_vocab=len(vocabulary)):
             raise ModelMismatch(self._describe(model, difference))
 
-    async def check_weights(
-        self, caller: Caller, model: Model, vocabulary: Vocabulary, active: Active
-    ) -> dict[str, object]:
+    async def check_weights(self, caller: Caller, ours: OurModel) -> dict[str, object]:
         """Returns the settings that the scorer must change to agree."""
         self._mirror.require_faithful()
-        once = self._verdicts.setdefault(frozenset(a.file for a in active.values()), Once())
-        verdict = await once.get(lambda: self._judge(caller, model, vocabulary, active))
-        self._last_mismatch = verdict.difference and self._describe(model, verdict.difference)
+        once = self._verdicts.setdefault(frozenset(a.file for a in ours.adapters.values()), Once())
+        verdict = await once.get(lambda: self._judge(caller, ours))
+        self._last_mismatch = verdict.difference and self._describe(ours.model, verdict.difference)
         self.raise_known_mismatch()
         self.tries_caches = False
         return verdict.changes
@@ -54,9 +52,8 @@ class Verifier:
         if self._last_mismatch:
             raise ModelMismatch(self._last_mismatch)
 
-    async def _judge(
-        self, caller: Caller, model: Model, vocabulary: Vocabulary, active: Active
-    ) -> Verdict:
+    async def _judge(self, caller: Caller, ours: OurModel) -> Verdict:
+        model, vocabulary = ours.model, ours.vocabulary
         info = await model.load()
         sizes = {"n_params": info.parameters, "size": info.tensor_bytes}
         if difference := await self._compare_metadata(caller, **sizes):
@@ -68,18 +65,18 @@ class Verifier:
         bos = theirs[:1] if theirs[:1] == [vocabulary.bos] else []
         if theirs[len(bos) :][: len(ids)] != ids:
             return Verdict(f"they tokenize the same text differently. {OTHER_FILE}")
-        if model.options.add_bos is None and bool(bos) != vocabulary.asks_for_bos:
+        if ours.options.add_bos is None and bool(bos) != vocabulary.asks_for_bos:
             return Verdict(f"only one of them adds BOS. Set add_bos: {str(bool(bos)).lower()}.")
 
-        adapter_files = [adapter.file for adapter in active.values()]
-        if self._is_seen_to_hold(model, adapter_files):
+        adapter_files = [adapter.file for adapter in ours.adapters.values()]
+        if self._is_seen_to_hold(ours.options, adapter_files):
             return Verdict()
-        probe = Probe(self._upstream, caller, model, vocabulary, active, self._mirror)
-        files_differ = await self._files_differ(model, adapter_files)
+        probe = Probe(self._upstream, caller, ours, self._mirror)
+        files_differ = await self._files_differ(ours.options, adapter_files)
         return await probe.judge(bos + ids, self.tries_caches, files_differ)
 
-    def _is_seen_to_hold(self, model: Model, adapter_files: list[FileVersion]) -> bool:
-        process, options = self._mirror.process, model.options
+    def _is_seen_to_hold(self, options: ScorerOptions, adapter_files: list[FileVersion]) -> bool:
+        process = self._mirror.process
         copied = [*adapter_files, *(vector.file for vector in options.control_vectors)]
         return bool(
             process
@@ -88,7 +85,7 @@ class Verifier:
             and all(map(process.started_after, copied))
         )
 
-    async def _files_differ(self, model: Model, adapter_files: list[FileVersion]) -> bool:
+    async def _files_differ(self, options: ScorerOptions, adapter_files: list[FileVersion]) -> bool:
         """Whether the files themselves suggest that llama-server holds other weights."""
         first = self._first_versions
         rewritten = [file for file in adapter_files if first.setdefault(file.path, file) != file]
@@ -100,9 +97,9 @@ class Verifier:
         versions, process = identity.versions(named), self._mirror.process
         if process and not all(map(process.started_after, versions)):
             return True
-        if os.path.samefile(named, model.path):
+        if os.path.samefile(named, options.files[0].path):
             return False
-        return await identity.digest(versions) != await identity.digest(model.options.files)
+        return await identity.digest(versions) != await identity.digest(options.files)
 
     async def _compare_metadata(self, caller: Caller, **ours: int) -> str:
         meta: dict[str, Any] = (await listing(self._upstream, caller)).get("meta") or {}

@@ -1,7 +1,7 @@
 """One request on its way through the proxy: its body, its admission, and its way upstream."""
 
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from urllib.parse import quote, unquote
 
 from aiohttp import web
@@ -61,7 +61,7 @@ class Exchange:
 
     async def body(self) -> Body:
         if self._body is None:
-            self._body = await bodies.read(self.request, self._limits)
+            self._body = await bodies.read(self.request, self._limits, self.state.workers)
         return self._body
 
     async def drop_cut_characters(self) -> None:
@@ -152,6 +152,6 @@ class Exchange:
         body = await self.body() if changes else self._body
         data = body.raw if body else None
         if body and changes and not body.flaw:
-            data = await body.compute(partial(bodies.dump, body.fields | changes))
+            data = await body.compute(bodies.dump, body.fields | changes)
         target = f"{self._raw_path}?{query}"
         return await passthrough.relay(upstream, request, target, data)

@@ -86,8 +86,8 @@ def _describe(served: ServedModel | None) -> Json:
     return {
         "model": served.props.name if served else None,
         "model_path": model.path if model else None,
-        "scorer_pid": model.scorer.pid if model else None,
-        "repeatable": info.repeatable if info else None,
+        "scorer_pid": model.usage.pid if model else None,
+        "repeatable": model.capabilities.repeatable if model else None,
         "max_model_len": model.framing(vocabulary).max_length if model and vocabulary else None,
         "settings": model.effective_settings(vocabulary) if model and vocabulary else None,
         "settings_source": served.settings_source if served else None,
@@ -103,7 +103,7 @@ async def models(exchange: Exchange) -> web.Response:
     model = {
         "id": binding.served.props.name,
         "object": "model",
-        "created": binding.model.options.files[0].modified // 10**9,
+        "created": binding.served.options.files[0].modified // 10**9,
         "owned_by": "scoreproxy",
         "max_model_len": binding.framing.max_length,
     }

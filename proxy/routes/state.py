@@ -6,6 +6,7 @@ from proxy.models.catalog import Catalog
 from proxy.models.queue import ScoringQueue
 from proxy.upstream.client import Caller, Upstream
 from proxy.upstream.guard import Guard
+from scorer.worker.pool import WorkerPool
 
 
 class ProxyState:
@@ -14,10 +15,11 @@ class ProxyState:
         self.metrics = Metrics()
         timeouts = settings.limits.upstream_timeout, settings.scorer.load_timeout
         self.upstream = Upstream(settings.upstream, *timeouts) if settings.upstream else None
-        self.catalog = Catalog(settings, self.upstream, self.metrics)
+        self.workers = WorkerPool(settings.scorer.stall_timeout)
+        self.catalog = Catalog(settings, self.upstream, self.metrics, self.workers)
         self.queue = ScoringQueue(settings.limits, self.metrics)
         self.guard = Guard(settings, self.upstream)
-        # Only for checks that no client's request causes.
+        # For the proxy's own checks at start. A client's request uses the client's key.
         self.own_caller = Caller.proxy(settings.key_for_upstream())
 
     async def close(self) -> None:

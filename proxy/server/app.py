@@ -63,6 +63,7 @@ class Application:
         self.in_flight: set[asyncio.Task[object]] = set()
         self.stalls = StallWatch(state.settings.limits.client_timeout)
         self._state = state
+        self._freeing: asyncio.TimerHandle | None = None
         self._free_memory()
         gc.freeze()  # the objects made at start-up would only slow each collection
         self.app = web.Application()
@@ -93,7 +94,7 @@ class Application:
             self._freeing = asyncio.get_running_loop().call_later(1, self._free_memory)
 
     def _free_memory(self) -> None:
-        self._freeing: asyncio.TimerHandle | None = None
+        self._freeing = None
         gc.collect()  # a failed or cancelled task is a reference cycle, which holds its request
         system.return_freed_memory(_LARGE)
 

@@ -1,8 +1,9 @@
-"""The library's face for this package's own commands. It is not part of the documented API."""
+"""More of the library, for this package's own commands. It is not part of the documented API."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Concatenate, ParamSpec, TypeVar
 
+from scorer.errors import Unsupported
 from scorer.library.scorer import Scorer
 from scorer.options import ScorerInfo
 from scorer.text.vocabulary import Tokenizer
@@ -24,6 +25,8 @@ class BulkScorer(Scorer):
 
     def read(self, batches: Iterable[list[Span]]) -> Iterator[list[Scored]]:
         """The results of each batch, in order, for spans that share nothing and are read once."""
+        if not self._model.capabilities.whole_rows:
+            raise Unsupported("this needs the logits of the whole vocabulary, which are not known")
         works = (
             Work(spans, bulk=True, use_cache=False, adapters=self.adapters) for spans in batches
         )

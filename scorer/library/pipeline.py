@@ -8,6 +8,7 @@ from itertools import tee
 from scorer.errors import Crashed, InputError
 from scorer.identity import Adapter
 from scorer.library.loop import BackgroundLoop
+from scorer.model import Model
 from scorer.scores import Scores
 from scorer.text import pairs as rules
 from scorer.text import templates
@@ -16,7 +17,6 @@ from scorer.text.pairs import Item
 from scorer.text.prompts import Framing, Source
 from scorer.text.templates import Chat
 from scorer.work import Scored, Work
-from scorer.worker.model import Model
 
 _ITEMS_PER_CALL = 256
 _ADDED_TOKENS = 4  # at most: BOS, a stand-in for an empty context, SentencePiece's spaces
@@ -65,7 +65,7 @@ class Pipeline:
         return await self.model.score(Work(spans, self.top, adapters=self.adapters, bulk=True))
 
     def _may_not_fit(self, context: Source, continuation: Source) -> bool:
-        """A text has no more tokens than bytes."""
+        """A cheap test that needs no tokenizer, since a text has no more tokens than bytes."""
         max_length, truncate = self.framing.max_length, self.framing.truncate
         counted = (continuation,) if truncate else (context, continuation)
         size = sum(len(part.encode() if isinstance(part, str) else part) for part in counted)

@@ -15,7 +15,8 @@ from scorer.library.inputs import Context, Lora, Path, Text
 from scorer.library.loop import BackgroundLoop
 from scorer.library.pipeline import Pipeline
 from scorer.library.results import Perplexity, Score, TokenScore, token_scores
-from scorer.options import ScorerInfo, ScorerOptions
+from scorer.model import Model
+from scorer.options import ScorerOptions
 from scorer.scores import Entry, Scores
 from scorer.text import prompts, templates, windows
 from scorer.text.batches import Pair
@@ -23,7 +24,7 @@ from scorer.text.offsets import locate_joined
 from scorer.text.prompts import Source
 from scorer.text.templates import Chat, Message
 from scorer.work import Work
-from scorer.worker.model import Model
+from scorer.worker.local import LocalModel
 
 _WINDOWS_AT_ONCE = 64
 
@@ -50,13 +51,13 @@ class Scorer:
             inputs.model_path(model), inputs.settings(settings), add_bos
         )
         self.adapters = inputs.adapters(lora)
-        self._model = Model(self.options)
-        self._info: ScorerInfo | None = None
+        self._model: Model = LocalModel(self.options)
+        self._has_warned = False
         self._loop = BackgroundLoop(self._model.close)
         self._close = weakref.finalize(self, self._loop.close)
         try:
             if not lazy:
-                self._loop.submit(self._model.load())  # beside the tokenizer
+                self._loop.submit(self._model.load())  # loads while the tokenizer does
             self.vocabulary = self._loop.run(self._model.vocabulary())
             self.framing = self._model.framing(self.vocabulary)
             self.chat_template = chat_template or self.vocabulary.chat_template
@@ -78,7 +79,7 @@ class Scorer:
 
     def unload(self) -> None:
         """Frees the weights and the cache until they are next needed. Tokenizing goes on."""
-        self._loop.run(self._model.scorer.stop())
+        self._loop.run(self._model.unload())
 
     @property
     def path(self) -> str:
@@ -96,13 +97,13 @@ class Scorer:
 
     @property
     def settings(self) -> dict[str, object]:
-        """Those that the scores depend on: the cache's types, and any other that is set."""
+        """The settings that scores depend on: the cache's types, and any other that is set."""
         return self._model.effective_settings(self.vocabulary)
 
     @property
     def repeatable(self) -> bool | None:
         """Whether the same input gives the same bits. None until the weights have loaded."""
-        return self._info.repeatable if self._info else None
+        return self._model.capabilities.repeatable
 
     def score(
         self,
@@ -211,9 +212,9 @@ class Scorer:
         return read
 
     def _load(self) -> None:
-        if self._info is None:
-            self._info = self._loop.run(self._model.load())
-            for warning in self._info.warnings:
+        if not self._has_warned:
+            info, self._has_warned = self._loop.run(self._model.load()), True
+            for warning in info.warnings:
                 warnings.warn(warning, stacklevel=3)
 
     def _pipeline(self, top: int | None, truncate: bool | int) -> Pipeline:
@@ -246,7 +247,7 @@ class Scorer:
 
 
 def _in_order(scored: Iterator[tuple[int, Score]], count: int, unit: str | None) -> list[Score]:
-    """With a unit, it shows a progress bar."""
+    """Shows a progress bar if `unit` is given."""
     results = dict(tqdm(scored, "Scoring", count, unit=unit) if unit else scored)
     return [results[index] for index in range(count)]
 

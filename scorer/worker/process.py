@@ -1,4 +1,4 @@
-"""One life of a child process: calls go in, replies come out, and silence ends it."""
+"""Starts a child process, sends it calls, and kills it if it stops making progress."""
 
 import asyncio
 import contextlib
@@ -8,16 +8,15 @@ import logging
 import os
 import pickle
 import signal
-import socket
 import sys
 import time
 from collections.abc import Callable, Mapping
 
-from scorer.errors import ScorerError
+from scorer import system
 from scorer.options import VARIABLE_PREFIX, ScorerOptions
-from scorer.tasks import in_thread, spawn
+from scorer.tasks import spawn
 from scorer.work import Part, Reply, Scored
-from scorer.worker.messages import HEADER, Call, Cancel, Fork, Phase, Progress, frame
+from scorer.worker.messages import GREETING, HEADER, Call, Cancel, Phase, Progress, frame
 
 _BAD_BUILD = (
     " (llama-cpp-python was built for another processor, or by a GCC that breaks its AMX code; "
@@ -32,16 +31,18 @@ _CHILD_DEFAULTS = {
     "GOMP_SPINCOUNT": "10000",
     "OPENBLAS_NUM_THREADS": "1",  # numpy's pool is never used
 }
-_STALLED = "made no progress within scorer.stall_timeout"
+# For a process that needs no GPU. A GPU build would otherwise take memory on each as it starts.
+NO_DEVICES = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1", "GGML_DISABLE_VULKAN": "1"}
+STALLED = "made no progress within scorer.stall_timeout"
 
 
 class Died(Exception):
-    """The message says how."""
+    """The child has ended. The message says how."""
 
 
 class Process:
     def __init__(self, options: ScorerOptions, on_progress: Callable[[Progress], None]) -> None:
-        self.hello: object = None
+        self.hello: object = None  # what the child answered once it had loaded
         self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._options = options
         self._stall_timeout = options.settings.stall_timeout
@@ -62,23 +63,20 @@ class Process:
         return self._process.returncode == -signal.SIGILL
 
     async def start(self, module: str, variables: Mapping[str, str]) -> None:
-        ours, theirs = socket.socketpair()
-        self._hatch, their_hatch = socket.socketpair()  # sockets for forks go through it
-        descriptors = [theirs.fileno(), their_hatch.fileno()]
         environment = {k: v for k, v in os.environ.items() if not k.startswith(VARIABLE_PREFIX)}
-        with theirs, their_hatch:
-            # -P and the root folder keep the user's files from shadowing a module or a ggml
-            # plug-in. A session of its own keeps Ctrl-C for the parent.
-            self._process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", module, *map(str, descriptors)),
-                pass_fds=descriptors,
-                stdin=asyncio.subprocess.DEVNULL,
-                env={**_CHILD_DEFAULTS, **environment, **variables},
-                cwd="/",
-                start_new_session=True,
-            )
-        self._reader, self._writer = await asyncio.open_connection(sock=ours, limit=2**24)
-        spawn(self._listen())
+        # With -P and the root folder, the user's files cannot shadow a module or a ggml plug-in.
+        self._process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", module),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            limit=2**24,
+            env={**_CHILD_DEFAULTS, **environment, **variables},
+            cwd="/",
+            **system.OWN_PROCESS_GROUP,
+        )
+        assert self._process.stdin and self._process.stdout
+        self._writer = self._process.stdin
+        spawn(self._listen(self._process.stdout))
         spawn(self._watch())
         try:
             self.hello = await self._exchange(0, self._options, self._options.settings.load_timeout)
@@ -94,23 +92,6 @@ class Process:
             if not self._writer.is_closing():
                 self._writer.write(frame(Cancel(id)))
             raise
-
-    async def call_in_fork(self, pieces: list[bytes]) -> object:
-        """For a pickled command that takes long. The fork ends as soon as its socket is shut."""
-        ours, theirs = socket.socketpair()
-        with ours:
-            try:
-                with theirs, contextlib.suppress(OSError):  # the call then finds the process dead
-                    socket.send_fds(self._hatch, [b"\0"], [theirs.fileno()])
-                await self.call(Fork())
-                async with asyncio.timeout(self._stall_timeout):
-                    value = await in_thread(_converse, ours.dup(), pieces)
-            except TimeoutError:
-                raise Died(_STALLED) from None
-            finally:
-                with contextlib.suppress(OSError):
-                    ours.shutdown(socket.SHUT_RDWR)
-        return _returned(value)
 
     async def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -130,18 +111,21 @@ class Process:
             del self._pending[id], self._parts[id]
         if parts and isinstance(value, list):
             return [parts.get(index, result) for index, result in enumerate(value)]
-        return _returned(value)
+        if isinstance(value, Exception):
+            # Raising `value` itself would form a cycle: its traceback holds this frame.
+            raise copy.copy(value)
+        return value
 
-    async def _listen(self) -> None:
+    async def _listen(self, reader: asyncio.StreamReader) -> None:
         with contextlib.suppress(asyncio.IncompleteReadError, OSError):
+            await reader.readuntil(GREETING)
             while True:
-                (size,) = HEADER.unpack(await self._reader.readexactly(HEADER.size))
-                self._take(pickle.loads(await self._reader.readexactly(size)))
+                (size,) = HEADER.unpack(await reader.readexactly(HEADER.size))
+                self._take(pickle.loads(await reader.readexactly(size)))
         status = await self._process.wait()
         self._writer.close()
-        self._hatch.close()
         if self._stalled:
-            reason = _STALLED
+            reason = STALLED
             if self.hello is None:
                 reason = "took longer than scorer.load_timeout"
         elif status < 0:
@@ -173,20 +157,3 @@ class Process:
             if self._deadline and time.monotonic() > self._deadline:
                 self._stalled = True
                 await self.kill()
-
-
-def _converse(connection: socket.socket, pieces: list[bytes]) -> object:
-    try:
-        with connection, connection.makefile("rb") as stream:
-            for piece in pieces:
-                connection.sendall(piece)
-            return pickle.load(stream)
-    except (OSError, EOFError, pickle.UnpicklingError):
-        return Died("was ended by a fault, or for lack of memory")
-
-
-def _returned(value: object) -> object:
-    if isinstance(value, ScorerError | Died):
-        # A copy: the traceback holds the frames that hold `value`, and so would form a cycle.
-        raise copy.copy(value)
-    return value

@@ -1,10 +1,10 @@
-"""Keeps a child process available: starts it on demand, restarts it, and lets it rest."""
+"""Keeps a child process available: starts it on demand, restarts it, and stops it when idle."""
 
 import asyncio
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from scorer.errors import Crashed, LoadError, ScorerError, Unavailable, Unscorable
@@ -17,10 +17,8 @@ log = logging.getLogger(__name__)
 
 _FIRST_DELAY = 0.1
 _LONGEST_DELAY = 30.0
-_LONGEST_WAIT = 2.0  # a request sits out a shorter back-off, and is refused during a longer one
-_STEADY_AFTER = 60.0
-
-_Call = Callable[[Process], Awaitable[object]]
+_LONGEST_WAIT = 2.0  # a request waits through a back-off up to this long, and is refused beyond
+_STEADY_AFTER = 60.0  # a process that ran this long resets the back-off
 
 
 @dataclass
@@ -35,7 +33,7 @@ class Supervisor:
     on_crash: Callable[[], None] = lambda: None
 
     def __post_init__(self) -> None:
-        self.resting = False  # unloaded on purpose
+        self.was_stopped = False  # on purpose
         self.load_seconds: float | None = None  # of its latest start
         self._process: Process | None = None
         self._starting: asyncio.Task[Process] | None = None
@@ -60,40 +58,40 @@ class Supervisor:
         return (await self._running()).hello
 
     async def call(self, command: object) -> object:
-        return await self._retried(lambda process: process.call(command))
-
-    async def call_in_fork(self, pieces: list[bytes]) -> object:
-        return await self._retried(lambda process: process.call_in_fork(pieces))
-
-    async def _retried(self, call: _Call) -> object:
+        """If the process dies meanwhile, the command is tried once more in a new one."""
         self._calls += 1
         try:
             try:
-                return await self._attempt(call)
+                return await self._attempt(command)
             except Died:
-                # One retry at a time, so that an input which kills the process takes no other
-                # request's last chance with it.
+                # Retries run one at a time. Otherwise the input that killed the process would
+                # kill it again, and make the retries of innocent requests fail too.
                 async with self._retrying:
-                    return await self._attempt(call)
+                    return await self._attempt(command)
         except Died as death:
             message = f"the {self.name} {death}, twice, while it worked on this request"
             raise Crashed(message, retry_after=1) from None
         finally:
             self._calls -= 1
-            self.restart_idle_timer()
+            self._restart_idle_timer()
 
     async def stop(self) -> None:
-        self.resting = True
+        self.was_stopped = True
         if self._starting and not self._starting.done():
             self._starting.cancel()
             await asyncio.wait([self._starting])
         elif self._starting:
-            self._starting = None  # its result holds the process's vocabulary
+            self._starting = None  # the task's result would keep the vocabulary in memory
         if process := self._process:
             self._process = None
             await process.kill()
 
-    def restart_idle_timer(self) -> None:
+    def set_idle_timeout(self, seconds: float | None) -> None:
+        if seconds != self.idle_timeout:
+            self.idle_timeout = seconds
+            self._restart_idle_timer()
+
+    def _restart_idle_timer(self) -> None:
         if self._idle_timer:
             self._idle_timer.cancel()
         if self.idle_timeout is not None:
@@ -106,8 +104,8 @@ class Supervisor:
             log.info("unloading the idle %s", self.name)
             await self.stop()
 
-    async def _attempt(self, call: _Call) -> object:
-        result = await call(await self._running())
+    async def _attempt(self, command: object) -> object:
+        result = await (await self._running()).call(command)
         self._delay = 0.0
         return result
 
@@ -132,7 +130,7 @@ class Supervisor:
         return self._starting
 
     async def _start(self) -> Process:
-        self.resting = False
+        self.was_stopped = False
         await asyncio.sleep(self._not_before - time.monotonic())
         options = replace(self.options, repacking_crashed=self._repacking_crashed)
         process, started = Process(options, self.on_progress), time.monotonic()
@@ -149,7 +147,7 @@ class Supervisor:
         self.load_seconds = time.monotonic() - started
         process.ended.add_done_callback(lambda _: self._note_end(process, started))
         self.on_start(process.hello)
-        self.restart_idle_timer()
+        self._restart_idle_timer()
         return process
 
     def _note_end(self, process: Process, started: float) -> None:
@@ -165,7 +163,7 @@ class Supervisor:
         self._start_soon()
 
     def _gives_up_repacking(self, dead: Process) -> bool:
-        """GCC 12 breaks llama.cpp's AMX kernels, which only repacked weights take."""
+        """GCC 12 breaks llama.cpp's AMX kernels, which only repacked weights use."""
         if self._repacking_crashed or not self.options.settings.repack:
             return False
         self._repacking_crashed = dead.hit_illegal_instruction

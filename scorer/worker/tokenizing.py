@@ -1,107 +1,68 @@
-"""The tokenizing process. Apart from scoring, so that neither waits for or ends the other.
+"""The tokenizing process. It is separate from the scorer, so it never waits for a decode."""
 
-It answers short commands itself, shortest first. A long one gets a fork, which can be ended in
-the middle of a call to libllama, and whose memory goes back to the system.
-"""
-
+import functools
 import gc
-import os
-import pickle
-import signal
-import socket
-import threading
-import traceback
-import warnings
-from types import FrameType
 
 from scorer.errors import ScorerError
-from scorer.llama.tokenizer import LlamaTokenizer
 from scorer.options import ScorerOptions
-from scorer.text import templates
 from scorer.text.resuming import ResumingTokenizer
 from scorer.text.vocabulary import Tokenizer
 from scorer.work import Reply
-from scorer.worker.channel import Channel, give_way
-from scorer.worker.messages import Apply, Call, Cancel, Fork, TooSlow
-
-_SHORT_SECONDS = 0.02  # of CPU time
-# A template's first use compiles it, and a fork would not keep the result.
-_UNTIMED = (templates.render_one, templates.render_all)
+from scorer.worker.channel import Channel
+from scorer.worker.messages import Apply, Call, Cancel, OverBudget
 
 
-class _OutOfTime(BaseException):
-    pass
+class _Metered:
+    """A small request can need much tokenizing, since each continuation repeats the context."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.vocabulary = tokenizer.vocabulary
+        self.budget = 0.0
+        self._tokenizer = tokenizer
+
+    def encode(self, text: str, parse_special: bool = True) -> list[int]:
+        self.budget -= len(text)
+        if self.budget < 0:
+            raise OverBudget
+        return self._tokenizer.encode(text, parse_special)
 
 
-def _interrupt(_: int, frame: FrameType | None) -> None:
-    # The signal may come just after the command has ended.
-    if any(caller.f_code is _run.__code__ for caller, _ in traceback.walk_stack(frame)):
-        raise _OutOfTime
+@functools.lru_cache(maxsize=1)
+def _load(options: ScorerOptions) -> tuple[_Metered, Tokenizer]:
+    from scorer.llama.tokenizer import LlamaTokenizer  # the parent imports this module too
+
+    meter = _Metered(LlamaTokenizer(options))
+    return meter, ResumingTokenizer(meter)
 
 
-def _run(tokenizer: Tokenizer, command: Apply) -> object:
+def run(options: ScorerOptions, command: Apply) -> object:
+    """The pool's workers call this too."""
+    meter, tokenizer = _load(options)
+    meter.budget = command.budget
     try:
         return command.rule(tokenizer, *command.args, **command.kwargs)
-    except ScorerError as error:
-        return error
-    except Exception as error:
-        return ScorerError(f"tokenizing failed: {type(error).__name__}")
+    except (ScorerError, OverBudget):
+        raise
+    except Exception as error:  # its message could quote the prompt
+        raise ScorerError(f"tokenizing failed: {type(error).__name__}") from None
 
 
-def _run_if_short(tokenizer: Tokenizer, command: Apply) -> object:
-    """A few bytes can ask for much work. Rules are pure, so one can be dropped and begun anew."""
-    signal.setitimer(signal.ITIMER_PROF, 0 if command.rule in _UNTIMED else _SHORT_SECONDS)
-    try:
-        return _run(tokenizer, command)
-    except _OutOfTime:
-        return TooSlow()
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
-
-
-def _serve_as_fork(tokenizer: Tokenizer, connection: socket.socket) -> None:
-    def exit_with_caller() -> None:
-        try:
-            connection.recv(1)
-        finally:
-            os._exit(0)
-
-    give_way()
-    with connection.makefile("rwb") as stream:
-        command = pickle.load(stream)
-        threading.Thread(target=exit_with_caller, daemon=True).start()
-        pickle.dump(_run(tokenizer, command), stream, pickle.HIGHEST_PROTOCOL)
-
-
-def _fork(channel: Channel, tokenizer: Tokenizer) -> None:
-    with channel.take_socket() as connection:
-        if os.fork() == 0:
-            try:
-                channel.disown()
-                _serve_as_fork(tokenizer, connection)
-            finally:
-                os._exit(0)
-
-
-def serve(channel: Channel, tokenizer: Tokenizer) -> None:
-    signal.signal(signal.SIGPROF, _interrupt)
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # forks leave no zombies
-    # The only other thread is the channel's, and a fork uses nothing of that.
-    warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
-    waiting: dict[int, bytes] = {}
+def serve(channel: Channel, options: ScorerOptions) -> None:
+    """Answers the smallest waiting command first."""
+    waiting: dict[int, Apply] = {}
     while True:
         for _ in range(channel.inbox.qsize() or int(not waiting)):
             match channel.inbox.get():
-                case Call(id, bytes() as command):
+                case Call(id, Apply() as command):
                     waiting[id] = command
-                case Call(id, Fork()):
-                    _fork(channel, tokenizer)
-                    channel.send(Reply(id, None))
                 case Cancel(id):
                     waiting.pop(id, None)
         if waiting:
-            id = min(waiting, key=lambda id: len(waiting[id]))
-            channel.send(Reply(id, _run_if_short(tokenizer, pickle.loads(waiting.pop(id)))))
+            id = min(waiting, key=lambda id: waiting[id].size)
+            try:
+                channel.send(Reply(id, run(options, waiting.pop(id))))
+            except (ScorerError, OverBudget) as error:
+                channel.send(Reply(id, error))
 
 
 def main() -> None:
@@ -109,13 +70,12 @@ def main() -> None:
     options = channel.inbox.get()
     assert isinstance(options, ScorerOptions)
     try:
-        tokenizer = LlamaTokenizer(options)
+        channel.send(Reply(0, _load(options)[1].vocabulary))
     except ScorerError as error:
         channel.send(Reply(0, error))
         return
-    channel.send(Reply(0, tokenizer.vocabulary))
-    gc.freeze()  # a collection would outlast a short command, and copy a fork's pages
-    serve(channel, ResumingTokenizer(tokenizer))
+    gc.freeze()  # a collection that walks the vocabulary would take longer than most commands
+    serve(channel, options)
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ async def _as_chat(exchange: Exchange) -> Conversation:
     await exchange.drop_cut_characters()
     asked = await exchange.parse(ResponsesRequest)
     sent = await exchange.body()
-    body = sent._replace(fields=await sent.compute(lambda: asked.as_chat(sent.fields)))
+    body = sent._replace(fields=await sent.compute(asked.as_chat, sent.fields))
     request = await bodies.validate(ChatRequest, body, exchange.state.settings.limits.json_depth)
     for name in ("prompt_logprobs", "truncate_prompt_tokens"):
         if getattr(request, name) is not None:

@@ -1,0 +1,79 @@
+"""What the routes, the library, lm-eval and compare know about the engine that scores for them.
+
+`scorer.worker.local.LocalModel` is the engine that runs libllama on this machine.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
+
+from scorer.identity import Adapter
+from scorer.options import ScorerInfo
+from scorer.text.prompts import Framing
+from scorer.text.vocabulary import Tokenizer, Vocabulary
+from scorer.work import Scored, Trial, Work
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Capabilities(NamedTuple):
+    """Callers ask what an engine can do, and never which engine it is."""
+
+    whole_rows: bool  # `Span.reader` is given the logits of the whole vocabulary
+    repeatable: bool | None  # the same input gives the same bits; None until the weights load
+
+
+class Usage(NamedTuple):
+    """What an engine holds at the moment."""
+
+    is_running: bool = False  # it holds something that `close` must free
+    is_unloaded: bool = False  # on purpose, so a health check must not load it again
+    pid: int | None = None  # of the process that holds the weights
+    cache_bytes: int = 0
+    load_seconds: float | None = None  # of the latest load
+
+
+class Model(Protocol):
+    """One model with fixed settings. Whatever it needs is loaded on first use."""
+
+    path: str
+    info: ScorerInfo | None  # None until the weights have loaded once
+
+    @property
+    def capabilities(self) -> Capabilities: ...
+
+    @property
+    def usage(self) -> Usage: ...
+
+    async def vocabulary(self) -> Vocabulary: ...
+
+    def framing(self, vocabulary: Vocabulary) -> Framing: ...
+
+    async def apply(
+        self, rule: Callable[Concatenate[Tokenizer, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Tokenizes: calls a module-level function, such as `pairs.spans`, with the tokenizer."""
+
+    async def score(self, work: Work | Trial) -> list[Scored]: ...
+
+    async def fingerprint(self, vocabulary: Vocabulary, adapters: Iterable[Adapter]) -> str:
+        """Differs between any two models or settings that give different scores."""
+
+    def effective_settings(self, vocabulary: Vocabulary) -> dict[str, object]:
+        """The settings that the scores depend on."""
+
+    async def load(self) -> ScorerInfo: ...
+
+    async def unload(self) -> None:
+        """Frees the weights and the KV cache until they are next needed."""
+
+    async def close(self) -> None: ...
+
+    def retire(self) -> None:
+        """Closes as soon as the requests that still use this model are done."""
+
+    def note_spare(self, is_spare: bool) -> None:
+        """A model that a router has not used lately frees its tokenizer when that is idle."""
+
+    def note_server_sleep(self, is_asleep: bool) -> None:
+        """A sleeping llama-server will need its GPU memory back, so a load must leave it free."""

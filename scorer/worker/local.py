@@ -1,0 +1,192 @@
+"""The local engine: libllama holds a GGUF in a tokenizing process and a scoring process."""
+
+import asyncio
+import contextlib
+import logging
+import math
+from array import array
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Concatenate, ParamSpec, TypeVar, cast
+
+from scorer import identity
+from scorer.identity import Adapter
+from scorer.model import Capabilities, Model, Usage
+from scorer.options import ScorerInfo, ScorerOptions
+from scorer.tasks import spawn
+from scorer.text.pairs import Item
+from scorer.text.prompts import Framing
+from scorer.text.vocabulary import Tokenizer, Vocabulary
+from scorer.work import Scored, Trial, Work
+from scorer.worker import tokenizing
+from scorer.worker.messages import Apply, OverBudget, Progress
+from scorer.worker.pool import WorkerPool
+from scorer.worker.process import NO_DEVICES
+from scorer.worker.supervisor import Supervisor
+
+log = logging.getLogger(__name__)
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_SHORT_COMMAND = 2**17  # characters, which take about a tenth of a second to tokenize
+_RETIRED_SECONDS, _SPARE_SECONDS = 0.5, 30.0
+
+
+@dataclass(frozen=True)
+class Host:
+    """What a server with many clients and models adds. The library needs none of it."""
+
+    # Held while the weights are in use, so that the host can limit how many models are loaded.
+    slot: Callable[[Model], contextlib.AbstractAsyncContextManager[None]] = lambda model: (
+        contextlib.nullcontext()
+    )
+    workers: WorkerPool | None = None  # for long tokenizing, which would hold up other clients
+    on_progress: Callable[[Progress], None] = lambda progress: None
+    on_crash: Callable[[], None] = lambda: None
+
+
+class LocalModel(Model):
+    def __init__(self, options: ScorerOptions, host: Host | None = None) -> None:
+        self.path = options.files[0].path
+        self.info: ScorerInfo | None = None
+        self._options = options
+        self._host = host or Host()
+        self._cache_bytes = 0
+        settings = options.settings
+        self._tokenizer = Supervisor("tokenizer", tokenizing.__name__, options, NO_DEVICES, None)
+        self._scorer = Supervisor(
+            "scorer",
+            "scorer.worker.scoring",
+            options,
+            (NO_DEVICES if settings.is_cpu_only else {}) | settings.variables,
+            settings.idle_timeout,
+            on_start=self._note_start,
+            on_progress=self._note_progress,
+            on_crash=self._host.on_crash,
+        )
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return Capabilities(whole_rows=True, repeatable=self.info.repeatable if self.info else None)
+
+    @property
+    def usage(self) -> Usage:
+        scorer = self._scorer
+        return Usage(
+            is_running=scorer.is_running or self._tokenizer.is_running,
+            is_unloaded=scorer.was_stopped,
+            pid=scorer.pid,
+            cache_bytes=self._cache_bytes if scorer.pid else 0,
+            load_seconds=scorer.load_seconds,
+        )
+
+    async def vocabulary(self) -> Vocabulary:
+        return cast(Vocabulary, await self._tokenizer.ready())
+
+    async def apply(
+        self, rule: Callable[Concatenate[Tokenizer, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        command = Apply(rule, args, kwargs, _size([*args, *kwargs.values()]), math.inf)
+        workers, is_short = self._host.workers, command.size <= _SHORT_COMMAND
+        if workers is None:
+            try:
+                return cast(T, await self._tokenizer.call(command))
+            except asyncio.CancelledError:
+                if not is_short:  # libllama cannot be interrupted, and may go on for minutes
+                    spawn(self._tokenizer.stop())
+                raise
+        if is_short:
+            with contextlib.suppress(OverBudget):
+                return cast(T, await self._tokenizer.call(command._replace(budget=_SHORT_COMMAND)))
+        return cast(T, await workers.run(command.size, tokenizing.run, self._options, command))
+
+    async def load(self) -> ScorerInfo:
+        async with self._host.slot(self):
+            return cast(ScorerInfo, await self._scorer.ready())
+
+    async def score(self, work: Work | Trial) -> list[Scored]:
+        async with self._host.slot(self):
+            return cast(list[Scored], await self._scorer.call(work))
+
+    async def unload(self) -> None:
+        await self._scorer.stop()
+
+    async def close(self) -> None:
+        await asyncio.gather(self._scorer.stop(), self._tokenizer.stop())
+
+    def retire(self) -> None:
+        self._scorer.set_idle_timeout(_RETIRED_SECONDS)
+        self._tokenizer.set_idle_timeout(_RETIRED_SECONDS)
+
+    def note_spare(self, is_spare: bool) -> None:
+        self._tokenizer.set_idle_timeout(_SPARE_SECONDS if is_spare else None)
+
+    def note_server_sleep(self, is_asleep: bool) -> None:
+        if server := self._options.server:
+            server = server._replace(is_asleep=is_asleep)
+            self._scorer.options = replace(self._options, server=server)
+
+    def framing(self, vocabulary: Vocabulary) -> Framing:
+        options, settings = self._options, self._options.settings
+        served = options.server.n_ctx if options.server else None
+        limits = (served or vocabulary.trained_context, settings.max_context)
+        adds_bos = vocabulary.asks_for_bos if options.add_bos is None else options.add_bos
+        return Framing(
+            max_length=min(filter(None, limits), default=settings.initial_context),
+            bos=vocabulary.bos if adds_bos else None,
+        )
+
+    def effective_settings(self, vocabulary: Vocabulary) -> dict[str, object]:
+        key, value = self._options.settings.cache_types
+        return {"cache_type_k": key, "cache_type_v": value} | self._overrides(vocabulary)
+
+    async def fingerprint(self, vocabulary: Vocabulary, adapters: Iterable[Adapter]) -> str:
+        overrides = self._overrides(vocabulary)
+        if overrides.get("longrope") == "long":  # the default, so it changes no fingerprint
+            del overrides["longrope"]
+        if vectors := self._options.control_vectors:
+            overrides["control_vector"] = await identity.describe(vectors)
+        return await identity.fingerprint(self._options.files, adapters, overrides)
+
+    def _overrides(self, vocabulary: Vocabulary) -> dict[str, object]:
+        options, overrides = self._options, self._options.settings.overrides()
+        overrides.pop("longrope", None)
+        if vocabulary.longrope:
+            overrides["longrope"] = options.longrope(vocabulary.longrope.switch)
+        if options.add_bos not in (None, vocabulary.asks_for_bos):
+            overrides["add_bos"] = options.add_bos
+        return overrides
+
+    def _note_start(self, hello: object) -> None:
+        logged = self.info.warnings if self.info else ()
+        self.info, self._cache_bytes = cast(ScorerInfo, hello), 0
+        log.info("scorer %s has loaded %s", self._scorer.pid, self.path)
+        for warning in self.info.warnings:
+            if warning not in logged:
+                log.warning("%s", warning)
+
+    def _note_progress(self, progress: Progress) -> None:
+        self._cache_bytes = progress.cache_bytes
+        self._host.on_progress(progress)
+
+
+def _size(values: list[object]) -> int:
+    """Estimates the work that a command's arguments need, in characters of text."""
+    size = 0
+    for value in values:  # the list grows as it is walked
+        if isinstance(value, Item):  # the context's ids are copied for each continuation
+            size += len(value.context) * len(value.continuations) // 16
+        if isinstance(value, str):
+            size += len(value)
+        elif isinstance(value, array) or (isinstance(value, list) and _holds_ids(value)):
+            size += len(value) // 2  # ids are only checked and copied
+        elif isinstance(value, list | tuple | dict):
+            size += 32 * len(value)
+            if len(values) + len(value) <= _SHORT_COMMAND // 32:  # the walk itself must be quick
+                values += value.values() if isinstance(value, dict) else value
+    return size
+
+
+def _holds_ids(values: list[object]) -> bool:
+    return bool(values) and type(values[0]) is int
