@@ -69,6 +69,7 @@ fim:
 
 limits:
   body_size: 100 MiB         # of a request that the proxy reads
+  body_memory: 1 GiB         # for all bodies at once; a request beyond it waits its turn
   json_depth: 128
   json_values: 1000000       # in one body, not counting token ids
   text_length: 16000000      # characters of a text that is tokenized or detokenized whole

@@ -85,7 +85,4 @@ def sampling(measure, interval):
 
 
 def decode_seconds(proxy):
-    lines = proxy.get("/scoreproxy/metrics").text.splitlines()
-    return next(
-        float(x.split()[1]) for x in lines if x.startswith("scoreproxy_decode_seconds_total")
-    )
+    return proxy.metric("decode_seconds_total")

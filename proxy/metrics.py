@@ -25,6 +25,8 @@ class Metrics:
         self.cache_bytes = self._gauge("cache_bytes", "Host memory of the prefix cache.")
         self.queue_depth = self._gauge("queue_depth", "Requests that wait for a scorer.")
         self.queued_tokens = self._gauge("queued_tokens", "Tokens of those requests.")
+        self.body_memory = self._gauge("body_memory_bytes", "Reserved of limits.body_memory.")
+        self.bodies_waiting = self._gauge("bodies_waiting", "Requests that wait for that memory.")
 
     def _counter(self, name: str, text: str, *labels: str) -> Counter:
         return Counter(f"scoreproxy_{name}", text, labels, registry=self.registry)

@@ -49,6 +49,7 @@ class FimSettings(Section):
 
 class Limits(Section):
     body_size: Size = Field(ByteSize(100 * 2**20), gt=0)
+    body_memory: Size = Field(ByteSize(2**30), gt=0)
     json_depth: int = Field(128, ge=4, le=250)
     json_values: PositiveInt = 1_000_000
     text_length: PositiveInt = 16_000_000

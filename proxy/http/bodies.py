@@ -1,4 +1,4 @@
-"""Reads request bodies, and turns what is wrong with one into a 400."""
+"""Parses and validates request bodies. Whatever is wrong with one becomes a 400."""
 
 import codecs
 import json
@@ -8,26 +8,25 @@ from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 import orjson
-from aiohttp import web
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from proxy.config.settings import Limits
 from proxy.http.errors import ApiError
-from proxy.http.pacing import yield_to_loop
+from proxy.http.pacing import paced
 from proxy.http.packing import pack_ids
-from scorer.tasks import in_thread
 from scorer.worker.pool import WorkerPool
 
 T = TypeVar("T")
 Schema = TypeVar("Schema", bound=BaseModel)
 Json = dict[str, Any]
+Raw = bytes | bytearray
 
 # Half a UTF-16 pair, or under `surrogateescape` up to three bytes of a UTF-8 character.
 _CUT_CHARACTER = re.compile(r"\A[\ud800-\udfff]{1,3}|[\ud800-\udfff]{1,3}\Z")
-# Here `false` could mean 0 as well as "not set".
+# In these fields `false` could mean 0 or "not set", so it is refused and not guessed at.
 _AMOUNTS = ("max_tokens", "max_completion_tokens", "n_predict", "seed", "temperature", "scale")
-_FEW_BYTES = 2**15  # a longer body is read, and then parsed, in turns with other long work
+_SEARCH_STEP, _LONGEST_KEY = 2**17, 64
 # Beyond these sizes, parsing or validating takes over a few milliseconds, so a worker does it.
 _MANY_BYTES = 2**22
 _MANY_VALUES = 50_000
@@ -37,7 +36,7 @@ _TOO_DEEP = "the body is nested deeper than limits.json_depth"
 
 
 class Body(NamedTuple):
-    raw: bytes
+    raw: Raw
     workers: WorkerPool | None  # None if the body is small enough for the event loop
     fields: Json  # empty unless the body is a JSON object; token ids are packed in arrays
     flaw: str | None = None  # why the JSON is invalid; `fields` is then only good for routing
@@ -50,32 +49,37 @@ class Body(NamedTuple):
         return function(*args)
 
 
-async def read(request: web.Request, limits: Limits, workers: WorkerPool) -> Body:
-    raw = await _receive(request, limits.body_size)
+async def parse(raw: Raw, limits: Limits, workers: WorkerPool) -> Body:
     is_large = _is_large(raw, min(_MANY_VALUES, limits.json_values))
     body = Body(raw, workers if is_large else None, {})
     return Body(raw, body.workers, *await body.compute(_parse_within, raw, is_large, limits))
 
 
-async def _receive(request: web.Request, limit: int) -> bytes:
-    chunks, size = [], 0
-    if (request.content_length or 0) <= limit:
-        async for chunk in request.content.iter_any():
-            chunks.append(chunk)
-            if (size := size + len(chunk)) > limit:
-                break
-            if size > _FEW_BYTES:
-                await yield_to_loop()
-        else:
-            return await in_thread(b"".join, chunks) if size > _MANY_BYTES else b"".join(chunks)
-    raise ApiError(413, f"the request body is larger than limits.body_size, {limit} bytes")
+def any_given(*names: str, also: str | None = None) -> re.Pattern[bytes]:
+    """Finds a key with one of these names in JSON, unless its value is null or false.
+
+    It may find too much, such as a nested key, but never too little: a letter written as an
+    escape counts as a match. `also` is one more pattern to find.
+    """
+    key = rf'"(?:{"|".join(names)})"(?!\s*:\s*(?:null|false))'
+    return re.compile("|".join(filter(None, [key, r"\\u00[5-7]", also])).encode())
 
 
-def _is_large(raw: bytes, values: int) -> bool:
+async def may_hold(raw: Raw, pattern: re.Pattern[bytes]) -> bool:
+    """Searches a large body in steps. A small one is quicker to parse, so it always may."""
+    if len(raw) <= _SEARCH_STEP:
+        return True
+    async for start in paced(range(0, len(raw), _SEARCH_STEP)):
+        if pattern.search(raw, start, start + _SEARCH_STEP + _LONGEST_KEY):
+            return True
+    return False
+
+
+def _is_large(raw: Raw, values: int) -> bool:
     return len(raw) > _MANY_BYTES or (len(raw) > values and sum(map(raw.count, b",[{")) > values)
 
 
-def _parse_within(raw: bytes, is_large: bool, limits: Limits) -> tuple[Json, str | None, bool]:
+def _parse_within(raw: Raw, is_large: bool, limits: Limits) -> tuple[Json, str | None, bool]:
     fields, flaw = _parse(raw)
     pack_ids(fields)
     values = 0
@@ -88,13 +92,13 @@ def _parse_within(raw: bytes, is_large: bool, limits: Limits) -> tuple[Json, str
     return fields, flaw, values > _FEW_VALUES
 
 
-def _parse(raw: bytes) -> tuple[Json, str | None]:
-    data, flaw = raw.removeprefix(codecs.BOM_UTF8), None
+def _parse(raw: Raw) -> tuple[Json, str | None]:
+    data, flaw = raw[3:] if raw.startswith(codecs.BOM_UTF8) else raw, None
     try:
         fields = orjson.loads(data)
     except ValueError as error:
-        # A body that only a laxer parser reads may still ask for scores. Passed on, it could
-        # come back as a 200 without them.
+        # llama-server may accept this body, and answer a request for scores with a 200 that has
+        # none. So we read it with a laxer parser, to learn whether it asks for scores.
         flaw = f"the body is not valid JSON: {error}"
         try:
             fields = json.loads(data.decode(errors="replace"))
@@ -119,7 +123,7 @@ async def without_cut_characters(body: Body, limits: Limits) -> Body:
     return body
 
 
-def _repaired(raw: bytes) -> bytes | None:
+def _repaired(raw: Raw) -> bytes | None:
     def trimmed(value: Any) -> Any:
         if isinstance(value, dict):
             return {name: trimmed(member) for name, member in value.items()}
@@ -161,7 +165,7 @@ def _validate(schema: type[Schema], fields: Json, max_depth: int) -> tuple[Schem
 
 
 def _respell(fields: Json, problem: ErrorDetails) -> bool:
-    """Whether the value had a plain meaning. Each change leaves a value that needs no other."""
+    """Corrects a value such as 1 for true, or 2.0 for 2. Returns whether it could."""
     if not problem["type"].endswith("_type"):
         return False
     *path, name = problem["loc"]
@@ -191,7 +195,7 @@ def _levels(fields: Json) -> Iterator[list[Any]]:
     while level:
         yield level
         members = (item.values() if isinstance(item, dict) else item for item in level)
-        # Lists of ids are most of a body, and this passes over them at C speed.
+        # This test skips a long list of numbers without a Python loop.
         nesting = (values for values in members if {list, dict} & set(map(type, values)))
         level = [item for values in nesting for item in values if isinstance(item, list | dict)]
 

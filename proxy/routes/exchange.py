@@ -1,5 +1,7 @@
 """One request on its way through the proxy: its body, its admission, and its way upstream."""
 
+import re
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 from urllib.parse import quote, unquote
@@ -8,7 +10,7 @@ from aiohttp import web
 from multidict import CIMultiDict
 
 from proxy.http import bodies
-from proxy.http.bodies import Body, Schema
+from proxy.http.bodies import Body, Raw, Schema
 from proxy.http.errors import ApiError
 from proxy.http.schemas import ModelRequest, WithFiles
 from proxy.models.binding import Binding
@@ -29,6 +31,7 @@ class Exchange:
         self.request = request
         self.state = state
         self.reply_headers: CIMultiDict[str] = CIMultiDict()  # for a reply of our own
+        self.held = ExitStack()  # closed when the request ends
         self.binding: Binding | None = None
         self.pinned_model: str | None = None
         self._raw_path = request.rel_url.raw_path
@@ -37,6 +40,7 @@ class Exchange:
             self.pinned_model, self._raw_path = unquote(name), "/" + rest
         self.path = unquote(self._raw_path)
         self._limits = state.settings.limits
+        self._raw: Raw | None = None
         self._body: Body | None = None
         self._props: Props | None = None
 
@@ -59,13 +63,24 @@ class Exchange:
             )
         return self.state.upstream
 
+    async def _received(self) -> Raw:
+        if self._raw is None:
+            self._raw = await self.state.receiver.receive(self.request, self.held)
+        return self._raw
+
     async def body(self) -> Body:
         if self._body is None:
-            self._body = await bodies.read(self.request, self._limits, self.state.workers)
+            raw = await self._received()
+            self._body = await bodies.parse(raw, self._limits, self.state.workers)
         return self._body
 
+    async def routing_fields(self, pattern: re.Pattern[bytes]) -> bodies.Json:
+        """The body's fields. A large body in which `pattern` is not found is not parsed."""
+        may_be_ours = await bodies.may_hold(await self._received(), pattern)
+        return (await self.body()).fields if may_be_ours else {}
+
     async def drop_cut_characters(self) -> None:
-        """For a request that only generates. A scored text must be the one that was sent."""
+        """Only for requests that generate. A text that is scored must stay as it was sent."""
         self._body = await bodies.without_cut_characters(await self.body(), self._limits)
 
     def mark_gaps(self, contents: list[Content]) -> None:
@@ -81,10 +96,10 @@ class Exchange:
         return self._props
 
     def reuse_admission(self) -> None:
-        """Spares a run of small requests their calls to /props. Never for one that is scored.
+        """Skips the call to /props if this client was just admitted. Not for scoring requests.
 
-        llama-server's keys and origins are fixed when it starts. So a verdict stands for as long
-        as the process that gave it can be seen to run.
+        llama-server's keys and origins are fixed when it starts. So its answer holds for as long
+        as we can see that the same process runs.
         """
         recalled, served = self.state.guard.recall(self.caller), self.state.catalog.served.get(None)
         is_seen = served and served.mirror.process
@@ -122,7 +137,7 @@ class Exchange:
         return self.binding
 
     async def infill(self, binding: Binding, request: WithFiles) -> Infill | None:
-        """What surrounds the middle; None where the prefix is to be completed alone."""
+        """The suffix and extra files. None if the request is an ordinary completion."""
         support, vocabulary = binding.served.infill, binding.vocabulary
         if request.suffix is None:
             return None
@@ -150,7 +165,7 @@ class Exchange:
             else:
                 query = "&".join(filter(None, [f"model={quote(self.pinned_model, '')}", query]))
         body = await self.body() if changes else self._body
-        data = body.raw if body else None
+        data = body.raw if body else self._raw
         if body and changes and not body.flaw:
             data = await body.compute(bodies.dump, body.fields | changes)
         target = f"{self._raw_path}?{query}"

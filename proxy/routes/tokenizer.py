@@ -2,11 +2,14 @@
 
 from aiohttp import web
 
+from proxy.http.bodies import any_given
 from proxy.http.errors import FAILURES, UpstreamError, as_api_error, json_response
 from proxy.http.schemas import DetokenizeRequest, ModelRequest, TokenizeRequest
 from proxy.routes import rendering
 from proxy.routes.exchange import Exchange
 from scorer.text import prompts, templates
+
+_VLLM_FIELDS = any_given("prompt", "messages")  # llama-server's own clients send `content`
 
 
 async def tokenizer_info(exchange: Exchange) -> web.Response:
@@ -23,7 +26,7 @@ async def tokenizer_info(exchange: Exchange) -> web.Response:
 
 
 async def tokenize(exchange: Exchange) -> web.StreamResponse:
-    fields = (await exchange.body()).fields
+    fields = await exchange.routing_fields(_VLLM_FIELDS)
     if "content" in fields or not {"prompt", "messages"} & fields.keys():
         return await exchange.relay()
     exchange.reuse_admission()

@@ -2,9 +2,12 @@
 
 from aiohttp import web
 
-from proxy.http.bodies import Json, is_given
+from proxy.http.bodies import Json, any_given, is_given
 from proxy.http.errors import ApiError
 from proxy.routes.exchange import Exchange
+
+SCORE_FIELDS = ("echo", "logprobs", "top_logprobs", "prompt_logprobs", "logprob_token_ids")
+_MAY_ASK = any_given(*SCORE_FIELDS, "n_probs")
 
 
 def by_native_route(fields: Json) -> str | None:
@@ -20,12 +23,12 @@ def by_native_route(fields: Json) -> str | None:
 
 
 async def native(exchange: Exchange) -> web.StreamResponse:
-    name = by_native_route((await exchange.body()).fields)
+    name = by_native_route(await exchange.routing_fields(_MAY_ASK))
     return await _relay_unless(exchange, name, "/v1/completions")
 
 
 async def messages(exchange: Exchange) -> web.StreamResponse:
-    fields = (await exchange.body()).fields
+    fields = await exchange.routing_fields(_MAY_ASK)
     name = next((name for name in ("logprobs", "n_probs") if fields.get(name)), None)
     return await _relay_unless(exchange, name or by_native_route(fields), "/v1/chat/completions")
 

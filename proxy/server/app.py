@@ -77,13 +77,15 @@ class Application:
         route, handler = _find_route(exchange)
         task, started, status = asyncio.current_task(), time.monotonic(), _CLIENT_LEFT
         assert task
-        self.in_flight.add(task)  # the task also writes the reply, so it is dropped when done
+        # The task goes on after this handler, to write the reply.
+        self.in_flight.add(task)
         task.add_done_callback(partial(self._note_end, request.content, request.writer))
         try:
             response = await _answer(handler, exchange)
             status = response.status
             return response
         finally:
+            exchange.held.close()
             self._record(exchange, route, status, time.monotonic() - started)
 
     def _note_end(

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import aiohttp
 import orjson
@@ -16,6 +16,7 @@ from yarl import URL
 from proxy.config.addresses import Address
 from proxy.http import bodies
 from proxy.http.errors import ApiError, UpstreamError
+from proxy.http.pacing import paced
 
 log = logging.getLogger(__name__)
 
@@ -35,13 +36,15 @@ _HOP_BY_HOP = frozenset(
         "upgrade",
     }
 )
-# These describe the client's own exchange. A conversation id keeps a stream alive past a hang-up.
+# These headers describe the client's own request, so our calls leave them out. With a conversation
+# id, llama-server would go on generating after we hang up.
 _NOT_FOR_OUR_CALLS = ("content-", "accept", "if-", "range", "x-conversation-id")
-# These wait for a free slot and then for the model, so no time is too long for them.
+# Generation waits for a free slot and then for the model, so it has no timeout.
 _GENERATING = ("/completion", "/infill", "/v1/chat/completions")
 MAX_HEADER_LINE = 2**16
+_PIECE = 2**18  # bytes; asyncio would copy a large body whole into its send buffer
 
-Payload = bytes | aiohttp.StreamReader | None
+Payload = bodies.Raw | aiohttp.StreamReader | None
 
 
 def end_to_end(headers: MultiMapping[str]) -> CIMultiDict[str]:
@@ -52,7 +55,7 @@ def end_to_end(headers: MultiMapping[str]) -> CIMultiDict[str]:
 
 @dataclass(frozen=True)
 class Caller:
-    """On whose behalf llama-server is asked, so that its guards judge the real client."""
+    """The client for whom we call llama-server, so that it checks that client's key and origin."""
 
     headers: CIMultiDict[str] = field(default_factory=CIMultiDict)
     model: str | None = None  # on a router
@@ -71,6 +74,15 @@ class Caller:
 async def _note_reuse(_: object, trace: SimpleNamespace, __: object) -> None:
     if trace.trace_request_ctx:
         trace.trace_request_ctx.is_reused = True
+
+
+def _in_pieces(body: Payload) -> object:
+    async def pieces(view: memoryview) -> AsyncIterator[memoryview]:
+        async for start in paced(range(0, len(view), _PIECE)):
+            yield view[start : start + _PIECE]
+
+    is_large = isinstance(body, bytes | bytearray) and len(body) > _PIECE
+    return pieces(memoryview(cast(bytes, body))) if is_large else body
 
 
 class Upstream:
@@ -111,7 +123,9 @@ class Upstream:
     async def send(
         self, method: str, url: URL, headers: CIMultiDict[str], body: Payload
     ) -> aiohttp.ClientResponse:
-        """Build 9222 closes a connection after each stream, unannounced, and reads no more."""
+        """Sends again if a kept connection was closed, as build 9222 does after each stream."""
+        if isinstance(body, bytes | bytearray):
+            headers["Content-Length"] = str(len(body))
         while True:
             attempt = SimpleNamespace(is_reused=False)
             try:
@@ -119,7 +133,7 @@ class Upstream:
                     method,
                     url,
                     headers=headers,
-                    data=body,
+                    data=_in_pieces(body),
                     allow_redirects=False,
                     trace_request_ctx=attempt,
                 )

@@ -7,6 +7,7 @@ import aiohttp
 from aiohttp import WSMsgType, web
 from multidict import CIMultiDict
 
+from proxy.http.bodies import Raw
 from proxy.upstream.client import Upstream, end_to_end
 
 _WebSocket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
@@ -29,14 +30,12 @@ class Relayed(web.StreamResponse):
 
 
 async def relay(
-    upstream: Upstream, request: web.Request, target: str, body: bytes | None
+    upstream: Upstream, request: web.Request, target: str, body: Raw | None
 ) -> web.StreamResponse:
-    """`body` stands in for the request's, if that has been read."""
+    """`body` is sent in place of the request's own, if that has been read already."""
     headers = end_to_end(request.headers)
     if body is None and 0 < (request.content_length or 0) <= _RESENDABLE:
         body = await request.read()
-    if body is not None:
-        headers["Content-Length"] = str(len(body))
     if "Upgrade" in request.headers and web.WebSocketResponse().can_prepare(request).ok:
         with upstream.failures_as_502(), contextlib.suppress(aiohttp.WSServerHandshakeError):
             return await _relay_websocket(upstream, request, target, headers)

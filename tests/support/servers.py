@@ -149,6 +149,10 @@ class Server:
     def status(self):
         return self.get("/scoreproxy/status").json()
 
+    def metric(self, name):
+        lines = (line.split() for line in self.get("/scoreproxy/metrics").text.splitlines())
+        return next(float(words[1]) for words in lines if words[0] == f"scoreproxy_{name}")
+
     def wait_until_idle(self):
         # llama-server looks for a hang-up after a second without results, and /slots is a result.
         wait_until(lambda: time.sleep(1.3) or not self.busy_slots(), 20)

@@ -5,7 +5,7 @@ from aiohttp import web
 from proxy.generation.generator import Generator
 from proxy.generation.sample import Sample
 from proxy.http import limits
-from proxy.http.bodies import Json, is_given
+from proxy.http.bodies import Json, any_given, is_given
 from proxy.http.errors import ApiError, json_response
 from proxy.http.schemas import ChatRequest
 from proxy.replies import envelope
@@ -18,11 +18,12 @@ from scorer.text import prompts
 from scorer.text.prompts import Prompt
 
 _ABOUT_PROMPT = ("prompt_logprobs", "truncate_prompt_tokens")
+_MAY_BE_OURS = any_given("logprobs", "logprob_token_ids", "return_token_ids", *_ABOUT_PROMPT)
 
 
 async def chat(exchange: Exchange) -> web.StreamResponse:
-    fields = (await exchange.body()).fields
-    # Probabilities after sampling are llama-server's own dialect.
+    fields = await exchange.routing_fields(_MAY_BE_OURS)
+    # post_sampling_probs asks for llama-server's own kind of probabilities, so it passes through.
     wants_scores = fields.get("logprobs") and not fields.get("post_sampling_probs")
     is_ours = wants_scores or fields.get("logprob_token_ids") or fields.get("return_token_ids")
     is_ours = is_ours or any(is_given(fields, name) for name in _ABOUT_PROMPT)

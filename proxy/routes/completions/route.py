@@ -5,7 +5,7 @@ from array import array
 
 from aiohttp import web
 
-from proxy.http.bodies import Json, is_given
+from proxy.http.bodies import Json, any_given, is_given
 from proxy.http.errors import FAILURES
 from proxy.http.schemas import CompletionRequest, ModelRequest
 from proxy.routes import unanswered
@@ -13,9 +13,15 @@ from proxy.routes.completions import plain, streamed
 from proxy.routes.completions.completion import Completion
 from proxy.routes.exchange import Exchange
 
+_MAY_BE_OURS = any_given(
+    *unanswered.SCORE_FIELDS,
+    *("return_token_ids", "truncate_prompt_tokens", "suffix", "best_of"),
+    also=r'"add_special_tokens"|"prompt"(?!\s*:\s*["{])',  # a prompt of ids may need a BOS
+)
+
 
 async def completions(exchange: Exchange) -> web.StreamResponse:
-    fields = (await exchange.body()).fields
+    fields = await exchange.routing_fields(_MAY_BE_OURS)
     if not _is_ours(fields):
         return await exchange.relay(await _missing_bos(exchange, fields))
     if not (fields.get("echo") or is_given(fields, "prompt_logprobs")):
@@ -28,7 +34,7 @@ async def completions(exchange: Exchange) -> web.StreamResponse:
 
 async def completions_without_v1(exchange: Exchange) -> web.StreamResponse:
     """llama-server's native route, where an OpenAI client lands if its base URL lacks /v1."""
-    fields = (await exchange.body()).fields
+    fields = await exchange.routing_fields(_MAY_BE_OURS)
     is_sdk = "OpenAI/" in exchange.request.headers.get("User-Agent", "")
     if not (unanswered.by_native_route(fields) or (is_sdk and _is_ours(fields))):
         return await exchange.relay()
@@ -45,7 +51,7 @@ def _is_ours(fields: Json) -> bool:
         return True
     if is_given(fields, "best_of") and fields["best_of"] != 1:
         return True
-    # Probabilities after sampling are llama-server's own dialect.
+    # post_sampling_probs asks for llama-server's own kind of probabilities, so it passes through.
     wants_scores = is_given(fields, "logprobs") or fields.get("top_logprobs")
     return bool(wants_scores) and not fields.get("post_sampling_probs")
 
@@ -63,7 +69,7 @@ async def _missing_bos(exchange: Exchange, fields: Json) -> Json:
     prompts = [prompt] if single else prompt
     bos = None
     if any(map(starts_with_id, prompts)):
-        # This request does not need the scorer, so none of its troubles may stop it.
+        # The request only generates, so it must not fail if our copy of the model does.
         with contextlib.suppress(*FAILURES):
             bos = (await exchange.bind(await exchange.parse(ModelRequest))).framing.bos
     if bos is None:
