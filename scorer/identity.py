@@ -1,7 +1,6 @@
 """Which weights a score comes from: versions of files, their digests, and the fingerprint."""
 
 import asyncio
-import contextlib
 import hashlib
 import logging
 import os
@@ -24,13 +23,13 @@ _FIRST_SHARD = re.compile(r"-00001-of-(\d{5})\.gguf$")
 
 
 class FileVersion(NamedTuple):
-    """Tells a file from another one that later stands at the same path."""
+    """A file's identity and times, which change when it is written to or replaced."""
 
     path: str
     inode: int
     size: int
     modified: int
-    changed: int = 0  # the inode's time, which a copy that keeps its times cannot set
+    changed: int = 0  # ctime, which even a write that restores the mtime moves
     device: int = 0
 
     @classmethod
@@ -42,22 +41,26 @@ class FileVersion(NamedTuple):
         return cls(path, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_dev)
 
     def is_current(self) -> bool:
+        """It ignores the ctime, which chmod and ln move too. `overwritten` decides those cases."""
+        return (now := self.now()) is not None and now._replace(changed=self.changed) == self
+
+    def now(self) -> "FileVersion | None":
         try:
-            return self == FileVersion.of(self.path)
+            return FileVersion.of(self.path)
         except LoadError:
-            return False
+            return None
 
     def require_current(self) -> None:
         if not self.is_current():
             raise LoadError(f"{self.path} changed while it was read; try again", retry_after=1)
 
     def is_settled(self) -> bool:
-        """False while another write could still leave the same times on a coarse clock."""
+        """False if it changed so recently that a coarse clock could hide another write."""
         return time.time_ns() - self.changed > _COARSEST_CLOCK
 
 
 class OpenFile:
-    """Tells a write to a file from its removal or replacement, which harm no reader."""
+    """Notices a write to a loaded file. Removing or replacing the file does no harm."""
 
     def __init__(self, version: FileVersion) -> None:
         self._version = version
@@ -68,16 +71,8 @@ class OpenFile:
 
     def require_unchanged(self) -> None:
         version, now = self._version, os.fstat(self._descriptor)
-        is_written = (now.st_size, now.st_mtime_ns) != (version.size, version.modified)
-        if not is_written and now.st_ctime_ns != version.changed:
-            with contextlib.suppress(OSError):  # a rename changes that time too
-                is_written = os.path.samestat(now, os.stat(version.path))
-        if is_written:
-            raise LoadError(
-                f"{version.path} was changed while it was loaded, so its scores would mix two "
-                "models; load it again, in llama-server too if that serves it",
-                retry_after=1,
-            )
+        if (now.st_size, now.st_mtime_ns) != (version.size, version.modified):
+            raise changed_while_loaded(version)
 
 
 class Adapter(NamedTuple):
@@ -86,7 +81,7 @@ class Adapter(NamedTuple):
 
     @classmethod
     def of(cls, path: str, scale: float) -> "Adapter":
-        # libllama holds a float32, so a listed and a requested 0.1 are one scale.
+        # Rounded to float32 as in libllama, so that 0.1 equals the value that llama-server lists.
         return cls(FileVersion.of(absolute(path)), float(np.float32(scale)))
 
 
@@ -96,7 +91,7 @@ def absolute(path: str | os.PathLike[str]) -> str:
 
 
 def versions(path: str) -> tuple[FileVersion, ...]:
-    """Of a GGUF, or of all its parts if it is split."""
+    """The version of a GGUF, or of each of its shards."""
     paths = [path]
     if shard := _FIRST_SHARD.search(path):
         stem, total = path[: shard.start()], shard[1]
@@ -115,8 +110,29 @@ async def fingerprint(
     return f"sp-{(await digest(weights))[:16]}{tail}"
 
 
+async def overwritten(files: Iterable[FileVersion]) -> FileVersion | None:
+    """Finds a file that has its old size and mtime but new bytes, as after `cp -p`.
+
+    Hashing must have started when the file was opened. A file is read again only if its ctime
+    has moved.
+    """
+    for file in files:
+        moved = (now := file.now()) and now != file and file.is_current()
+        if now and moved and await digest([now]) != await digest([file]):
+            return file
+    return None
+
+
+def changed_while_loaded(file: FileVersion) -> LoadError:
+    return LoadError(
+        f"{file.path} was changed while it was loaded, so its scores would mix two models; load "
+        "it again, in llama-server too if that serves it",
+        retry_after=1,
+    )
+
+
 async def describe(adapters: Iterable[Adapter]) -> list[str]:
-    """By content, so that a path makes no difference."""
+    """Names each adapter by its digest, so that its path makes no difference."""
     return [f"{await digest([adapter.file])}*{adapter.scale}" for adapter in adapters]
 
 
@@ -150,7 +166,7 @@ def _sha256(file: FileVersion) -> str:
     except OSError as error:
         raise _unreadable(error) from None
     file.require_current()
-    if is_settled:
+    if is_settled and file.now() == file:
         memo.remember(key, found)
     return found
 

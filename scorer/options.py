@@ -213,6 +213,10 @@ class ScorerOptions:
         return cls(identity.versions(path), settings, add_bos, server, vectors)
 
     @property
+    def every_file(self) -> tuple[FileVersion, ...]:
+        return *self.files, *(vector.file for vector in self.control_vectors)
+
+    @property
     def threads(self) -> int:
         return self.settings.threads or usable_cores()
 

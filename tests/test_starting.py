@@ -70,6 +70,32 @@ def test_the_library_tells_a_write_from_a_replacement(tmp_path):
         shutil.copy(models.path("other"), tmp_path / "new").replace(file)
         assert scorer.score([("a", " b")]) == before
     with Scorer(file) as scorer:
-        overwrite(file, "tiny")
+        overwrite(file, "tiny")  # it is "other" by now
         with pytest.raises(LoadError, match="was changed while it was loaded"):
             scorer.score([("a", " b")])
+
+
+def touch_metadata(file, step):
+    os.chmod(file, 0o600 + step % 2)
+    os.link(file, f"{file}.{step}")
+
+
+def test_chmod_and_ln_change_nothing_in_the_library(tmp_path):
+    file = shutil.copy(models.path("tiny"), tmp_path / "model.gguf")
+    with Scorer(file, cache_size=0) as scorer:
+        before = scorer.score([("a", " b")]), scorer.fingerprint
+        touch_metadata(file, 0)
+        assert (scorer.score([("a", " b")]), scorer.fingerprint) == before
+        scorer.unload()
+        touch_metadata(file, 1)
+        assert (scorer.score([("a", " b")]), scorer.fingerprint) == before
+
+
+def test_chmod_and_ln_in_mid_request_change_nothing_in_the_proxy(tmp_path):
+    file = shutil.copy(models.path("tiny"), tmp_path / "model.gguf")
+    ids = random_ids(0, 2000)
+    with servers.pair(file) as proxy, ThreadPoolExecutor() as pool:
+        pid, scoring = proxy.status()["scorer_pid"], pool.submit(proxy.scores, ids)
+        wait_until(lambda: proxy.status()["tokens_decoded"])
+        touch_metadata(file, 0)
+        assert scoring.result() == proxy.scores(ids) and proxy.status()["scorer_pid"] == pid

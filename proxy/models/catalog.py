@@ -1,9 +1,10 @@
 """Follows llama-server: for each request, finds the model that it serves right now."""
 
 import asyncio
+from collections import deque
 
 from proxy.config.settings import Settings
-from proxy.http.errors import UpstreamError
+from proxy.http.errors import ApiError, UpstreamError
 from proxy.metrics import Metrics
 from proxy.models import files
 from proxy.models.mirror import Mirror, read_mirror
@@ -11,6 +12,7 @@ from proxy.models.served import ServedModel
 from proxy.models.slots import ScorerSlots
 from proxy.upstream.client import Caller, Upstream
 from proxy.upstream.props import Props
+from scorer import identity
 from scorer.errors import LoadError
 from scorer.identity import FileVersion
 from scorer.model import Model
@@ -19,6 +21,8 @@ from scorer.tasks import spawn
 from scorer.worker.local import Host, LocalModel
 from scorer.worker.messages import Progress
 from scorer.worker.pool import WorkerPool
+
+_REMEMBERED_RUNS = 16
 
 
 class Catalog:
@@ -32,6 +36,7 @@ class Catalog:
         slots = ScorerSlots(settings.scorer.max_loaded)
         self._host = Host(slots.hold, workers, self._count, metrics.restarts.inc)
         self._models: list[Model] = []
+        self._runs: deque[tuple[str | None, ServedModel]] = deque(maxlen=_REMEMBERED_RUNS)
         self._reading = asyncio.Lock()
         self._preparing: asyncio.Task[None] | None = None
         metrics.cache_bytes.set_function(lambda: sum(m.usage.cache_bytes for m in self._models))
@@ -44,16 +49,36 @@ class Catalog:
 
     async def find(self, caller: Caller, props: Props) -> ServedModel:
         name = caller.model
-        if (known := self.served.get(name)) and known.is_run(props):
-            path, mirror = known.model.path, known.mirror
-        else:
+        if not (run := self._known_run(name, props)):
             # After llama-server restarts, the lock lets only one request read its settings.
             async with self._reading:
-                if (known := self.served.get(name)) and known.is_run(props):
-                    return known
+                if run := self._known_run(name, props):
+                    return run
                 path = await self._locate(name, props)
-                mirror = await self._read(caller, props, path)
-        return self._keep(name, props, path, mirror)
+                return self._open(name, props, path, await self._read(caller, props, path))
+        files = run.options.every_file
+        is_same = all(file.is_current() for file in files) and not await identity.overwritten(files)
+        if run is not self._known_run(name, props):  # another request replaced it meanwhile
+            return await self.find(caller, props)
+        if is_same:
+            return self._use(name, run, props)
+        # llama-server probably still holds the file as it was before the change.
+        return self._open(name, props, run.model.path, run.mirror, replaced=True)
+
+    def _known_run(self, name: str | None, props: Props) -> ServedModel | None:
+        """A balancer answers for several llama-servers in turn, so earlier runs can come back."""
+        latest = self.served.get(name)
+        if latest is None or latest.is_run(props):
+            return latest
+        earlier = (run for n, run in self._runs if n == name and props.shows_restarts)
+        run = next((run for run in earlier if run.is_run(props)), None)
+        if run and run.model is not latest.model:
+            raise ApiError(
+                502,
+                "the upstream answers in turn as llama-servers with different models or settings, "
+                "so a score could belong to either; put the balancer in front of scoreproxy",
+            )
+        return run
 
     async def _read(self, caller: Caller, props: Props, path: str) -> Mirror:
         if self._upstream is None:
@@ -62,28 +87,28 @@ class Catalog:
             self._settings, self._upstream, caller, props, FileVersion.of(path)
         )
 
-    def _keep(self, name: str | None, props: Props, path: str, mirror: Mirror) -> ServedModel:
-        settings = self._settings
+    def _open(
+        self, name: str | None, props: Props, path: str, mirror: Mirror, replaced: bool = False
+    ) -> ServedModel:
+        settings, known = self._settings, self.served.get(name)
         options = ScorerOptions.of(path, mirror.settings, settings.add_bos, mirror.server)
-        known = self.served.pop(name, None)
-        same_run = known is not None and known.mirror is mirror
-        if known and same_run and known.options == options:
-            served = known
-        else:
-            old = known.model if known else None
-            is_reusable = known and known.model_options == options
-            model = old if old and is_reusable else self._reopen(old, options)
-            # A file that changed under a running llama-server is probably not what it holds.
-            served = ServedModel(
-                settings, self._upstream, props, mirror, options, model, self._reopen, same_run
-            )
-        served.model.note_server_sleep(props.sleeping)
-        self.served[name] = served
-        if name is not None:
-            recent = list(self.served.values())[-settings.scorer.max_loaded :]
-            for other in self.served.values():
-                other.model.note_spare(other not in recent)
-        return served
+        old = known.model if known else None
+        is_reusable = known and known.model_options == options
+        model = old if old and is_reusable else self._reopen(old, options)
+        run = ServedModel(
+            settings, self._upstream, props, mirror, options, model, self._reopen, replaced
+        )
+        self._runs.appendleft((name, run))
+        return self._use(name, run, props)
+
+    def _use(self, name: str | None, run: ServedModel, props: Props) -> ServedModel:
+        run.model.note_server_sleep(props.sleeping)
+        self.served.pop(name, None)
+        self.served[name] = run
+        recent = list(self.served.values())[-self._settings.scorer.max_loaded :]
+        for other in self.served.values():
+            other.model.note_spare(other not in recent)
+        return run
 
     def _reopen(self, old: Model | None, options: ScorerOptions) -> Model:
         if old:

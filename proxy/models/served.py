@@ -103,8 +103,6 @@ class ServedModel:
         """Does ahead of time what the first request would wait for, without waking the server."""
         if self._verifier:
             self._verifier.raise_known_mismatch()
-        for file in self.options.files:
-            identity.start_hashing(file)
         await together([self.vocabulary(caller), self._load()])
         if not (self._verified or asleep):
             await self.verify(caller, await self.adapters.active(caller, {}, asleep))

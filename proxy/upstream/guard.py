@@ -1,7 +1,7 @@
 """Holds the routes that we answer to the same key, CORS and Host rules as llama-server's own.
 
-llama-server is the judge: each request's own headers are sent to its /props, which is cheap, wakes
-nothing and loads nothing. So there is no copy of its rules to fall out of step.
+Each request's headers are sent to llama-server's /props, which is cheap and does not wake it. If it
+refuses them, so do we. That way we keep no copy of its rules, which could become outdated.
 """
 
 import hmac
@@ -35,7 +35,7 @@ class Guard:
         self.known_to_refuse = bool(self._key or settings.key_for_upstream())
 
     def recall(self, caller: Caller) -> Admission | None:
-        """A moment ago, these very headers were admitted. It holds if the same process runs."""
+        """The admission that the same headers got within the last second, if any."""
         admission, since = self._admitted.get(tuple(caller.headers.items()), (None, 0.0))
         return admission if time.monotonic() - since < _REMEMBERED_SECONDS else None
 
@@ -43,25 +43,27 @@ class Guard:
         if self._upstream is None:
             self._check_key(caller)
             return Admission(None, CIMultiDict())
+        admission = await self._ask(self._upstream, caller)
+        is_new_server = admission.props != self._last_seen
+        if is_new_server and not self.known_to_refuse:
+            spawn(self._ask(self._upstream, Caller()))  # finds out whether it needs a key
+        if is_new_server or len(self._admitted) >= _REMEMBERED_CALLERS:
+            self._admitted.clear()
+        self._last_seen = admission.props
+        self._admitted[tuple(caller.headers.items())] = admission, time.monotonic()
+        return admission
+
+    async def _ask(self, upstream: Upstream, caller: Caller) -> Admission:
         try:
-            async with self._upstream.call("/props", caller) as response:
-                props = Props.parse(self._upstream.parse(await response.read()))
+            async with upstream.call("/props", caller) as response:
+                props = Props.parse(upstream.parse(await response.read()))
         except UpstreamError as error:
             self.known_to_refuse |= error.status in (401, 403)
             if error.status == 404:
-                _refuse_client_url(self._upstream.address)
+                _refuse_client_url(upstream.address)
             raise
-        if props != self._last_seen:
-            self._last_seen = props
-            self._admitted.clear()
-            spawn(self.admit(Caller()))  # learns whether this llama-server lets anyone in
-        headers = response.headers.items()
-        cors = CIMultiDict(h for h in headers if h[0].lower().startswith("access-control-"))
-        if len(self._admitted) >= _REMEMBERED_CALLERS:
-            self._admitted.clear()
-        admission = Admission(props, cors)
-        self._admitted[tuple(caller.headers.items())] = admission, time.monotonic()
-        return admission
+        cors = (h for h in response.headers.items() if h[0].lower().startswith("access-control-"))
+        return Admission(props, CIMultiDict(cors))
 
     def _check_key(self, caller: Caller) -> None:
         given = caller.headers.get("Authorization") or caller.headers.get("X-Api-Key", "")
@@ -71,7 +73,7 @@ class Guard:
 
 
 def _refuse_client_url(address: Address) -> None:
-    """Only once it has failed, since /v1 may also be llama-server's --api-prefix."""
+    """Called only after a 404, since /v1 could also be llama-server's real --api-prefix."""
     prefix, v1, _ = f"{address.url.path}/".rpartition("/v1/")
     if v1:
         root = Address(address.url.with_path(prefix))

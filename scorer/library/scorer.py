@@ -92,7 +92,7 @@ class Scorer:
 
     @property
     def fingerprint(self) -> str:
-        """The HTTP routes' `system_fingerprint`. The first use reads the whole file."""
+        """The HTTP routes' `system_fingerprint`. It waits until the file has been hashed."""
         return self._loop.run(self._model.fingerprint(self.vocabulary, self.adapters))
 
     @property

@@ -53,6 +53,8 @@ class LocalModel(Model):
         self._options = options
         self._host = host or Host()
         self._cache_bytes = 0
+        for file in options.every_file:
+            identity.start_hashing(file)
         settings = options.settings
         self._tokenizer = Supervisor("tokenizer", tokenizing.__name__, options, NO_DEVICES, None)
         self._scorer = Supervisor(
@@ -106,8 +108,16 @@ class LocalModel(Model):
             return cast(ScorerInfo, await self._scorer.ready())
 
     async def score(self, work: Work | Trial) -> list[Scored]:
+        adapters = work.adapters if isinstance(work, Work) else ()
+        files = [*self._options.every_file, *(adapter.file for adapter in adapters)]
+        for file in files:
+            identity.start_hashing(file)
         async with self._host.slot(self):
-            return cast(list[Scored], await self._scorer.call(work))
+            results = cast(list[Scored], await self._scorer.call(work))
+        if changed := await identity.overwritten(files):
+            await self.unload()  # its KV cache may hold both models' values
+            raise identity.changed_while_loaded(changed)
+        return results
 
     async def unload(self) -> None:
         await self._scorer.stop()
