@@ -6,7 +6,7 @@ _SECONDS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 180
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, has_upstream: bool) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         self.requests = self._counter("requests", "Requests answered.", "route", "status")
@@ -25,6 +25,12 @@ class Metrics:
         self.cache_bytes = self._gauge("cache_bytes", "Host memory of the prefix cache.")
         self.queue_depth = self._gauge("queue_depth", "Requests that wait for a scorer.")
         self.queued_tokens = self._gauge("queued_tokens", "Tokens of those requests.")
+        self.scorer_memory = self._gauge("scorer_memory_bytes", "Resident memory of the scorers.")
+        self.upstream_up = Gauge(
+            "scoreproxy_upstream_up",
+            "Whether llama-server answered this scrape.",
+            registry=self.registry if has_upstream else None,
+        )
         self.body_memory = self._gauge("body_memory_bytes", "Reserved of limits.body_memory.")
         self.bodies_waiting = self._gauge("bodies_waiting", "Requests that wait for that memory.")
 

@@ -3,8 +3,11 @@
 `scorer.worker.local.LocalModel` is the engine that runs libllama on this machine.
 """
 
+import contextlib
 from collections.abc import Callable, Iterable
 from typing import Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
+
+import psutil
 
 from scorer.identity import Adapter
 from scorer.options import ScorerInfo
@@ -31,6 +34,13 @@ class Usage(NamedTuple):
     pid: int | None = None  # of the process that holds the weights
     cache_bytes: int = 0
     load_seconds: float | None = None  # of the latest load
+
+    @property
+    def memory(self) -> int:
+        """Resident bytes, with the mapped weights and without GPU memory."""
+        with contextlib.suppress(psutil.Error):
+            return psutil.Process(self.pid).memory_info().rss if self.pid else 0
+        return 0
 
 
 class Model(Protocol):

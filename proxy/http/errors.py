@@ -18,6 +18,7 @@ _TYPES = {
     502: "bad_gateway_error",
     503: "unavailable_error",
     504: "timeout_error",
+    508: "bad_gateway_error",
 }
 
 

@@ -40,6 +40,7 @@ class Catalog:
         self._reading = asyncio.Lock()
         self._preparing: asyncio.Task[None] | None = None
         metrics.cache_bytes.set_function(lambda: sum(m.usage.cache_bytes for m in self._models))
+        metrics.scorer_memory.set_function(lambda: sum(m.usage.memory for m in self._models))
 
     async def props(self, caller: Caller) -> Props:
         if self._upstream:

@@ -33,6 +33,7 @@ class Exchange:
         self.reply_headers: CIMultiDict[str] = CIMultiDict()  # for a reply of our own
         self.held = ExitStack()  # closed when the request ends
         self.binding: Binding | None = None
+        self.has_failed = False
         self.pinned_model: str | None = None
         self._raw_path = request.rel_url.raw_path
         if self._raw_path.startswith(_MODEL_PREFIX):

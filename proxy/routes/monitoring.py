@@ -15,6 +15,7 @@ from proxy.routes.exchange import Exchange
 from scorer.errors import Unscorable
 
 _READINESS_WAIT = 0.5
+_OUTAGES = {502: "down", 503: "loading", 504: "frozen"}
 
 
 async def health(exchange: Exchange) -> web.StreamResponse:
@@ -28,7 +29,7 @@ async def health(exchange: Exchange) -> web.StreamResponse:
     if not preparing.done():
         raise ApiError(503, "the scorer is loading", retry_after=1)
     problem = preparing.exception()
-    # A model that can never be scored is no outage: llama-server serves all that there is.
+    # An embedding model, say, can never be scored. That is no outage: its routes all work.
     if problem and not isinstance(problem, Unscorable):
         raise ApiError(503, await _explain(exchange, problem), retry_after=5)
     async with _promptly(exchange):
@@ -51,18 +52,20 @@ async def _explain(exchange: Exchange, problem: BaseException) -> str:
     return f"the scorer cannot serve: {problem}"
 
 
-async def admit_observer(exchange: Exchange) -> None:
-    """Counters matter most while llama-server is down. They stay shut if it ever needed a key."""
+async def admit_observer(exchange: Exchange) -> str | None:
+    """Returns llama-server's state. While it is down we still answer, unless it needs a key."""
     try:
         async with _promptly(exchange):
             await exchange.admit()
     except ApiError as error:
-        if error.status not in (502, 503, 504) or exchange.state.guard.known_to_refuse:
+        if error.status not in _OUTAGES or exchange.state.guard.known_to_refuse:
             raise
+        return _OUTAGES[error.status]
+    return "up" if exchange.state.upstream else None
 
 
 async def status(exchange: Exchange) -> web.Response:
-    await admit_observer(exchange)
+    upstream = await admit_observer(exchange)
     known, metrics = exchange.state.catalog.served, exchange.state.metrics
     name = exchange.pinned_model or exchange.request.query.get("model")
     latest = next(reversed(known.values()), None)
@@ -71,7 +74,8 @@ async def status(exchange: Exchange) -> web.Response:
     return json_response(
         _describe(served)
         | {counter: value(getattr(metrics, counter)) for counter in counters}
-        | {"scorer_restarts": value(metrics.restarts)}
+        | {"scorer_restarts": value(metrics.restarts), "upstream": upstream}
+        | {"scorer_memory_bytes": value(metrics.scorer_memory)}
     )
 
 
@@ -111,6 +115,7 @@ async def models(exchange: Exchange) -> web.Response:
 
 
 async def metrics(exchange: Exchange) -> web.Response:
-    await admit_observer(exchange)
+    if upstream := await admit_observer(exchange):
+        exchange.state.metrics.upstream_up.set(upstream == "up")
     body = generate_latest(exchange.state.metrics.registry)
     return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})

@@ -13,7 +13,7 @@ from scorer.worker.pool import WorkerPool
 class ProxyState:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.metrics = Metrics()
+        self.metrics = Metrics(has_upstream=bool(settings.upstream))
         timeouts = settings.limits.upstream_timeout, settings.scorer.load_timeout
         self.upstream = Upstream(settings.upstream, *timeouts) if settings.upstream else None
         self.workers = WorkerPool(settings.scorer.stall_timeout)

@@ -104,11 +104,10 @@ class Application:
         metrics, binding = self._state.metrics, exchange.binding
         metrics.requests.labels(route, status).inc()
         metrics.latency.labels(route).observe(seconds)
-        if binding and binding.tokens_scored:
-            log.info(
-                "route=%s status=%d tokens=%d cached=%d seconds=%.3f",
-                *(route, status, binding.tokens_scored, binding.tokens_cached, seconds),
-            )
+        tokens, cached = (binding.tokens_scored, binding.tokens_cached) if binding else (0, 0)
+        if tokens or (exchange.has_failed and exchange.request.method == "POST"):
+            line = "route=%s status=%d tokens=%d cached=%d seconds=%.3f"
+            log.info(line, route, status, tokens, cached, seconds)
 
     @staticmethod
     async def _finish_headers(request: web.Request, response: web.StreamResponse) -> None:
@@ -119,7 +118,9 @@ class Application:
 
 
 def _find_route(exchange: Exchange) -> tuple[str, Handler]:
-    """The handler, and its name in logs and metrics, which is never a client's text."""
+    """The route's name for logs and metrics, which is never a client's text, and its handler."""
+    if (upstream := exchange.state.upstream) and upstream.sent(exchange.request.headers):
+        return "loop", _loop
     method = "GET" if exchange.request.method == "HEAD" else exchange.request.method
     if engine := _ENGINE_ROUTE.fullmatch(exchange.path):
         exchange.redirect("/v1/completions", model=engine[1])
@@ -129,6 +130,11 @@ def _find_route(exchange: Exchange) -> tuple[str, Handler]:
     if exchange.path.startswith("/scoreproxy/") and method != "OPTIONS":
         return "unknown", _unknown
     return "passthrough", Exchange.relay
+
+
+async def _loop(exchange: Exchange) -> web.StreamResponse:
+    address = exchange.upstream.address
+    raise ApiError(508, f"the upstream {address} leads back to scoreproxy; name llama-server there")
 
 
 async def _unknown(exchange: Exchange) -> web.StreamResponse:
@@ -142,7 +148,8 @@ async def _answer(handler: Handler, exchange: Exchange) -> web.StreamResponse:
     try:
         return await handler(exchange)
     except FAILURES as failure:
-        # No local may hold the error: with its traceback that is a cycle, which keeps the body.
+        exchange.has_failed = True
+        # Storing the error in a variable would make a reference cycle that keeps the body alive.
         return _refusal(as_api_error(failure, exchange.state.upstream is not None))
     except ConnectionError:
         return web.Response(status=_CLIENT_LEFT)

@@ -57,14 +57,22 @@ async def serve(settings: Settings, launcher: Launcher | None) -> int:
         site, address = await _listen(runner, settings.listen)
         log.info("listening on %s", address)
         system.notify_systemd("READY=1")
-        stack.callback(asyncio.create_task(start_up(state, address, bool(launcher))).cancel)
+        starting = asyncio.create_task(start_up(state, address, bool(launcher)))
+        stack.callback(starting.cancel)
+        starting.add_done_callback(lambda task: stop.set() if _has_failed(task) else None)
 
         status = await _until_stopped(stop, launcher)
+        if _has_failed(starting):
+            starting.result()
         system.notify_systemd("STOPPING=1")
         await site.stop()
         if application.in_flight:
             await asyncio.wait(application.in_flight, timeout=_DRAIN_SECONDS)
     return status
+
+
+def _has_failed(task: asyncio.Task[None]) -> bool:
+    return task.done() and not task.cancelled() and isinstance(task.exception(), ConfigError)
 
 
 async def _listen(runner: web.AppRunner, address: Address) -> tuple[web.BaseSite, Address]:

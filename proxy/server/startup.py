@@ -5,6 +5,7 @@ import logging
 import sys
 
 from proxy.config.addresses import Address
+from proxy.config.sources import ConfigError
 from proxy.http.errors import FAILURES, ApiError, UpstreamError
 from proxy.routes.state import ProxyState
 from proxy.upstream.client import Caller
@@ -20,7 +21,7 @@ async def start_up(state: ProxyState, address: Address, is_launched: bool) -> No
         cure = "start llama-server with --api-key" if state.upstream else "set api_key"
         log.warning("listening beyond loopback with no API key, so anyone can use it; %s", cure)
     try:
-        if needs_key and state.upstream:  # without the key, a wrong address looked right
+        if needs_key and state.upstream:  # a 401 alone does not prove that the address is right
             await state.guard.admit(state.own_caller)
         await state.catalog.prepare(state.own_caller)
     except FAILURES as error:
@@ -44,6 +45,8 @@ async def _wait_for_upstream(state: ProxyState, is_launched: bool) -> bool:
             await state.guard.admit(Caller())
             return False
         except ApiError as error:
+            if error.status == 508:
+                raise ConfigError(error.payload()["error"]["message"]) from None
             refused = error.status in (401, 403)
             if refused or (isinstance(error, UpstreamError) and error.status != 503):
                 return refused

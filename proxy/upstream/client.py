@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import uuid
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
@@ -42,6 +43,7 @@ _NOT_FOR_OUR_CALLS = ("content-", "accept", "if-", "range", "x-conversation-id")
 # Generation waits for a free slot and then for the model, so it has no timeout.
 _GENERATING = ("/completion", "/infill", "/v1/chat/completions")
 MAX_HEADER_LINE = 2**16
+_CALLER_HEADER = "X-Scoreproxy-Caller"
 _PIECE = 2**18  # bytes; asyncio would copy a large body whole into its send buffer
 
 Payload = bodies.Raw | aiohttp.StreamReader | None
@@ -88,6 +90,7 @@ def _in_pieces(body: Payload) -> object:
 class Upstream:
     def __init__(self, address: Address, timeout: float, load_timeout: float) -> None:
         self.address = address
+        self._id = uuid.uuid4().hex
         self._timeout = timeout
         self._load_timeout = load_timeout
         connector = (
@@ -107,6 +110,10 @@ class Upstream:
             max_line_size=MAX_HEADER_LINE,
             max_field_size=MAX_HEADER_LINE,
         )
+
+    def sent(self, headers: MultiMapping[str]) -> bool:
+        """Whether a request that reached us is a call of our own, so that there is a loop."""
+        return any(self._id in value for value in headers.getall(_CALLER_HEADER, ()))
 
     def url(self, target: str) -> URL:
         """`target` is a path and query, already encoded."""
@@ -147,12 +154,16 @@ class Upstream:
         try:
             yield
         except (aiohttp.ClientError, TimeoutError) as error:
-            hint = self.address.port_hint if isinstance(error, aiohttp.ClientConnectorError) else ""
-            # Only the kind of error: its text can hold the URL, and so a key.
+            # The error's own text is left out, since it can hold the URL and so a key.
+            cause, hint = "the connection broke", ""
+            if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+                cause, hint = "could not connect", self.address.port_hint
+            if isinstance(error, aiohttp.ClientSSLError):
+                cause = "its TLS certificate or handshake was not accepted"
             raise ApiError(
                 502,
-                f"scoreproxy got no answer from llama-server at {self.address} "
-                f"({type(error).__name__}); check that it runs and that --upstream names it{hint}",
+                f"scoreproxy got no answer from llama-server at {self.address} ({cause}); "
+                f"check that it runs and that --upstream names it{hint}",
             ) from None
 
     @asynccontextmanager
@@ -172,6 +183,7 @@ class Upstream:
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """A GET, or with a body a POST. Leaving early closes the socket, which stops generation."""
         headers, query, data = caller.headers.copy(), dict(caller.query), None
+        headers.add(_CALLER_HEADER, self._id)
         named = {"model": caller.model} if caller.model else {}
         if body is None:
             query |= named
