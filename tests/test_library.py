@@ -5,6 +5,7 @@ import gc
 import math
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -228,7 +229,8 @@ def test_it_works_inside_a_running_event_loop(scorer):
     assert asyncio.run(cell()) == scorer.score([("a", " b")])
 
 
-def test_ctrl_c_drops_the_work_and_leaves_it_usable(scorer, request):
+@pytest.mark.parametrize("thread", [threading.main_thread, threading.current_thread])
+def test_ctrl_c_drops_the_work_and_leaves_it_usable(scorer, request, thread):
     # A shell's background job starts with SIGINT ignored.
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
@@ -237,16 +239,28 @@ def test_ctrl_c_drops_the_work_and_leaves_it_usable(scorer, request):
     def interrupt_once(progress):
         decoded.append(progress.decoded)
         if len(decoded) == 2:
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            signal.pthread_kill(thread().ident, signal.SIGINT)
 
     with opened(lazy=True) as interrupted:
         interrupted._model._scorer.on_progress = interrupt_once
         with pytest.raises(KeyboardInterrupt):
             interrupted.score(pairs)
+        assert sum(decoded) < 128 * 200  # it did not wait for the end of the first batch
         assert interrupted.score(pairs[:3]) == scorer.score(pairs[:3])
         before = sum(decoded)
         interrupted.score([("a", " b")])
         assert sum(decoded) == before + 1
+
+
+def test_closing_it_from_another_thread_is_a_scorer_error():
+    scoring = threading.Event()
+    with opened(lazy=True) as scorer, ThreadPoolExecutor() as pool:
+        scorer._model._scorer.on_progress = lambda progress: scoring.set()
+        scores = pool.submit(scorer.score, [([5], random_ids(n, 200)) for n in range(300)])
+        assert scoring.wait(60)
+        scorer.close()
+        with pytest.raises(ScorerError, match="closed"):
+            scores.result()
 
 
 def test_closing_or_dropping_it_frees_processes_threads_and_files():

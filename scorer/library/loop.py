@@ -1,22 +1,23 @@
-"""An event loop in a thread of its own, so that the caller's thread may block, or run its own."""
+"""Runs an event loop in a background thread, so the caller may block or have its own loop."""
 
 import asyncio
 import os
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future, wait
 from typing import Any, TypeVar
 
 from scorer.errors import ScorerError
 
 T = TypeVar("T")
 
-_IN_FLIGHT = 2  # so that the scorer never waits for the next
+_IN_FLIGHT = 2  # batches, so that the scorer has the next one ready
+_SIGNAL_CHECK = 0.1  # seconds
 
 
 class BackgroundLoop:
-    """Ctrl-C reaches only the thread that waits, so no message to a child is ever cut short."""
+    """Ctrl-C interrupts the caller's thread and never this loop, so no message is cut short."""
 
     def __init__(self, clean_up: Callable[[], Awaitable[None]]) -> None:
         self._clean_up = clean_up
@@ -49,21 +50,21 @@ class BackgroundLoop:
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         future = self.submit(coroutine)
         try:
-            return future.result()
+            return _result(future)
         finally:
             future.cancel()
 
     def run_ahead(self, coroutines: Iterable[Coroutine[Any, Any, T]]) -> Generator[T, None, None]:
-        """Their results in order. The next one runs while the caller takes each."""
+        """Yields the results in order. The next coroutine runs while the caller handles each."""
         in_flight: deque[Future[T]] = deque()
         try:
             for coroutine in coroutines:
                 in_flight.append(self.submit(coroutine))
                 if len(in_flight) == _IN_FLIGHT:
-                    yield in_flight[0].result()
+                    yield _result(in_flight[0])
                     in_flight.popleft()
             for future in in_flight:
-                yield future.result()
+                yield _result(future)
         finally:
             for future in in_flight:
                 future.cancel()
@@ -77,3 +78,14 @@ class BackgroundLoop:
         self._loop.call_soon_threadsafe(self._closing.set)
         if threading.current_thread() is not self._thread:  # the collector can run in any thread
             self._thread.join()
+
+
+def _result(future: Future[T]) -> T:
+    # The system may deliver Ctrl-C to another thread, which does not wake this one. Python only
+    # raises KeyboardInterrupt once this thread runs again.
+    while not future.done():
+        wait([future], _SIGNAL_CHECK)
+    try:
+        return future.result()
+    except CancelledError:
+        raise ScorerError("this Scorer was closed while it worked") from None
