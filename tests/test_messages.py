@@ -49,6 +49,14 @@ def test_the_flags_mean_the_same_with_and_without_llama_server(
     assert text.endswith(messages[-1]["content"]) == bool(is_open)
 
 
+def test_prompt_logprobs_on_chat_close_the_last_message_when_told_to(tiny):
+    fields = {"messages": PREFIX, "continue_final_message": False}
+    scoring = {"prompt_logprobs": 0, "max_tokens": 0, "return_token_ids": True}
+    reply = tiny.ask("/v1/chat/completions", **fields, **scoring)
+    assert reply["prompt_token_ids"] == tiny.ask("/tokenize", **fields)["tokens"]
+    assert len(reply["prompt_token_ids"]) > tiny.ask("/tokenize", messages=PREFIX)["count"]
+
+
 def test_a_server_that_does_not_prefill_still_leaves_the_last_message_open():
     with servers.pair(models.path("tiny"), "--no-prefill-assistant") as proxy:
         tokens = proxy.ask("/tokenize", messages=PREFIX)["tokens"]

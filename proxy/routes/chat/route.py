@@ -7,15 +7,16 @@ from proxy.generation.sample import Sample
 from proxy.http import limits
 from proxy.http.bodies import Json, any_given, is_given
 from proxy.http.errors import ApiError, json_response
-from proxy.http.schemas import ChatRequest
+from proxy.http.schemas import ChatRequest, WithMessages
 from proxy.replies import envelope
 from proxy.replies.logprobs import ScoredPrompt
+from proxy.routes import rendering
 from proxy.routes.chat import generated, streamed
 from proxy.routes.chat.conversation import Conversation
 from proxy.routes.exchange import Exchange
 from scorer.tasks import both, together
 from scorer.text import prompts
-from scorer.text.prompts import Prompt
+from scorer.text.prompts import Prompt, Source
 
 _ABOUT_PROMPT = ("prompt_logprobs", "truncate_prompt_tokens")
 _MAY_BE_OURS = any_given("logprobs", "logprob_token_ids", "return_token_ids", *_ABOUT_PROMPT)
@@ -60,11 +61,15 @@ async def _wanted_prompt(chat: Conversation) -> Prompt:
     binding, request, served = await chat.binding(), chat.request, await chat.served_prompt()
     framing = binding.framing
     if "bos_token" in (binding.served.props.chat_template or ""):
-        # llama-server has cut the template's own BOS, which no request field turns off.
+        # The template writes this BOS, so add_special_tokens: false must not remove it.
         framing = framing._replace(bos=binding.model.framing(binding.vocabulary).bos)
+    source: Source = served.sent
+    asked = await chat.exchange.parse(WithMessages)
+    if asked.chat.stays_open != asked.chat.ends_with_assistant:  # llama-server would ignore that
+        source = await rendering.render(chat.exchange, binding, asked)
     reserved = int(request.max_tokens != 0)
     (prompt,) = await binding.model.apply(
-        prompts.prepare, framing, [[served.sent]], reserved, "messages"
+        prompts.prepare, framing, [[source]], reserved, "messages"
     )
     return prompt
 
