@@ -121,7 +121,7 @@ def test_no_child_outlives_a_killed_proxy():
     with servers.scorer_alone(models.path("tiny")) as proxy:
         children = [child.pid for child in psutil.Process(proxy.process.pid).children()]
         proxy.process.kill()
-        assert len(children) == 2
+        assert len(children) == 2 and "Warning" not in proxy.log
         wait_until(lambda: not any(map(is_running, children)), 10)
 
 

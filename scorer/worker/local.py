@@ -18,7 +18,7 @@ from scorer.text.pairs import Item
 from scorer.text.prompts import Framing
 from scorer.text.vocabulary import Tokenizer, Vocabulary
 from scorer.work import Scored, Trial, Work
-from scorer.worker import tokenizing
+from scorer.worker import applying
 from scorer.worker.messages import Apply, OverBudget, Progress
 from scorer.worker.pool import WorkerPool
 from scorer.worker.process import NO_DEVICES
@@ -56,7 +56,9 @@ class LocalModel(Model):
         for file in options.every_file:
             identity.start_hashing(file)
         settings = options.settings
-        self._tokenizer = Supervisor("tokenizer", tokenizing.__name__, options, NO_DEVICES, None)
+        self._tokenizer = Supervisor(
+            "tokenizer", "scorer.worker.tokenizing", options, NO_DEVICES, None
+        )
         self._scorer = Supervisor(
             "scorer",
             "scorer.worker.scoring",
@@ -101,7 +103,7 @@ class LocalModel(Model):
         if is_short:
             with contextlib.suppress(OverBudget):
                 return cast(T, await self._tokenizer.call(command._replace(budget=_SHORT_COMMAND)))
-        return cast(T, await workers.run(command.size, tokenizing.run, self._options, command))
+        return cast(T, await workers.run(command.size, applying.run, self._options, command))
 
     async def load(self) -> ScorerInfo:
         async with self._host.slot(self):

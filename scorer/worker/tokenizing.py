@@ -1,50 +1,13 @@
 """The tokenizing process. It is separate from the scorer, so it never waits for a decode."""
 
-import functools
 import gc
 
 from scorer.errors import ScorerError
 from scorer.options import ScorerOptions
-from scorer.text.resuming import ResumingTokenizer
-from scorer.text.vocabulary import Tokenizer
 from scorer.work import Reply
+from scorer.worker import applying
 from scorer.worker.channel import Channel
 from scorer.worker.messages import Apply, Call, Cancel, OverBudget
-
-
-class _Metered:
-    """A small request can need much tokenizing, since each continuation repeats the context."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.vocabulary = tokenizer.vocabulary
-        self.budget = 0.0
-        self._tokenizer = tokenizer
-
-    def encode(self, text: str, parse_special: bool = True) -> list[int]:
-        self.budget -= len(text)
-        if self.budget < 0:
-            raise OverBudget
-        return self._tokenizer.encode(text, parse_special)
-
-
-@functools.lru_cache(maxsize=1)
-def _load(options: ScorerOptions) -> tuple[_Metered, Tokenizer]:
-    from scorer.llama.tokenizer import LlamaTokenizer  # the parent imports this module too
-
-    meter = _Metered(LlamaTokenizer(options))
-    return meter, ResumingTokenizer(meter)
-
-
-def run(options: ScorerOptions, command: Apply) -> object:
-    """The pool's workers call this too."""
-    meter, tokenizer = _load(options)
-    meter.budget = command.budget
-    try:
-        return command.rule(tokenizer, *command.args, **command.kwargs)
-    except (ScorerError, OverBudget):
-        raise
-    except Exception as error:  # its message could quote the prompt
-        raise ScorerError(f"tokenizing failed: {type(error).__name__}") from None
 
 
 def serve(channel: Channel, options: ScorerOptions) -> None:
@@ -60,7 +23,7 @@ def serve(channel: Channel, options: ScorerOptions) -> None:
         if waiting:
             id = min(waiting, key=lambda id: waiting[id].size)
             try:
-                channel.send(Reply(id, run(options, waiting.pop(id))))
+                channel.send(Reply(id, applying.run(options, waiting.pop(id))))
             except (ScorerError, OverBudget) as error:
                 channel.send(Reply(id, error))
 
@@ -70,7 +33,7 @@ def main() -> None:
     options = channel.inbox.get()
     assert isinstance(options, ScorerOptions)
     try:
-        channel.send(Reply(0, _load(options)[1].vocabulary))
+        channel.send(Reply(0, applying.load(options)[1].vocabulary))
     except ScorerError as error:
         channel.send(Reply(0, error))
         return
