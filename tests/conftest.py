@@ -1,14 +1,11 @@
 import os
 
 import pytest
-from hypothesis import Phase, settings
+from hypothesis import settings
 
 from tests.support import models, servers
 
-# No shrinking: against real servers it takes minutes, and the cases are small to begin with.
-_PHASES = (Phase.explicit, Phase.generate)
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, phases=_PHASES)
-
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 # Two workers share the cores, and a team of threads stalls while one of them waits for its core.

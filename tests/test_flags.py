@@ -8,6 +8,8 @@ from proxy.upstream.props import Props
 from scorer.errors import Unsupported
 from scorer.options import Placement, ScorerSettings
 
+pytestmark = pytest.mark.quick
+
 
 def mirrored(line="", environment=(), ini=(), n_ctx=2048, **own):
     flags, props = Flags(line.split(), dict(environment), ini), Props("m", "m", n_ctx, slots=4)

@@ -60,6 +60,7 @@ def test_lossy_tokenizers_still_give_offsets_in_the_text(tiny, spm):
 
 
 @pytest.mark.parametrize("name", ["llama-spm", "llama-bpe", "gemma-4", "qwen2", "phi-3"])
+@pytest.mark.quick
 def test_no_two_ids_share_a_key_in_real_vocabularies(name):
     tokenizer = LlamaTokenizer(ScorerOptions.of(str(models.vocabulary(name)), ScorerSettings()))
     vocabulary, text = tokenizer.vocabulary, " naïve 東京 🦩\nA  b"
