@@ -1,4 +1,4 @@
-"""The core's errors. Each message is written for the user, and each crosses a process boundary."""
+"""The core's errors. Their messages are shown to users, and they must survive pickling."""
 
 import difflib
 from collections.abc import Iterable, Iterator
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 class ScorerError(Exception):
-    """The base of the others. Raised as it is, the computation failed."""
+    """The base class. It is raised itself when a computation fails."""
 
 
 class InputError(ScorerError, ValueError):

@@ -12,7 +12,7 @@ _FORMAT = 1
 
 
 def recall(key: object) -> str | None:
-    """`key` must have the same `repr` whenever the result would be the same, and never else."""
+    """Results are stored under the `repr` of `key`, so that must hold all that they depend on."""
     with contextlib.suppress(OSError, ValueError):
         value, _, checksum = _path(key).read_text(encoding="ascii").rpartition(" ")
         if checksum == _hash((key, value)):

@@ -72,7 +72,7 @@ def _kv_override(text: str) -> str:
 
 
 def scaled_path(text: str) -> tuple[str, float]:
-    """Of `FILE` or `FILE:SCALE`."""
+    """Splits `FILE` or `FILE:SCALE` into its path and scale."""
     path, colon, scale = text.rpartition(":")
     with contextlib.suppress(ValueError):
         if colon and math.isfinite(float(scale)):
@@ -98,7 +98,7 @@ class Section(BaseModel):
 
 
 class Overrides(Section):
-    """What makes the same GGUF give other scores. None keeps the file's or libllama's value."""
+    """Settings that change a GGUF's scores. None keeps the file's or libllama's default."""
 
     # The order is part of the fingerprint.
     rope_scaling: Literal["none", "linear", "yarn"] | None = None
@@ -135,11 +135,11 @@ class Overrides(Section):
 
     @property
     def variables(self) -> dict[str, str]:
-        """What libllama takes only from its environment."""
+        """The settings that libllama reads only from environment variables."""
         return {"LLAMA_ATTN_ROT_DISABLE": str(int(self.cache_rotation is False))}
 
     def overrides(self) -> dict[str, object]:
-        """Those that are set to something that has an effect."""
+        """The settings whose values change the scores, by name."""
         values = {name: getattr(self, name) for name in Overrides.model_fields}
         if self.cache_rotation or not self.quantises_cache:
             del values["cache_rotation"]
@@ -184,21 +184,21 @@ class UpstreamServer(NamedTuple):
     """The llama-server that a scorer runs beside."""
 
     n_ctx: int  # the most tokens that it takes in a request
-    rope_n_ctx: int  # the size by which it picks LongRoPE's factors
+    rope_n_ctx: int  # the context size from which it chooses LongRoPE's short or long factors
     placement: Placement = Placement()  # followed as far as our build has the same devices
     is_asleep: bool = False  # its devices then look free, but it will need them back
 
 
 @dataclass(frozen=True)
 class ScorerOptions:
-    """All that decides which model a scorer holds, and how."""
+    """Everything that a scorer's processes need to load a model."""
 
     files: tuple[FileVersion, ...]
     settings: ScorerSettings
     add_bos: bool | None = None  # None follows the GGUF
     server: UpstreamServer | None = None
     control_vectors: tuple[Adapter, ...] = ()
-    repacking_crashed: bool = False  # an earlier process
+    repacking_crashed: bool = False  # in an earlier process, so this one must not repack
 
     @classmethod
     def of(
@@ -208,7 +208,7 @@ class ScorerOptions:
         add_bos: bool | None = None,
         server: UpstreamServer | None = None,
     ) -> "ScorerOptions":
-        """With the files as they are now."""
+        """Records the versions that the files have now."""
         vectors = tuple(Adapter.of(*scaled_path(text)) for text in settings.control_vector or ())
         return cls(identity.versions(path), settings, add_bos, server, vectors)
 
@@ -225,7 +225,7 @@ class ScorerOptions:
         return self.settings.repack and not self.repacking_crashed
 
     def longrope(self, switch: int) -> str:
-        """Which factors apply. libllama picks them by the size of a context, not of a prompt."""
+        """Which RoPE factors apply. libllama chooses by the context size, not the prompt's."""
         size = self.server.rope_n_ctx if self.server else self.settings.max_context
         return self.settings.longrope or ("short" if size and size <= switch else "long")
 

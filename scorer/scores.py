@@ -1,4 +1,4 @@
-"""The one result that every reply format renders."""
+"""Per-token scores, from which every reply format is built."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Scores:
-    """Entries as columns, which are cheap to send between processes."""
+    """Many entries, stored as arrays since those are cheap to send between processes."""
 
     tokens: Ids
     logprobs: Floats

@@ -9,13 +9,13 @@ import numpy as np
 from scorer.identity import Adapter
 from scorer.scores import Floats, Ids, Scores
 
-# Takes a token's index among the scored ones, the logits that predict it and their log-sum-exp,
-# in the scoring process. The logits are only valid during the call.
+# Called in the scoring process for each scored token, with its index among the scored tokens, the
+# logits that predict it, and their log-sum-exp. The logits are only valid during the call.
 RowReader = Callable[[int, Floats, float], object]
 
 
 class Draws(NamedTuple):
-    """Samples of the token after a span: one for each uniform number in [0, 1)."""
+    """Asks to sample the token after a span, once for each random number in `uniforms`."""
 
     temperature: float
     uniforms: tuple[float, ...]
@@ -23,7 +23,7 @@ class Draws(NamedTuple):
 
 
 class Span(NamedTuple):
-    """Tokens, of which those from index `first` (at least 1) on are to be scored."""
+    """A sequence of tokens. Those from index `first` on are scored; `first` is at least 1."""
 
     tokens: Ids
     first: int
@@ -45,11 +45,11 @@ class Work:
     adapters: tuple[Adapter, ...] = ()
     counted: bool = True  # the proxy's own checks stay out of `tokens_decoded`
     named: tuple[int, ...] = ()  # tokens to score at every scored position, however unlikely
-    bulk: bool = False  # worth large batches, whatever the length of its spans
+    bulk: bool = False  # part of a long run, so throughput matters more than latency
 
 
 class Trial(NamedTuple):
-    """Short work to be done under changed settings, in a context of its own."""
+    """Scores a little work under other settings, in a temporary libllama context."""
 
     work: Work
     changes: dict[str, object]
@@ -65,7 +65,7 @@ class Scored(NamedTuple):
 
 
 class Part(NamedTuple):
-    """Results that come ahead of their `Reply`, by their spans' indices. It has None for them."""
+    """Finished spans by index, sent early. The final `Reply` has None in their places."""
 
     id: int
     results: dict[int, Scored]

@@ -1,4 +1,4 @@
-"""A llama-server that lives for one round of generation, with the scorer's file and settings."""
+"""Runs a temporary llama-server for generation tasks, with the scorer's file and settings."""
 
 import contextlib
 import os

@@ -32,7 +32,7 @@ def tokens(limits: Limits) -> Quota:
 
 
 def echoed_tokens(limits: Limits, copies: int, top: int) -> Quota:
-    """For prompts that the reply lists, so that they are refused before all are tokenized."""
+    """A limit on echoed prompts, so that an oversized reply is refused while tokenizing."""
     in_reply = Quota(
         limits.reply_entries // (copies * (top + 1)),
         "the reply would list {} prompt tokens or more, which with their alternatives is past "

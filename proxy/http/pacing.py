@@ -12,13 +12,13 @@ _turn = asyncio.Lock()
 
 
 async def yield_to_loop() -> None:
-    """However many long jobs run, one goes on in each turn of the event loop."""
+    """Only one long job resumes in each iteration of the event loop, however many there are."""
     async with _turn:
         await asyncio.sleep(0)
 
 
 async def paced(steps: Iterable[T]) -> AsyncIterator[T]:
-    """Lets others in whenever the work on these has taken a while."""
+    """Yields the steps, and pauses for other requests after each millisecond of work."""
     since = time.monotonic()
     for step in steps:
         yield step

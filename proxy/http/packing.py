@@ -1,11 +1,11 @@
-"""Keeps a body's token ids in arrays, which cost nothing to pass on, walk or free."""
+"""Packs a body's token ids in arrays. Pickling or freeing long lists would block the loop."""
 
 from array import array
 from typing import Any
 
 
 def pack_ids(fields: dict[str, Any]) -> None:
-    """In place, wherever one of our routes takes ids."""
+    """Changes `fields` in place, in every field where one of our routes takes ids."""
     items = fields.get("items")
     for holder in [fields, *(items if isinstance(items, list) else ())]:
         if isinstance(holder, dict):

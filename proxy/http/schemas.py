@@ -87,7 +87,7 @@ class ModelRequest(Fields):
 
 
 class WithMessages(Fields):
-    """A chat in place of a text."""
+    """The fields with which a request gives a chat in place of a text."""
 
     messages: list[dict[str, Any]] | None = None
     add_generation_prompt: bool | None = None
@@ -212,7 +212,7 @@ class GeneratingRequest(ScoringRequest):
 
     @property
     def needs_every_score(self) -> bool:
-        """Whether a reply with null scores would be no answer."""
+        """Whether the request must fail rather than return a null score."""
         return bool(self.logprob_token_ids)
 
     def prompt_top(self, vocabulary: int) -> int | None:

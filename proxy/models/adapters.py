@@ -10,7 +10,7 @@ from proxy.upstream.props import Props
 from scorer.errors import InputError, Unsupported
 from scorer.identity import Adapter
 
-# By llama-server's id. Those with a scale of zero are left out.
+# The adapters whose scale is not zero, by llama-server's id.
 Active = dict[int, Adapter]
 
 

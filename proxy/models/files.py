@@ -15,7 +15,7 @@ def _folders_of_processes_naming(path: str) -> Iterator[str]:
 
 
 def find(path: str, beside: str | None = None) -> str | None:
-    """A path of llama-server's, which may be relative or belong to another container."""
+    """Resolves a path from llama-server, which may be relative or inside another container."""
     candidates = []
     if not os.path.isabs(path):
         candidates += [os.path.join(cwd, path) for cwd in _folders_of_processes_naming(path)]

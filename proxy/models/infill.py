@@ -24,7 +24,7 @@ class InfillSupport:
         return vocabulary.fim._replace(**overrides)
 
     def applies(self, vocabulary: Vocabulary, suffix: str) -> bool:
-        """False where the prefix is to be completed alone."""
+        """False if the suffix is ignored and the prefix is completed as an ordinary prompt."""
         missing = self.tokens(vocabulary).missing()
         if not (missing and suffix) or self._settings.fallback == "drop_suffix":
             return not missing

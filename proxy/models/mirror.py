@@ -43,7 +43,7 @@ _OFF = {"grp-attn-n": "1", "LLAMA_MOE_RANDOM_ROUTING": "0"}
 
 @dataclass(frozen=True)
 class Mirror:
-    settings: ScorerSettings  # ours, and where those are silent, llama-server's
+    settings: ScorerSettings  # our own settings, with llama-server's for those left unset
     server: UpstreamServer | None = None
     theirs: Overrides | None = None  # None if nothing could be read
     process: ServerProcess | None = None
@@ -51,7 +51,7 @@ class Mirror:
 
     @property
     def is_certain(self) -> bool:
-        """Flags alone leave out the variables and the config file that a server may have."""
+        """True only if we saw the process, since flags omit its variables and config file."""
         return bool(self.process and self.process.flags_are_certain)
 
     def require_faithful(self) -> None:
@@ -156,12 +156,12 @@ def _refuse_the_rest(flags: Flags) -> None:
 
 
 def _placement(flags: Flags) -> Placement:
-    """It changes no score, so what we cannot follow is left out."""
+    """Placement changes no score, so a value that we cannot use is ignored."""
     values: dict[str, Any] = {name: flags.last(_flag(name)) for name in Placement.model_fields}
     values["cpu_moe"] = flags.is_on("cpu-moe") or None
     rules = _items(flags, "override-tensor")
     values["override_tensor"] = [rule for rule in rules if rule.endswith("=CPU")] or None
-    if flags.last("rpc"):  # its devices are then numbered as ours are not
+    if flags.last("rpc"):  # RPC devices shift its device numbers against ours
         values |= dict.fromkeys(("device", "split_mode", "tensor_split", "main_gpu"))
     try:
         return Placement.model_validate(values)
@@ -171,7 +171,7 @@ def _placement(flags: Flags) -> Placement:
 
 
 def _rope_n_ctx(flags: Flags, props: Props) -> int:
-    """The size of a sequence's pool, which a limit for each slot hides from /props."""
+    """The context size that LongRoPE goes by. /props hides it if slots have a limit."""
     limit, size, slots = (
         flags.last(name) for name in ("kv-unified-per-slot", "ctx-size", "parallel")
     )

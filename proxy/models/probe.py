@@ -1,12 +1,12 @@
 """Compares log-probabilities with a llama-server whose settings or weights cannot be seen.
 
-llama-server generates a few tokens, and the scorer scores them twice: as it is set up, and as a
-control under a change that amounts to rounding. The distance between those two is this model's own
-noise, and everything is judged against it.
+llama-server generates a few tokens, and the scorer scores them twice: once with its real settings,
+and once with a change that only affects rounding. The distance between those two runs is the
+model's rounding noise. llama-server's scores should be no further from ours than that.
 
-If llama-server lies further off, the scorer tries the usual causes. A coarse cache rounds
-chaotically, so the right type brings the scorer hardly closer. But it moves the scores in the same
-direction as llama-server's have moved, so a cause is judged by that correlation.
+If they are further, the scorer tries the usual causes, such as a quantised KV cache. Even the right
+cache type hardly reduces the distance, since most of its error is random. But it does move our
+scores in the same direction as llama-server's, so each cause is judged by that correlation.
 """
 
 import contextlib
@@ -46,7 +46,7 @@ OTHER_FILE = "Name llama-server's GGUF with --model, or restart it if its file w
 
 _GENERATED = 32
 _COMPARED, _KNOWN = 10, 256  # alternatives from llama-server, and from the scorer
-_BATCH, _CONTROL_BATCH = 256, 32  # on either side of the change of attention kernel
+_BATCH, _CONTROL_BATCH = 256, 32  # these two sizes use different attention kernels
 _LEAST_NOISE = 0.01  # nats; what two builds may differ by, however exact the weights
 
 # In multiples of the noise.
@@ -87,7 +87,7 @@ def distance(first: Values, second: Values) -> float:
 
 
 def correlation(first: Values, second: Values) -> float:
-    """Of two sets of differences, with their outliers tamed."""
+    """The correlation of two sets of differences, with their outliers damped."""
     scales = [3 * np.median(np.abs(values)) for values in (first, second)]
     if not all(scales):
         return 0.0
@@ -119,7 +119,7 @@ class Probe:
         if gap <= _NEEDS_NO_CAUSE * noise:
             return self._accept(gap, noise, {})
 
-        # The control stands in on one side, so that the two share no rounding.
+        # One difference is taken from the control, so shared rounding cannot fake a correlation.
         for changes in (_cache(*types) for types in _CACHE_TYPES if tries_caches):
             with contextlib.suppress(LoadError):  # not every type suits every model
                 tried = await self._score(changes)
@@ -218,7 +218,7 @@ class Probe:
         return np.array(rows)
 
     def _served(self) -> Changes:
-        """Where a setting of ours wins over one that was read, the weights are compared without."""
+        """llama-server's own settings, so that an override of ours is not taken for a mismatch."""
         theirs = self.mirror.theirs
         if theirs is None or not self.mirror.is_certain:
             return {}
@@ -227,7 +227,7 @@ class Probe:
         }
 
     async def _control(self) -> tuple[Values, Changes]:
-        """q8_0 rounds about as much as quantised kernels do. A coarser cache is its own noise."""
+        """The second run, with a q8_0 cache, or with an f16 one if the served cache is quantised."""
         served = self.ours.options.settings.model_copy(update=self._served())
         other = DEFAULT_CACHE_TYPE if served.quantises_cache else "q8_0"
         try:

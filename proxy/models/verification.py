@@ -20,7 +20,7 @@ from scorer.text.vocabulary import Vocabulary
 
 
 class Verifier:
-    """Remembers the verdicts on one run of llama-server."""
+    """Each check is made once for a llama-server process, and its result is kept."""
 
     def __init__(self, upstream: Upstream, props: Props, mirror: Mirror, replaced: bool) -> None:
         self._upstream = upstream

@@ -1,1 +1,1 @@
-"""The proxy as a process: its application, its start and its end."""
+"""The proxy's process: the aiohttp application, start-up and shutdown."""

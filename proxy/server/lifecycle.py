@@ -1,4 +1,4 @@
-"""The process's life: listen, serve until told to stop, drain, and leave nothing behind."""
+"""Listens, serves until told to stop, lets requests finish, and ends all child processes."""
 
 import asyncio
 import contextlib

@@ -48,7 +48,7 @@ class StallWatch:
 
     def _check(self, server: web.Server) -> None:
         now = time.monotonic()
-        # A transport that was closed lives on for as long as it has something to send.
+        # A closed transport stays in memory until its buffer has been sent, so we watch it too.
         self._clients = {
             transport: client
             for transport, client in self._clients.items()

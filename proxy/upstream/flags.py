@@ -1,4 +1,4 @@
-"""Reads llama-server's options as it does. All but the few that we need are dropped unseen."""
+"""Parses llama-server's options as it does, and keeps only the few that we need."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -102,7 +102,7 @@ class Flags:
 
 
 def _from_ini(text: str) -> list[tuple[str, str]]:
-    """Of a config.ini: the section `*`, and then what stands in no section or in `default`."""
+    """A config.ini's options: first the section `*`, then `default` or those in no section."""
     sections: dict[str, dict[str, str]] = {"*": {}, "default": {}}
     section = "default"
     for line in text.splitlines():

@@ -1,1 +1,1 @@
-"""The Python API: a blocking face on the same child processes that the proxy uses."""
+"""The Python API: blocking calls to the same `Model` that the proxy uses."""

@@ -1,4 +1,4 @@
-"""Reads a caller's Python values as the core's, and says what is wrong with them."""
+"""Checks the library's arguments, and converts them to the core's types."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence

@@ -37,7 +37,7 @@ class Score:
 
 @dataclass(frozen=True, slots=True)
 class Perplexity:
-    perplexity: float  # for each token, so comparable only within one vocabulary
+    perplexity: float  # per token, so it compares only models with the same vocabulary
     bits_per_byte: float
     logprob: float
     n_tokens: int

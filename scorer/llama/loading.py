@@ -26,7 +26,7 @@ _NOT_REPACKED = (
 
 
 class LoadedScorer:
-    """`announce` is told of each step that may take long."""
+    """`announce` is called at the start of each slow step."""
 
     def __init__(
         self, options: ScorerOptions, announce: Callable[[str], None] = lambda step: None
@@ -67,7 +67,7 @@ class LoadedScorer:
             )
 
     def _load_as_many_layers_as_fit(self, header: GgufHeader, planned: Layout) -> Shapes:
-        """A device may have less memory than it reports, so a failure is met with fewer layers."""
+        """A device may have less memory than it reports, so we retry with fewer layers."""
         layers = planned.layers
         while True:
             try:

@@ -1,4 +1,4 @@
-"""Orders many pairs so that shared prefixes meet, and cuts them into requests of bounded size."""
+"""Sorts pairs so that shared prefixes are adjacent, and splits them into bounded requests."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from scorer.text.prompts import Source
 
 Pair = tuple[Source, Source]
 
-# A batch ends at the first new context past these sizes, and anywhere at four times as much.
+# Past these sizes a batch ends when the context changes. At four times the size it ends anyway.
 _PAIRS = 128
 _CHARACTERS = 2**16
 _CHARACTERS_PER_ID = 4

@@ -1,9 +1,9 @@
 """Shortens a text before it is tokenized, without changing the tokens that truncation keeps.
 
-Tokens near a cut depend on where it falls. So the cut is tried at every place within the length
-of the longest token, one of which is a boundary of the whole text's own tokens. If all the tries
-agree a little further on, the whole text agrees with them too. In a run of digits that a model
-groups by three they never do, and nothing is cut there.
+The tokens near a cut depend on where the cut falls. So we try every position within the length of
+the longest token; one of them must be a real token boundary. If all tries give the same tokens a
+little further on, the whole text would give those too. They never agree inside a long number that
+the model splits into groups of three digits, so such a text is not cut.
 """
 
 from scorer.text.vocabulary import Tokenizer
@@ -13,7 +13,7 @@ _AGREEING = 8  # tokens
 
 
 def tail(tokenizer: Tokenizer, text: str, keep: int, parse_special: bool = True) -> str:
-    """An end of the text whose last `keep` tokens, and a few more, are those of the whole."""
+    """The end of the text, long enough that its last `keep` tokens equal the whole text's."""
     return _cut(tokenizer, text, keep, parse_special, -1)
 
 
@@ -30,7 +30,7 @@ def cost(tokenizer: Tokenizer) -> int:
 
 def _cut(tokenizer: Tokenizer, text: str, keep: int, parse_special: bool, step: int) -> str:
     def encode(part: str) -> list[int]:
-        """Both the part and its ids run from the kept side towards the cut."""
+        """For a tail, the part and its ids are both reversed, so one loop serves both ends."""
         return tokenizer.encode(part[::step], parse_special)[::step]
 
     reach, size = tokenizer.vocabulary.longest_piece, 6 * (keep + _AGREEING)

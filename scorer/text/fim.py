@@ -20,7 +20,7 @@ class ExtraFile(NamedTuple):
 
 
 class Infill(NamedTuple):
-    """All that surrounds a middle, but the prefix."""
+    """What a fill-in-the-middle prompt needs besides the prefix."""
 
     layout: FimLayout
     suffix: str

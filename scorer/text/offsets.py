@@ -12,8 +12,8 @@ _Decoder = codecs.getincrementaldecoder("utf-8")
 def locate(text: str, pieces: Iterable[bytes], optional: Iterable[bool]) -> list[int]:
     """For each piece, the index of the character of `text` in which it starts.
 
-    An optional piece is a control token, which the text may leave out. Pieces past the end of the
-    text, as those of a stop string are, lie at its end.
+    An optional piece is a control token, which the text may leave out. Pieces beyond the end of
+    the text, such as those of a stop string, get the text's length.
     """
     decoder = _Decoder("replace")
     offsets, position, unfinished = [], 0, b""

@@ -21,7 +21,7 @@ _CHARACTERS_PER_TOKEN = 8  # a high guess
 
 
 class Quota(NamedTuple):
-    """A limit on the size of a request, and the words in which one that is past it is refused."""
+    """A limit on the size of a request, with the error message for exceeding it."""
 
     most: float = math.inf
     refusal: str = ""  # with {} for the amount
@@ -42,7 +42,7 @@ class Framing(NamedTuple):
 
     @property
     def most_kept(self) -> int | None:
-        """By truncation, if there is any."""
+        """The most tokens that truncation keeps. None if nothing is truncated."""
         if self.truncate is None:
             return None
         return self.max_length if self.truncate < 0 else min(self.truncate, self.max_length)
@@ -73,7 +73,7 @@ class Prompt:
         return self.text or vocabulary.prompt_text(self.sent)
 
     def offsets(self, vocabulary: Vocabulary) -> list[int]:
-        """Where each token that was sent starts in the spelling."""
+        """Where each token that the user sent starts in the prompt's text."""
         return locate_all(self.spelling(vocabulary), vocabulary.prompt_pieces(self.sent))
 
     def span(self, first: int = 1) -> Span:
@@ -90,10 +90,10 @@ def check_ids(vocabulary: Vocabulary, ids: Sequence[int], field: str) -> None:
 def check_sources(
     vocabulary: Vocabulary, framing: Framing, sources: Sequence[Source], field: str
 ) -> None:
-    """Checks ids, and refuses without tokenizing or copying what cannot fit."""
+    """Checks token ids, and refuses what is far too long before it is tokenized or copied."""
     for source in sources:
         fewest = len(source) // (vocabulary.longest_piece if isinstance(source, str) else 1)
-        # What is only a little too long gets its exact length in the message, from `fit`.
+        # A text that is only a little too long is left to `fit`, which reports its exact length.
         if framing.truncate is None and fewest > 2 * framing.max_length:
             raise TooLong.of(f"at least {fewest}", framing.max_length, field)
         if not isinstance(source, str):
@@ -128,7 +128,7 @@ def encode_parts(
     field: str,
     parse_special: bool = True,
 ) -> list[int]:
-    """Each part is tokenized apart. The start may be missing where truncation would drop it."""
+    """Tokenizes each part separately, and skips the start if truncation would drop it."""
     keep, backwards, count = framing.most_kept, [], 0
     for part in reversed(parts):
         if keep is not None and count > keep:
@@ -160,7 +160,7 @@ def fit(framing: Framing, ids: list[int], reserved: int, field: str) -> Prompt:
 def prepare(
     tokenizer: Tokenizer, framing: Framing, prompts: list[list[Source]], reserved: int, field: str
 ) -> list[Prompt]:
-    """Each prompt is a list of parts, which are tokenized apart and joined."""
+    """Each prompt is a list of parts, which are tokenized separately and joined."""
     prepared, total = [], 0
     for index, parts in enumerate(prompts):
         with about_item(index if len(prompts) > 1 else None):
@@ -188,7 +188,7 @@ def encode_packed(tokenizer: Tokenizer, text: str, bos: int | None) -> Ids:
 
 
 def decode(tokenizer: Tokenizer, ids: Sequence[int], characters: Quota) -> tuple[str, str]:
-    """The tokens' pieces as they are, and the text that they were made from."""
+    """The tokens' pieces joined, and the same without SentencePiece's added spaces."""
     vocabulary = tokenizer.vocabulary
     check_ids(vocabulary, ids, "tokens")
     pieces = [vocabulary.pieces[token] for token in ids]
@@ -197,11 +197,11 @@ def decode(tokenizer: Tokenizer, ids: Sequence[int], characters: Quota) -> tuple
 
 
 def encode_following(tokenizer: Tokenizer, source: Source, parse_special: bool) -> list[int]:
-    """The ids of what goes on from other tokens, so without SentencePiece's added space."""
+    """Tokenizes a text that follows other tokens, so SentencePiece must not add a space."""
     if not isinstance(source, str):
         return list(source)
     if tokenizer.vocabulary.adds_space:
-        # A line break takes the added space, and no piece joins it to what follows.
+        # We put a line break first. It absorbs the added space, and merges with nothing after it.
         lead, led = (tokenizer.encode("\n" + text, parse_special) for text in ("", source))
         if led[: len(lead)] == lead:
             return led[len(lead) :]

@@ -1,8 +1,8 @@
-"""Tokenizes only the end of a text that starts as the last one did, as a question's choices do.
+"""Reuses the tokens of the previous text when the next one starts the same, as choices do.
 
-Both texts are tokenized anew from a space between two words, well before they part. If the two
-results start alike, and the old one is how the old text's tokens end, then nothing after that
-space has reached back across it. Otherwise the whole text is tokenized.
+We pick a space between two words, well before the texts differ, and tokenize both texts from
+there. The earlier tokens are reused only if both results start with the same tokens, and the old
+result matches the end of the old text's tokens. Otherwise the whole text is tokenized.
 """
 
 import re

@@ -30,7 +30,7 @@ class LongRope(NamedTuple):
     switch: int
 
     def forced(self, side: str) -> KvOverride:
-        """Moves the switch so far that a context of any size is on this side of it."""
+        """An override that makes libllama use these factors, short or long, at any size."""
         return KvOverride(self.key, 2**31 - 1 if side == "short" else 1)
 
 
@@ -52,7 +52,7 @@ class Vocabulary:
     trained_context: int
     longrope: LongRope | None
     suppressed: tuple[int, ...]  # llama-server never draws these
-    is_recurrent: bool = False  # in any layer, so that no token can be taken back
+    is_recurrent: bool = False  # has a recurrent layer, whose state cannot be rolled back
     keys: list[str] = field(init=False)  # a distinct string for each id
     longest_piece: int = field(init=False)
 
@@ -87,7 +87,7 @@ class Vocabulary:
         return found
 
     def _text(self, token: int) -> str:
-        """Empty unless the piece is whole characters that no other kind of key could spell."""
+        """The piece as text. Empty if it is not valid UTF-8, or looks like another kind of key."""
         text = self.pieces[token].decode(errors="ignore")
         is_whole = text.encode() == self.pieces[token]
         return text if is_whole and not text.startswith(("bytes:", "token_id:")) else ""
