@@ -227,7 +227,7 @@ class Probe:
         }
 
     async def _control(self) -> tuple[Values, Changes]:
-        """The second run, with a q8_0 cache, or with an f16 one if the served cache is quantised."""
+        """The second run: with a q8_0 cache, or an f16 one if the served cache is quantised."""
         served = self.ours.options.settings.model_copy(update=self._served())
         other = DEFAULT_CACHE_TYPE if served.quantises_cache else "q8_0"
         try:
