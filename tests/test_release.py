@@ -1,7 +1,7 @@
-"""What commit 9f9e706 documented still works: its config file, its variables and its requests.
+"""What each release documented still works: its config file, its variables and its requests.
 
-`release/replies.json` holds that commit's own answers. A reply may gain fields, and lose none.
-To record them again from a checkout of it: python -m tests.test_release FOLDER
+`release/COMMIT/replies.json` holds that commit's own answers. A reply may gain fields, and lose
+none. To record them from a checkout: python -m tests.test_release COMMIT FOLDER
 """
 
 import json
@@ -18,8 +18,8 @@ from proxy.config.sources import load_settings, variable_of
 from tests.support import models, oracle, servers
 from tests.support.replies import E, chat_entries, events, join
 
-CONFIG = Path(__file__).with_name("release") / "config.yaml"
-REPLIES = CONFIG.with_name("replies.json")
+FOLDER = Path(__file__).with_name("release")
+RELEASES = ("9f9e706", "50deb6f")
 
 COMPLETE, CHAT, SCORE = "/v1/completions", "/v1/chat/completions", "/scoreproxy/score"
 ECHO = E | {"prompt": "Hi there", "max_tokens": 1}
@@ -94,6 +94,15 @@ REQUESTS = {
     "health": ("/health", None),
     "status": ("/scoreproxy/status", None),
     "metrics": ("/scoreproxy/metrics", None),
+    "score of messages": (
+        SCORE,
+        {"items": [{"messages": HELLO["messages"], "continuations": ["Hi"]}]},
+    ),
+    "tokenize messages": ("/tokenize", {"messages": HELLO["messages"]}),
+    "named tokens": (COMPLETE, COUNT | {"logprob_token_ids": [504, 6376]}),
+    "named tokens on chat": (CHAT, HELLO | {"logprob_token_ids": [504, 6376]}),
+    "other spellings": (COMPLETE, ECHO | {"echo": 1, "logprobs": True, "max_tokens": 1.0}),
+    "scores from the native route": ("/completion", ECHO),
     "an unknown field": (SCORE, {"items": [], "colour": 1}),
     "too long": (COMPLETE, ECHO | {"prompt": [504] * 3000}),
     "past a limit": (COMPLETE, ECHO | {"logprobs": 257}),
@@ -108,9 +117,9 @@ VARYING = {
 
 
 @contextmanager
-def proxy_on_smol(upstream, **options):
+def proxy_on_smol(upstream, config, **options):
     fim = {"fim_tokens_pre": 10, "fim_tokens_suf": 11, "fim_tokens_mid": 12}
-    with servers.proxy(upstream, "--config", CONFIG, **fim, **options) as proxy:
+    with servers.proxy(upstream, "--config", config, **fim, **options) as proxy:
         proxy.complete(**REQUESTS["suffix"][1])  # the status knows the order only after this
         proxy.complete(**ECHO)
         yield proxy
@@ -166,22 +175,36 @@ def assert_still_holds(now, then, place="the answer"):
         assert now == then, place
 
 
-@pytest.fixture(scope="module")
-def proxy(smol):
-    with proxy_on_smol(smol.upstream) as server:
-        yield server
+def config_of(release):
+    return FOLDER / release / "config.yaml"
 
 
-@pytest.mark.parametrize("name", REQUESTS)
-def test_a_documented_request_keeps_its_answer(proxy, name):
-    assert_still_holds(answer(proxy, name), json.loads(REPLIES.read_bytes())[name])
+def replies_of(release):
+    return json.loads((FOLDER / release / "replies.json").read_bytes())
+
+
+@pytest.fixture(scope="module", params=RELEASES)
+def released(request, smol):
+    """A proxy on that release's config file, and the release's answers."""
+    with proxy_on_smol(smol.upstream, config_of(request.param)) as server:
+        yield server, replies_of(request.param)
+
+
+def test_each_documented_request_keeps_its_answer(released):
+    proxy, replies = released
+    del replies["fingerprint suffix"]
+    assert len(replies) >= 36
+    for name, then in replies.items():
+        assert_still_holds(answer(proxy, name), then, name)
 
 
 def test_settings_keep_their_part_of_the_fingerprint():
-    assert fingerprint_suffix() == json.loads(REPLIES.read_bytes())["fingerprint suffix"]
+    assert {replies_of(r)["fingerprint suffix"] for r in RELEASES} == {fingerprint_suffix()}
 
 
-def test_every_setting_keeps_its_variable():
+@pytest.mark.quick
+@pytest.mark.parametrize("config", map(config_of, RELEASES), ids=RELEASES)
+def test_every_setting_keeps_its_variable(config):
     def variables(section, prefix=""):
         for key, value in section.items():
             if isinstance(value, dict):
@@ -189,28 +212,29 @@ def test_every_setting_keeps_its_variable():
             else:
                 yield prefix + key, "" if value is None else str(value)
 
-    listed = dict(variables(yaml.safe_load(CONFIG.read_bytes())))
+    listed = dict(variables(yaml.safe_load(config.read_bytes())))
     environment = {variable_of(name): text for name, text in listed.items()}
     assert environment["SCOREPROXY_SCORER_CACHE_SIZE"] == "2 GiB"
-    assert load_settings(None, environment, {}) == load_settings(CONFIG, {}, {})
+    assert load_settings(None, environment, {}) == load_settings(config, {}, {})
 
 
-def test_the_flags_beside_the_config_file():
-    flags = ["--upstream", ":1", "--listen", ":2", "--fast", "--config", str(CONFIG)]
+@pytest.mark.parametrize("config", map(config_of, RELEASES), ids=RELEASES)
+def test_the_flags_beside_the_config_file(config):
+    flags = ["--upstream", ":1", "--listen", ":2", "--fast", "--config", str(config)]
     settings, _ = configure([*flags, "--model", str(models.path("tiny"))])
     assert (settings.upstream.url.port, settings.listen.url.port) == (1, 2)
     assert settings.scorer.fast and settings.model == models.path("tiny")
 
 
-def record(checkout):
+def record(release, checkout):
     options = {"env": {"PYTHONPATH": checkout}, "cwd": checkout}
     with servers.llama_server(models.path("smol")) as upstream:
-        with proxy_on_smol(upstream, **options) as proxy:
+        with proxy_on_smol(upstream, config_of(release), **options) as proxy:
             replies = {name: answer(proxy, name) for name in REQUESTS}
     replies["fingerprint suffix"] = fingerprint_suffix(**options)
     lines = (f"{json.dumps(name)}: {json.dumps(reply)}" for name, reply in replies.items())
-    REPLIES.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    (FOLDER / release / "replies.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":
-    record(str(Path(sys.argv[1]).absolute()))
+    record(sys.argv[1], str(Path(sys.argv[2]).absolute()))
