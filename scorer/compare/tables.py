@@ -1,143 +1,111 @@
 """The tables that the terminal and the report both show."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from scorer.compare.results import Accuracy, Comparison, ModelResult
-from scorer.compare.statistics import Estimate, Interval
+from scorer.compare.results import Accuracy, Candidate, Comparison, FileResult, Flips, ModelResult
+from scorer.compare.statistics import Estimate
 
-_FILES_AT_A_GLANCE = 6
-
-
-class Cell(NamedTuple):
-    text: str
-    interval: str = ""
-
-
-class TableRow(NamedTuple):
-    name: str
-    candidate: int | None  # None for the reference
-    cells: list[Cell]
+Cells = dict[str, str]  # by column; a cell's second line, if it has one, is its interval
 
 
 class Table(NamedTuple):
     title: str
-    columns: list[str]
-    rows: list[TableRow]
-    is_detail: bool = False
+    rows: list[tuple[str, int | None, Cells]]  # a name, and a candidate's index or None
+    is_detail: bool  # the terminal leaves it out, and the report folds it
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(column for *_, cells in self.rows for column in cells))
+
+
+def scope(comparison: Comparison) -> str:
+    """Says what was scored."""
+    files, ranges = comparison.files, "Ranges are 95% intervals."
+    source = files[0] if len(files) == 1 else f"{len(files)} files"
+    scored = f"{comparison.tokens:,} tokens of {source}, in windows of up to"
+    return f"{scored} {comparison.longest_window:,}. KL is in nats. {ranges}" if files else ranges
+
+
+def tables(comparison: Comparison) -> Iterator[Table]:
+    reference, candidates = comparison.reference, comparison.candidates
+
+    def table(title: str, ours: Cells, theirs: Iterable[Cells], is_detail: bool = False) -> Table:
+        rows = [(candidates[n].name, n, cells) for n, cells in enumerate(theirs) if cells]
+        return Table(title, [(reference.name, None, ours), *rows] if ours else [*rows], is_detail)
+
+    title = "Distance from the reference" if comparison.tokens else "Models"
+    yield table(title, _size(reference), (_size(c) | _distance(c) for c in candidates))
+    if any(candidate.kl for candidate in candidates):
+        yield table("KL by token", {}, map(_percentiles, candidates))
+    if reference.perplexity:
+        ours = {"Perplexity": _cell(reference.perplexity, "{:.3f}".format)}
+        yield table("The true token (Δp in percentage points)", ours, map(_true_token, candidates))
+    for n, task in enumerate(reference.tasks):
+        title = f"{task.task}: {task.metric}, {task.questions:,} questions"
+        theirs = (_answers(c.tasks[n]) if c.tasks else {} for c in candidates)
+        yield table(title, _answers(task), theirs, is_detail=bool(task.groups))
+    files = max((candidate.files for candidate in candidates), key=len, default=[])
+    for n, file in enumerate(files if len(files) > 1 else []):
+        theirs = (_distance(c.files[n]) if c.files else {} for c in candidates)
+        yield table(f"{file.name}: {file.tokens:,} tokens", {}, theirs, is_detail=len(files) > 6)
 
 
 def nats(value: float) -> str:
-    """Three significant digits."""
-    if not value:
-        return "0"
+    """Rounds to three significant digits."""
     if value < 1e-5:
-        return f"{value:.2e}"
+        return f"{value:.2e}" if value else "0"
     return f"{value:.{max(2 - math.floor(math.log10(value)), 0)}f}"
-
-
-def size(count: int | None) -> str:
-    count = count or 0
-    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
-
-
-def tables(comparison: Comparison) -> list[Table]:
-    found = [*_of_tokens(comparison), *_of_tasks(comparison), *_of_files(comparison)]
-    return [table for table in found if table.rows]
-
-
-def _cell(value: float, interval: Interval | None, spell: Callable[[float], str]) -> Cell:
-    return Cell(spell(value), " to ".join(map(spell, interval or ())))
-
-
-def _estimate(estimate: Estimate | None, spec: str) -> Cell:
-    if estimate is None:
-        return Cell("")
-    return _cell(estimate.value, estimate.interval, lambda value: format(value, spec))
-
-
-def _sizes(model: ModelResult) -> list[Cell]:
-    return [Cell(size(model.size_bytes)), Cell(f"{model.bits_per_weight:.2f}")]
 
 
 def _points(change: float) -> str:
     return f"{100 * change:+.2f}"
 
 
-def _of_tokens(comparison: Comparison) -> Iterator[Table]:
-    reference = comparison.reference
-    main = [TableRow(reference.name, None, _sizes(reference))]
-    tails, truth = [], [TableRow(reference.name, None, [_estimate(reference.perplexity, ".3f")])]
-    for index, candidate in enumerate(comparison.candidates):
-        name, kl, change = candidate.name, candidate.kl, candidate.true_token_change
-        main.append(
-            TableRow(name, index, [Cell("failed")] if candidate.error else _sizes(candidate))
-        )
-        if kl and change:
-            agreement = _estimate(candidate.top_agreement, ".1%")
-            ratio = _estimate(candidate.perplexity_ratio, ".4f")
-            main[-1].cells.extend([_cell(kl.mean, kl.interval, nats), agreement, ratio])
-            spread = (kl.median, kl.p90, kl.p99, kl.p999, kl.max)
-            tails.append(TableRow(name, index, [Cell(nats(value)) for value in spread]))
-            cells = [
-                _estimate(candidate.perplexity, ".3f"),
-                _cell(change.mean, change.interval, _points),
-                Cell(f"{100 * change.rms:.2f}"),
-                *(Cell(_points(value)) for value in (change.p1, change.p99)),
-            ]
-            truth.append(TableRow(name, index, cells))
-    if not comparison.tokens:
-        yield Table("Models", ["Size", "Bits/weight"], main)
-        return
-    columns = ["Size", "Bits/weight", "Mean KL", "Same top token", "Perplexity ratio"]
-    yield Table("Distance from the reference", columns, main)
-    yield Table("KL by token", ["Median", "90%", "99%", "99.9%", "Maximum"], tails)
-    columns = ["Perplexity", "Mean Δp", "RMS Δp", "1% Δp", "99% Δp"]
-    yield Table("The true token (Δp in percentage points)", columns, truth)
+def _cell(estimate: Estimate, spell: Callable[[float], str]) -> str:
+    return f"{spell(estimate.value)}\n{' to '.join(map(spell, estimate.interval or ()))}".strip()
 
 
-def _of_tasks(comparison: Comparison) -> Iterator[Table]:
-    def accuracy(result: Accuracy) -> Cell:
-        return _estimate(result.accuracy, ".1%")
-
-    columns = ["Accuracy", "Right to wrong", "Wrong to right", "Changed", "p"]
-    for place, task in enumerate(comparison.reference.tasks):
-        rows = [TableRow(comparison.reference.name, None, [accuracy(task)])]
-        for index, candidate in enumerate(comparison.candidates):
-            for flips in candidate.tasks[place : place + 1]:
-                counts = (flips.right_to_wrong, flips.wrong_to_right, flips.changed)
-                cells = [accuracy(flips), *(Cell(str(count)) for count in counts)]
-                rows.append(TableRow(candidate.name, index, [*cells, Cell(f"{flips.p_value:.2g}")]))
-        title = f"{task.task}: {task.metric}, {task.questions:,} questions"
-        yield Table(title, columns, rows, is_detail=bool(task.groups))
+def _size(model: ModelResult) -> Cells:
+    if (size := model.size_bytes) is None:
+        return {"Size": "failed"}
+    text = f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+    return {"Size": text, "Bits/weight": f"{model.bits_per_weight:.2f}"}
 
 
-def _of_files(comparison: Comparison) -> Iterator[Table]:
-    count = len(comparison.files)
-    columns = ["Mean KL", "99% KL", "Same top token", "Perplexity ratio"]
-    for place in range(count if count > 1 else 0):
-        title, rows = "", []
-        for index, candidate in enumerate(comparison.candidates):
-            for file in candidate.files[place : place + 1]:
-                title = f"{file.name}: {file.tokens:,} tokens"
-                cells = [
-                    _cell(file.kl.mean, file.kl.interval, nats),
-                    Cell(nats(file.kl.p99)),
-                    _estimate(file.top_agreement, ".1%"),
-                    _estimate(file.perplexity_ratio, ".4f"),
-                ]
-                rows.append(TableRow(candidate.name, index, cells))
-        yield Table(title, columns, rows, is_detail=count > _FILES_AT_A_GLANCE)
+def _distance(result: Candidate | FileResult) -> Cells:
+    if not ((kl := result.kl) and result.top_agreement and result.perplexity_ratio):
+        return {}
+    return {
+        "Mean KL": _cell(Estimate(kl.mean, kl.interval), nats),
+        **({"99% KL": nats(kl.p99)} if isinstance(result, FileResult) else {}),
+        "Same top token": _cell(result.top_agreement, "{:.1%}".format),
+        "Perplexity ratio": _cell(result.perplexity_ratio, "{:.4f}".format),
+    }
 
 
-def scope(comparison: Comparison) -> str:
-    """What was scored, in a sentence or two."""
-    parts = []
-    if files := comparison.files:
-        source = files[0] if len(files) == 1 else f"{len(files)} files"
-        parts.append(
-            f"{comparison.tokens:,} tokens of {source}, in windows of up to "
-            f"{comparison.longest_window:,}. KL is in nats."
-        )
-    return " ".join([*parts, "Ranges are 95% intervals."])
+def _percentiles(candidate: Candidate) -> Cells:
+    columns = {"Median": "median", "90%": "p90", "99%": "p99", "99.9%": "p999", "Maximum": "max"}
+    return {c: nats(getattr(candidate.kl, name)) for c, name in columns.items() if candidate.kl}
+
+
+def _true_token(candidate: Candidate) -> Cells:
+    if not ((change := candidate.true_token_change) and candidate.perplexity):
+        return {}
+    return {
+        "Perplexity": _cell(candidate.perplexity, "{:.3f}".format),
+        "Mean Δp": _cell(Estimate(change.mean, change.interval), _points),
+        "RMS Δp": f"{100 * change.rms:.2f}",
+        "1% Δp": _points(change.p1),
+        "99% Δp": _points(change.p99),
+    }
+
+
+def _answers(result: Accuracy) -> Cells:
+    cells = {"Accuracy": _cell(result.accuracy, "{:.1%}".format)}
+    if isinstance(result, Flips):
+        for name in ("right_to_wrong", "wrong_to_right", "changed"):
+            cells[name.replace("_", " ").capitalize()] = str(getattr(result, name))
+        cells["p"] = f"{result.p_value:.2g}"
+    return cells

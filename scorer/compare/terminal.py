@@ -1,21 +1,18 @@
-"""The results as text. Names and messages come from users' files, so none is read as markup."""
+"""Prints results and messages. They quote users' files, so nothing is read as markup."""
 
 import sys
 
-from rich import box
-from rich.console import Console
-from rich.table import Table as Grid
+import rich.box
+import rich.console
+import rich.table
 from rich.text import Text
 
 from scorer.compare import tables
 from scorer.compare.results import Comparison
-from scorer.compare.tables import Table
-
-_UNLIMITED = 10_000  # columns; a table that is squeezed to fit would lose digits
 
 
 def printable(text: str) -> str:
-    """Control characters are spelled out, so that they cannot steer the terminal."""
+    """Spells out control characters, so that a file's content cannot steer the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
@@ -24,29 +21,23 @@ def say(message: str) -> None:
 
 
 def show(comparison: Comparison) -> None:
-    console = Console(width=_UNLIMITED, highlight=False)
-    every = tables.tables(comparison)
-    console.print(Text(printable(tables.scope(comparison))))
-    for table in every:
-        if not table.is_detail:
-            console.print(Text(f"\n{printable(table.title)}", "bold"))
-            console.print(_grid(table))
+    # The width is unlimited, since squeezing a table to fit would cut digits off.
+    console = rich.console.Console(width=10_000, highlight=False, markup=False, emoji=False)
+    every = list(tables.tables(comparison))
+    console.print(printable(tables.scope(comparison)))
+    for table in (table for table in every if not table.is_detail):
+        columns = (rich.table.Column(column, justify="right") for column in table.columns)
+        grid = rich.table.Table("", *columns, box=rich.box.SIMPLE_HEAD, collapse_padding=True)
+        grid.show_edge = grid.pad_edge = False
+        for name, candidate, cells in table.rows:
+            parts = (cell.partition("\n") for cell in cells.values())
+            texts = (Text.assemble(value, ("".join(interval), "dim")) for value, *interval in parts)
+            grid.add_row(printable(name) + (" (reference)" if candidate is None else ""), *texts)
+        console.print(Text(f"\n{printable(table.title)}", "bold"), grid)
     console.print()
-    for candidate in comparison.candidates:
-        if candidate.error:
-            console.print(Text(printable(f"{candidate.name} failed: {candidate.error}"), "red"))
+    for failed in (candidate for candidate in comparison.candidates if candidate.error):
+        console.print(printable(f"{failed.name} failed: {failed.error}"), style="red")
     for line in (*comparison.findings, *comparison.notes):
-        console.print(Text(printable(line)))
+        console.print(printable(line))
     if hidden := sum(table.is_detail for table in every):
         console.print(f"--json and --report hold {hidden} more tables, by file or by task.")
-
-
-def _grid(table: Table) -> Grid:
-    grid = Grid("", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for column in table.columns:
-        grid.add_column(Text(column), justify="right")
-    for name, candidate, cells in table.rows:
-        label = printable(name) + (" (reference)" if candidate is None else "")
-        texts = (Text.assemble(text, (ends and f"\n{ends}", "dim")) for text, ends in cells)
-        grid.add_row(Text(label), *texts)
-    return grid
