@@ -16,8 +16,7 @@ import psutil
 from scipy import special
 
 from bench.common import megabytes, print_table, sampling, timed
-from scorer.compare import files, passes
-from scorer.compare.models import ModelArgument
+from scorer.compare import files, models, passes
 from scorer.compare.reference import Reference
 from scorer.options import usable_cores
 from scorer.work import Span
@@ -27,12 +26,12 @@ from tests.support import servers
 _CONTEXT = 512
 
 
-def opened(options, model):
-    return ModelArgument.parse(str(model)).open((("threads", str(options.threads)),))
+def named(options, model):
+    return models.parse([str(model)], f"threads={options.threads}")[0]
 
 
 def command(options, *words):
-    """Returns its seconds, and the most MB that it and its children held."""
+    """Runs scoreproxy-compare. Returns its seconds, and the peak MB of all its processes."""
 
     def memory():
         with suppress(psutil.NoSuchProcess):
@@ -49,9 +48,9 @@ def command(options, *words):
 
 
 def excerpt(options, folder, windows):
-    """A file of just so many full windows. The text is repeated if it is too short."""
-    with opened(options, options.reference) as scorer:
-        assert scorer.framing.bos is None, "llama-perplexity cuts other windows after a BOS"
+    """Writes a text of exactly this many full windows, repeating the input if it is short."""
+    with named(options, options.reference).open() as scorer:
+        assert scorer.framing.bos is None, "llama-perplexity cuts windows differently with BOS"
         text, count = files.read_prose(options.text), windows * _CONTEXT
         text = "\n".join([text] * (count // len(scorer.tokenize(text)) + 1))
         (folder / "text").write_text(scorer.detokenize(scorer.tokenize(text)[:count]))
@@ -60,16 +59,18 @@ def excerpt(options, folder, windows):
 
 def each_token(options, saved, model):
     """Our KL and agreement for each scored token."""
-    with opened(options, model) as scorer:
-        measured = passes.measure(scorer, "candidate", Path(model).name, saved)
+    candidate = named(options, model)
+    with candidate.open() as scorer:
+        measured = passes.measure(candidate, scorer, saved)
     return measured.kl.astype(float), measured.predictions["best"] == saved.predictions["best"]
 
 
 def full_rows(options, model, windows):
-    """From the scorer. Its process imports a reader by name, so it needs this module's real one."""
+    """The scorer's logits at every position."""
+    # The scoring process imports a reader by its module's name, which must not be `__main__`.
     from bench.compare import whole_row
 
-    with opened(options, model) as scorer:
+    with named(options, model).open() as scorer:
         spans = [[Span(window.tokens, 1, reader=whole_row)] for window in windows]
         return [np.stack(result.row_values) for (result,) in scorer.read(spans)]
 
@@ -79,7 +80,7 @@ def whole_row(index, logits, normaliser):
 
 
 def transformers_pair(name, folder, windows):
-    """A GGUF of the model with noise on its weights, and Transformers' rows before and after."""
+    """Returns a GGUF of the model with noise on its weights, and its exact KL by Transformers."""
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -125,7 +126,7 @@ def error(options, folder):
     text, rows = excerpt(options, folder, 2), {}
     command(options, options.reference, "--text", text, "--save-reference", folder / "error.zip")
     with closing(Reference(folder / "error.zip")) as saved:
-        windows = [window for batch in saved.inputs.corpus.batches() for window in batch]
+        windows = saved.corpus.windows
         reference = full_rows(options, options.reference, windows)
         for model in options.candidates:
             ours, _ = each_token(options, saved, model)
@@ -148,7 +149,7 @@ def llama_perplexity(options, model, *flags):
 
 
 def peer(options, folder):
-    """Whole commands, loading included. The first candidate is the one compared."""
+    """Times whole commands, loading included. Only the first candidate is compared."""
     text, model = excerpt(options, folder, options.windows), options.candidates[0]
     logits, ours = ["--kl-divergence-base", folder / "logits"], folder / "peer.zip"
     their_saving, _ = llama_perplexity(
@@ -158,10 +159,12 @@ def peer(options, folder):
     their_time, log = llama_perplexity(options, model, *logits, "--kl-divergence")
     our_time, _ = command(options, ours, model)
     with closing(Reference(ours)) as saved:
-        corpus, (kl, agrees) = saved.inputs.corpus, each_token(options, saved, model)
-    their_tokens = np.fromfile(folder / "logits", "<i4", len(corpus.tokens), offset=20)
-    assert np.array_equal(their_tokens, corpus.tokens), "the two read other tokens"
-    theirs = np.flatnonzero(corpus.scored) % _CONTEXT > _CONTEXT // 2
+        windows, (kl, agrees) = saved.corpus.windows, each_token(options, saved, model)
+    tokens = np.concatenate([window.tokens for window in windows])
+    their_tokens = np.fromfile(folder / "logits", "<i4", len(tokens), offset=20)
+    assert np.array_equal(their_tokens, tokens), "the two programs read different tokens"
+    # llama-perplexity scores only the second half of each window.
+    theirs = np.concatenate([np.flatnonzero(w.scored) for w in windows]) > _CONTEXT // 2
 
     def costs(count, file, saving, comparing):
         return {

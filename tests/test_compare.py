@@ -1,14 +1,8 @@
 """scoreproxy-compare from end to end, against Transformers and lm-eval's own `hf`."""
 
-import io
 import json
-import os
 import shutil
-import signal
-import subprocess
-import sys
 import zipfile
-from contextlib import redirect_stderr, redirect_stdout
 from types import SimpleNamespace
 
 import lm_eval
@@ -20,10 +14,10 @@ from playwright.sync_api import sync_playwright
 from scipy import stats
 
 from scorer import InputError, ScorerError
-from scorer.compare import arguments, command
-from scorer.compare.reference import Reference
 from scorer.library.bulk import BulkScorer
+from tests.release.compare import small_models
 from tests.support import models, oracle
+from tests.support.compare import compare
 from tests.support.harness import TASKS
 from tests.support.texts import STORY
 
@@ -33,19 +27,13 @@ TEXTS = {"a.txt": f"{STORY}\n{STORY[::-1]}", "<i>[red]b.txt": f"{MARKUP} " * 3 +
 NEAR, FAR, SAME, BROKEN = range(4)
 
 
-def compare(*words):
-    with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
-        status = command.run(arguments.parse(list(map(str, words))))
-    return SimpleNamespace(status=status, table=out.getvalue(), progress=err.getvalue())
-
-
 def near():
     return f"{models.path('tiny')}:lora={models.path('lora1')}:0.125"
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    """One run with every kind of output, and a last candidate whose weights do not load."""
+    """One run with every kind of output, whose last candidate has weights that do not load."""
     folder = tmp_path_factory.mktemp("compare")
     (folder / "texts").mkdir()
     for name, text in TEXTS.items():
@@ -188,8 +176,6 @@ def test_a_saved_reference_stands_in_for_the_model_and_the_inputs(run, tmp_path)
     assert results["reference"] == run.reference
     assert results["candidates"] == [run.candidates[NEAR]] * 2
     assert done.status == 0 and "cannot tell" in done.table
-    with pytest.raises(InputError, match="drop --text"):
-        compare(run.saved, near(), "--text", run.folder / "texts")
 
 
 def test_numpy_reads_a_saved_reference_as_the_manual_says(run):
@@ -208,130 +194,42 @@ def test_numpy_reads_a_saved_reference_as_the_manual_says(run):
         assert archive.getinfo("sketches.npy").compress_size < 2300 * run.tokens
 
 
-def _array(change):
-    def rewrite(data):
-        stream = io.BytesIO()
-        np.save(stream, change(np.load(io.BytesIO(data))))
-        return stream.getvalue()
-
-    return rewrite
+def _changed(folder, name, change):
+    (folder / "changed.gguf").write_bytes(change((folder / name).read_bytes()))
+    return folder / "changed.gguf"
 
 
-def _with(field, value):
-    def change(records):
-        records[field][-1] = value
-        return records
-
-    return _array(change)
+def _cut_short(data):
+    return data[:-100]
 
 
-@pytest.mark.parametrize(
-    ("member", "rewrite", "message"),
-    [
-        ("header.json", lambda d: d.replace(b'"version": 1', b'"version": 2'), "version 2"),
-        ("header.json", lambda d: b"[]", "another format"),
-        ("tasks.json", lambda d: b"[]", "answers do not match"),
-        ("tokens.npy", _array(lambda a: a.astype(object)), "another type"),
-        ("tokens.npy", _array(lambda a: a + 49152), "outside the vocabulary"),
-        ("tokens.npy", lambda d: d[:-4], "another length"),
-        ("windows.npy", _with("length", 10**9), "windows do not match"),
-        ("sketches.npy", _array(lambda a: a[1:]), "sketches do not match"),
-        ("sketches.npy", _with("ids", -1), "no distribution"),
-        ("sketches.npy", _with("logprobs", np.nan), "no distribution"),
-        ("sketches.npy", _with("tail_mass", 0), "no distribution"),
-        ("answers.npy", None, "answers.npy"),
-    ],
-)
-def test_a_saved_reference_is_not_trusted(run, tmp_path, member, rewrite, message):
-    path = tmp_path / "changed.zip"
-    with zipfile.ZipFile(run.saved) as old, zipfile.ZipFile(path, "w", compresslevel=1) as new:
-        for name in old.namelist():
-            if name != member:
-                new.writestr(name, old.read(name))
-            elif rewrite:
-                new.writestr(name, rewrite(old.read(name)), zipfile.ZIP_DEFLATED)
-    with pytest.raises(InputError, match=f"changed.zip.*{message}"):
-        Reference(path)
-
-
-def test_an_archive_that_unpacks_to_too_much_is_refused(tmp_path):
-    with zipfile.ZipFile(tmp_path / "bomb.zip", "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr("header.json", b" " * 80_000_000)
-    with pytest.raises(InputError, match="unpacks to too much"):
-        Reference(tmp_path / "bomb.zip")
-
-
-def test_a_download_that_is_cut_short_or_has_a_wrong_byte_is_refused(run, tmp_path):
-    data, path = run.saved.read_bytes(), tmp_path / "damaged.zip"
-    middle = len(data) // 2
-    for damaged in (data[:middle], data[:middle] + bytes([data[middle] ^ 1]) + data[middle + 1 :]):
-        path.write_bytes(damaged)
-        with pytest.raises(InputError, match=r"damaged\.zip is damaged"):
-            compare(path, near())
-
-
-def test_an_interrupted_run_resumes_to_the_same_file(tmp_path):
-    (tmp_path / "text").write_text(STORY * 11)
-    words = [models.path("tiny"), "--settings", "threads=1", "--text", tmp_path / "text"]
-    words += ["--save-reference"]
-    process = subprocess.Popen(
-        [sys.executable, "-m", "scorer.compare", *words, tmp_path / "resumed"],
-        stderr=subprocess.PIPE,
-        env=os.environ | {"TQDM_MININTERVAL": "0"},
-    )
-    progress = b""
-    while b" 511/" not in progress:
-        progress += (part := process.stderr.read1())
-        assert part, progress
-    process.send_signal(signal.SIGTERM)
-    assert b"the same command resumes it" in process.communicate()[1]
-    assert process.returncode == 130
-    assert {path.name for path in tmp_path.iterdir()} == {"text", "resumed.partial"}
-
-    assert "Resuming after " in compare(*words, tmp_path / "resumed").progress
-    compare(*words, tmp_path / "whole")
-    assert (tmp_path / "resumed").read_bytes() == (tmp_path / "whole").read_bytes()
-    assert {path.name for path in tmp_path.iterdir()} == {"text", "resumed", "whole"}
-
-
-def _cut_short(folder):
-    (folder / "cut.gguf").write_bytes(models.path("tiny").read_bytes()[:-1000])
-    return folder / "cut.gguf"
-
-
-def _cut_adapter(folder):
-    (folder / "cut.gguf").write_bytes(models.path("lora1").read_bytes()[:-1000])
-    return f"{models.path('tiny')}:lora={folder / 'cut.gguf'}"
-
-
-def _other_piece(folder):
-    """`tiny`, with two ordinary pieces swapped that the inputs do not hold."""
-    caret, underscore = (b"\1" + bytes(7) + piece for piece in (b"^", b"_"))
-    weights = models.path("tiny").read_bytes()
-    (folder / "swapped.gguf").write_bytes(
-        weights.replace(caret + underscore, underscore + caret, 1)
-    )
-    return folder / "swapped.gguf"
+def _swap_pieces(data):
+    """Swaps two ordinary pieces that the inputs do not hold."""
+    first, second = (b"\2" + bytes(7) + piece for piece in (b"zx", b"zy"))
+    return data.replace(first + second, second + first, 1)
 
 
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda folder: folder / "absent.gguf", "absent.gguf: No such file"),
-        (_cut_short, "could not load .*cut.gguf"),
-        (_cut_adapter, "cut.gguf is damaged"),
-        (_other_piece, "swapped.gguf has another vocabulary: token 78"),
-        (lambda _: f"{models.path('tiny')}:cache_typ=q4_0", "did you mean cache_type"),
-        (lambda _: f"{models.path('tiny')}:max_context=32", "lower --context"),
+        (lambda f: f / "absent.gguf", "absent.gguf: No such file"),
+        (lambda f: _changed(f, "near.gguf", _cut_short), "could not load .*changed.gguf"),
+        (lambda f: f"{f}/near.gguf:lora={_changed(f, 'lora.gguf', _cut_short)}", "is damaged"),
+        (lambda f: _changed(f, "near.gguf", _swap_pieces), "another vocabulary: token 985"),
+        (lambda f: f"{f}/near.gguf:cache_typ=q4_0", "did you mean cache_type"),
+        (lambda f: f"{f}/near.gguf:max_context=32", "lower --context"),
+        (lambda f: f"{f}/near.gguf:add_bos=false", "set add_bos on the reference"),
     ],
 )
-def test_errors_come_before_any_model_is_scored(run, tmp_path, monkeypatch, make, message):
+def test_errors_come_before_any_model_is_scored(tmp_path, monkeypatch, make, message):
     monkeypatch.setattr(BulkScorer, "load", lambda _: pytest.fail("a model was loaded"))
+    (tmp_path / "text").write_text(STORY)
+    reference = small_models.write(tmp_path) / "base.gguf"
     with pytest.raises(ScorerError, match=message):
-        compare(models.path("tiny"), make(tmp_path), "--text", run.folder / "texts")
+        compare(reference, make(tmp_path), "--text", tmp_path / "text")
 
 
-def test_an_output_may_not_replace_an_input(run):
-    text = run.folder / "texts" / "a.txt"
+def test_an_output_may_not_replace_an_input(tmp_path):
+    (tmp_path / "text").write_text(STORY)
     with pytest.raises(InputError, match="already reads"):
-        compare(models.path("tiny"), near(), "--text", text.parent, "--json", text)
+        compare("a.gguf", "b.gguf", "--text", tmp_path, "--json", tmp_path / "text")

@@ -6,20 +6,25 @@ from scipy import special, stats
 
 from scorer import ScorerError
 from scorer.compare import statistics
-from scorer.compare.divergence import SKETCH, SLOTS, Matcher, Sketcher, divergence
+from scorer.compare.divergence import SKETCH, SLOTS, divergence, match, read_row, sample
 from scorer.compare.statistics import Blocks
 
+pytestmark = pytest.mark.quick
 
-def read(reader, logits):
-    rows = logits.astype(np.float32)
-    normalisers = special.logsumexp(rows, axis=1).tolist()
-    return np.frombuffer(b"".join(map(reader, range(len(rows)), rows, normalisers)), SKETCH)
+
+def read(sketcher, given, logits):
+    """One sketch for each row of logits."""
+    rows, tokens = logits.astype(np.float32), np.zeros(len(logits), int)
+    parts = (
+        read_row(sketcher, tokens, given[:, None], index, rows[index], total)
+        for index, total in enumerate(special.logsumexp(rows, axis=1).tolist())
+    )
+    return np.frombuffer(b"".join(parts), SKETCH)
 
 
 def estimated(reference, candidate):
-    bounds, tokens = np.arange(len(reference) + 1), np.zeros(len(reference), int)
-    ours = read(Sketcher(bounds, tokens, np.random.default_rng(0).random(len(tokens))), reference)
-    return divergence(ours, read(Matcher(bounds, tokens, ours["head"], ours["ids"]), candidate))
+    ours = read(sample, np.random.default_rng(0).random(len(reference)), reference)
+    return divergence(ours, read(match, ours, candidate))
 
 
 def exact(reference, candidate):
@@ -28,7 +33,7 @@ def exact(reference, candidate):
 
 
 def zipf(random, rows, width=8000):
-    """From nearly flat to nearly certain, as a language model's rows are."""
+    """Rows of logits that range from nearly flat to nearly certain, as a language model's do."""
     ranks = random.permuted(np.tile(np.arange(1, width + 1), (rows, 1)), axis=1)
     return (-random.uniform(0.8, 2.5, (rows, 1)) * np.log(ranks)).astype(np.float32)
 

@@ -1,9 +1,9 @@
 """Reads chats in OpenAI's or ShareGPT's form, from JSON or JSON Lines."""
 
-import contextlib
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ _NOT_SPACE = re.compile(r"\S")
 
 
 class Transcript(NamedTuple):
-    place: str  # in its file, for messages
+    place: str  # such as "chats.jsonl, line 3", for error messages
     messages: list[dict[str, Any]]
     tools: object
 
@@ -31,15 +31,12 @@ def read(path: Path) -> Iterator[Transcript]:
         is_many = isinstance(value, list) and value and not _is_message(value[0])
         for number, record in enumerate(value if is_many else [value], 1):
             place = f"{path}, line {line}" + (f", chat {number}" if is_many else "")
-            try:
-                conversation = _conversation(place, record)
-            except InputError as error:
-                raise InputError(f"{place}: {error}") from None
-            yield conversation
+            with files.errors_at(place):
+                yield _transcript(place, record)
 
 
 def _values(path: Path) -> Iterator[tuple[int, Any]]:
-    """Each top-level value, with the line on which it starts."""
+    """Yields each top-level JSON value, with the line on which it starts."""
     text, decoder = files.read(path), json.JSONDecoder()
     line, start, end = 1, 0, 0
     while found := _NOT_SPACE.search(text, end):
@@ -48,7 +45,7 @@ def _values(path: Path) -> Iterator[tuple[int, Any]]:
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            # A record that is cut short is noticed only on a later line.
+            # The parser notices a cut-off record only on a later line, so both lines are named.
             noticed = f" on line {error.lineno}" if error.lineno != line else ""
             reason = f"{error.msg.removesuffix(' at')}{noticed}, at column {error.colno}"
             raise InputError(f"{path}, line {line}: this is not JSON ({reason})") from None
@@ -61,7 +58,7 @@ def _is_message(value: object) -> bool:
     return isinstance(value, dict) and ("role" in value or "from" in value)
 
 
-def _conversation(place: str, record: object) -> Transcript:
+def _transcript(place: str, record: object) -> Transcript:
     fields = record if isinstance(record, dict) else {"messages": record}
     listed = next((fields[key] for key in _LISTS if fields.get(key) is not None), None)
     if not isinstance(listed, list):
@@ -105,7 +102,7 @@ def _text(content: object) -> str:
 
 
 def _call(call: Any) -> dict[str, Any]:
-    """OpenAI holds the arguments as JSON text, and templates expect an object."""
+    """OpenAI stores a call's arguments as a JSON string, but templates expect an object."""
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or "name" not in function:
         raise InputError("a tool call must be an object with a function's name")
@@ -115,6 +112,6 @@ def _call(call: Any) -> dict[str, Any]:
 
 def _decoded(value: object) -> object:
     if isinstance(value, str):
-        with contextlib.suppress(ValueError):
+        with suppress(ValueError):
             return json.loads(value)
     return value

@@ -1,4 +1,4 @@
-"""A run from start to end: check everything, score the reference, then each candidate."""
+"""A run from start to end: check everything, score the reference, then score each candidate."""
 
 import tempfile
 from argparse import Namespace
@@ -8,22 +8,10 @@ from pathlib import Path
 
 import orjson
 
-from scorer.compare import (
-    corpus,
-    files,
-    findings,
-    harness,
-    models,
-    passes,
-    reference,
-    summary,
-    terminal,
-)
-from scorer.compare.models import ModelArgument, Pieces, Settings
-from scorer.compare.passes import Measured
-from scorer.compare.reference import Inputs, Reference
-from scorer.compare.results import Comparison
-from scorer.compare.summary import Failure
+from scorer.compare import corpus, files, harness, models, passes, reference, summary, terminal
+from scorer.compare.models import ModelSpec
+from scorer.compare.reference import Reference
+from scorer.compare.results import Candidate, Comparison
 from scorer.errors import InputError, ScorerError
 
 _INTERRUPTED = "the run was interrupted"
@@ -31,10 +19,7 @@ _INTERRUPTED = "the run was interrupted"
 
 def run(options: Namespace) -> int:
     """Returns the exit status."""
-    first, *candidates = models.parse_all([options.reference, *options.candidates])
-    shared = models.parse_settings(options.settings) if options.settings else ()
-    for candidate in candidates:
-        candidate.refuse_framing()
+    first, *candidates = models.parse([options.reference, *options.candidates], options.settings)
     texts, chats = files.find(options.text), files.find(options.chats)
     outputs = [path for path in (options.json, options.report, options.save_reference) if path]
     read = [model.path for model in (first, *candidates)] + [file.path for file in texts + chats]
@@ -44,89 +29,79 @@ def run(options: Namespace) -> int:
         if reference.is_archive(first.path):
             _refuse_inputs(first, options)
             saved = stack.enter_context(closing(Reference(first.path)))
-            notes = _check(candidates, shared, saved.inputs)
+            notes = _check(candidates, saved.corpus)
         else:
-            if not (texts or chats or options.tasks or not first.path.exists()):
+            if first.path.exists() and not (texts or chats or options.tasks):
                 raise InputError("there is nothing to score; give --text, --chats or --tasks")
+            # Candidates always read the reference from a file, so one model is loaded at a time.
             path = options.save_reference
             path = path or Path(stack.enter_context(tempfile.TemporaryDirectory())) / "reference"
-            with first.open(shared) as scorer:
-                models.check_adapters(scorer)
-                variables = options.chat_template_args or {}
-                tokens = corpus.build(scorer, texts, chats, options.context, variables)
-                tasks = harness.load(options.tasks, options.include_path, options.limit)
-                inputs = Inputs(tokens, tasks, Pieces.of(scorer.vocabulary), scorer.options.add_bos)
-                notes = _check(candidates, shared, inputs)
-                label = f"[1/{len(candidates) + 1}] {first.name}"
-                is_kept = bool(options.save_reference)
-                passes.save_reference(scorer, first.name, label, inputs, path, compress=is_kept)
+            with first.open() as scorer:
+                inputs = corpus.build(
+                    scorer, texts, chats, options.context, options.chat_template_args or {}
+                )
+                inputs.tasks = harness.load(options.tasks, options.include_path, options.limit)
+                inputs.add_bos = first.arguments.get("add_bos")
+                notes = _check(candidates, inputs)
+                passes.save_reference(first, scorer, inputs, path, bool(options.save_reference))
             saved = stack.enter_context(closing(Reference(path)))
-        outcomes = list(_measure(candidates, shared, saved))
-        comparison = summary.summarise(saved, outcomes)
+        comparison = summary.summarise(saved, list(_measure(candidates, saved)))
 
-    comparison.findings = findings.findings(comparison)
-    comparison.notes = [*findings.notes(comparison), *saved.header.notes, *notes]
+    comparison.notes += notes
     _publish(comparison, options)
     errors = [candidate.error for candidate in comparison.candidates]
     return 130 if _INTERRUPTED in errors else int(any(errors))
 
 
-def _refuse_inputs(saved: ModelArgument, options: Namespace) -> None:
+def _refuse_inputs(saved: ModelSpec, options: Namespace) -> None:
     for name in ("text", "chats", "tasks", "context", "save_reference"):
         if getattr(options, name):
             flag = f"--{name.replace('_', '-')}"
-            raise InputError(f"{saved.path} is a saved reference, with its inputs; drop {flag}")
-    if saved.settings:
+            raise InputError(f"{saved.path} is a saved reference with its own inputs; drop {flag}")
+    if saved.has_own_settings:
         raise InputError(f"{saved.path} is a saved reference, so it takes no settings")
 
 
-def _framed(shared: Settings, inputs: Inputs) -> Settings:
-    return shared if inputs.add_bos is None else (*shared, ("add_bos", str(inputs.add_bos)))
-
-
-def _check(candidates: Sequence[ModelArgument], shared: Settings, inputs: Inputs) -> list[str]:
+def _check(candidates: Sequence[ModelSpec], inputs: corpus.Corpus) -> list[str]:
+    """Refuses a bad candidate before any model is scored. Returns notes for the results."""
     notes = []
     for candidate in candidates:
         if reference.is_archive(candidate.path):
-            raise InputError(f"{candidate.path} is no GGUF; a saved reference must come first")
-        with candidate.open(_framed(shared, inputs)) as scorer:
-            models.check_adapters(scorer)
-            notes += models.check_fit(candidate.name, scorer, inputs.pieces, inputs.corpus)
+            raise InputError(f"{candidate.path} is not a GGUF; a saved reference must come first")
+        with candidate.open(inputs.add_bos) as scorer:
+            notes += models.check_fit(candidate.name, scorer, inputs)
     return notes
 
 
 def _measure(
-    candidates: Sequence[ModelArgument], shared: Settings, saved: Reference
-) -> Iterator[Measured | Failure]:
-    inputs = saved.inputs
+    candidates: Sequence[ModelSpec], saved: Reference
+) -> Iterator[passes.Measured | Candidate]:
+    """A candidate that fails yields its error, so that the others' results are not lost."""
     for index, candidate in enumerate(candidates):
-        name, label = candidate.name, f"[{index + 2}/{len(candidates) + 1}] {candidate.name}"
         try:
-            with candidate.open(_framed(shared, inputs)) as scorer:
-                # Again, since the file may have been replaced in the hours since.
-                models.check_fit(name, scorer, inputs.pieces, inputs.corpus)
-                measured = passes.measure(scorer, name, label, saved)
+            with candidate.open(saved.corpus.add_bos) as scorer:
+                # The first check may be hours old, and the file may have been replaced since.
+                models.check_fit(candidate.name, scorer, saved.corpus)
+                measured = passes.measure(candidate, scorer, saved)
+            yield measured
         except ScorerError as error:
-            terminal.say(f"{name} failed: {error}")
-            yield Failure(name, str(error))
+            terminal.say(f"{candidate.name} failed: {error}")
+            yield Candidate(candidate.name, error=str(error))
         except KeyboardInterrupt:
             if not index:
                 raise
-            yield from (Failure(other.name, _INTERRUPTED) for other in candidates[index:])
+            yield from (Candidate(other.name, error=_INTERRUPTED) for other in candidates[index:])
             return
-        else:
-            yield measured
 
 
 def _publish(comparison: Comparison, options: Namespace) -> None:
-    """The table comes first, so that a full disk does not lose the numbers."""
+    """The tables are printed first, so that a full disk does not lose the numbers."""
     try:
         terminal.show(comparison)
     finally:
         if options.json:
             with files.replacing(options.json) as stream:
-                layout = orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE
-                stream.write(orjson.dumps(comparison, option=layout))
+                stream.write(orjson.dumps(comparison, option=orjson.OPT_INDENT_2) + b"\n")
         if options.report:
             from scorer.compare import report  # Matplotlib takes a second to import
 

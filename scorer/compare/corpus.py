@@ -1,211 +1,139 @@
-"""The tokens that every model is scored on, cut into windows."""
+"""What every model is scored on: windows of the reference's tokens, and questions."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from scorer import InputError, Scorer
 from scorer.compare import chats, files, turns
-from scorer.compare.divergence import Records
 from scorer.compare.files import InputFile
-from scorer.compare.turns import Passage
-from scorer.errors import InputError
-from scorer.library.bulk import BulkScorer
+from scorer.compare.questions import Question, Task
 from scorer.scores import Ids
-from scorer.text import templates
 
-TEXT_CONTEXT = 512
-# Windows of one `unit` are not independent: they are parts of one chat.
-WINDOW = np.dtype([("length", "<i4"), ("file", "<i4"), ("unit", "<i4")])
-
-_TOKENS_PER_BATCH = 512
-_CHATS_PER_CALL = 64
-_ROWS_PER_COPY, _MOST_COPIES = 32, 16  # part of the saved format
+_TEXT_CONTEXT = 512
 
 
 class Window(NamedTuple):
+    """A sequence that is decoded by itself. Its first token is never scored, and its last is."""
+
     tokens: Ids
     scored: NDArray[np.bool_]
+    file: int = 0  # an index into `Corpus.files`
+    unit: int = 0  # the windows of one chat share this number, since they are not independent
 
-    @property
-    def rows(self) -> int:
-        return int(self.scored.sum())
+    def sketch_counts(self) -> Ids:
+        """How many sketches each token gets. This rule is part of the saved format.
 
-    @property
-    def first(self) -> int:
-        return int(self.scored.argmax())
-
-    @property
-    def copies(self) -> Ids:
-        """The number of sketches for each token.
-
-        The first position is the attention sink, where a quantised model's KL can be a hundred
-        times its mean. The error of one sketch there would outweigh that of all the others.
+        A scored token gets one, except that the second token gets up to 16. It is predicted from
+        the attention sink, where a quantised model's KL can be a hundred times its mean, so the
+        sampling error of a single sketch there would outweigh that of all the others.
         """
-        copies = self.scored.astype(np.int32)
-        copies[1] *= 1 + min(self.rows // _ROWS_PER_COPY, _MOST_COPIES - 1)
-        return copies
-
-    @property
-    def bounds(self) -> Ids:
-        """Where the sketches of each token from `first` on start, and where the last ones end."""
-        return np.cumsum(self.copies[self.first - 1 :], dtype=np.int32)
+        counts = self.scored.astype(np.int32)
+        counts[1] *= min(1 + counts.sum() // 32, 16)
+        return counts
 
 
-@dataclass(frozen=True)
+@dataclass
 class Corpus:
-    """All windows, end to end. A row is a scored token, and rows are numbered in order."""
-
-    tokens: Ids
-    scored: NDArray[np.bool_]
-    windows: Records
-    files: list[str]
-    notes: list[str]
-
-    @cached_property
-    def starts(self) -> NDArray[np.int64]:
-        lengths = self.windows["length"].astype(np.int64)
-        return np.asarray(np.cumsum(lengths) - lengths)
-
-    @cached_property
-    def distinct_tokens(self) -> set[int]:
-        return set(np.unique(self.tokens).tolist())
-
-    @cached_property
-    def copies(self) -> Ids:
-        """The number of sketches for each row."""
-        parts = (w.copies[w.scored] for batch in self.batches() for w in batch)
-        return np.concatenate([np.empty(0, np.int32), *parts])
-
-    @property
-    def rows(self) -> int:
-        return int(self.scored.sum())
-
-    @property
-    def sketches(self) -> int:
-        return int(self.copies.sum())
+    pieces: list[bytes]  # the reference's vocabulary: the bytes of each id
+    spare: list[bool]  # true for special and padding tokens, which converters often rename
+    windows: list[Window] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    tasks: list[Task] = field(default_factory=list)
+    add_bos: bool | None = None  # the reference's setting, which candidates follow for questions
 
     @property
     def longest(self) -> int:
-        return int(self.windows["length"].max(initial=0))
+        return max((len(window.tokens) for window in self.windows), default=0)
 
-    def of_rows(self, column: str) -> Ids:
-        """A field of its window, for each row."""
-        return np.repeat(self.windows[column], self.windows["length"])[self.scored]
+    @property
+    def questions(self) -> list[Question]:
+        return [question for task in self.tasks for question in task.questions]
 
-    def batches(self) -> list[list[Window]]:
-        """The same for every model, since on some devices a batch's shape moves the scores."""
-        batches: list[list[Window]] = []
-        size = _TOKENS_PER_BATCH
-        for start, length in zip(self.starts, self.windows["length"], strict=True):
-            if size >= _TOKENS_PER_BATCH:
-                batches.append([])
-                size = 0
-            part = slice(start, start + length)
-            batches[-1].append(Window(self.tokens[part], self.scored[part]))
-            size += length
-        return batches
+    def text(self, tokens: Iterable[int]) -> str:
+        """A token with no bytes, or one that only a candidate has, is shown by its id."""
+        pieces = (b"".join(self.pieces[t : t + 1]) or f"[token {t}]".encode() for t in tokens)
+        return b"".join(pieces).decode(errors="backslashreplace")
+
+    def add_file(self, file: InputFile, units: Iterable[list[Window]]) -> None:
+        first_unit = self.windows[-1].unit + 1 if self.windows else 0
+        added = [
+            window._replace(file=len(self.files), unit=unit)
+            for unit, windows in enumerate(filter(None, units), first_unit)
+            for window in windows
+        ]
+        if not added:
+            raise InputError(
+                f"{file.path} holds nothing to score: a text needs two tokens, and a chat needs "
+                "an assistant message"
+            )
+        self.windows += added
+        self.files.append(file.name)
 
 
 def build(
-    scorer: BulkScorer,
+    scorer: Scorer,
     texts: Sequence[InputFile],
     chat_files: Sequence[InputFile],
     context: int | None,
     variables: Mapping[str, Any],
 ) -> Corpus:
-    limit = scorer.max_length
+    """Tokenizes the files with the reference, and cuts them into windows of `context` tokens."""
+    limit, bos, vocabulary = scorer.max_length, scorer.framing.bos, scorer.vocabulary
     if context and context > limit:
         raise InputError(f"--context {context} is over the reference's limit of {limit} tokens")
-    builder = _Builder(scorer.framing.bos)
+    spare = [not piece or n in vocabulary.special for n, piece in enumerate(vocabulary.pieces)]
+    corpus = Corpus(vocabulary.pieces, spare)
     for file in texts:
         tokens = scorer.tokenize(files.read_prose(file.path))
-        builder.add_text(tokens, context or min(TEXT_CONTEXT, limit))
-        builder.end_file(file)
+        windows = _cut(tokens, [True] * len(tokens), bos, context or min(_TEXT_CONTEXT, limit))
+        corpus.add_file(file, ([window] for window in windows))
         if file.path.suffix in (".json", ".jsonl"):
-            builder.notes.append(f"{file.name} is scored as plain text, with its JSON syntax.")
+            corpus.notes.append(f"{file.name} is scored as plain text, with its JSON syntax.")
     for file in chat_files:
-        builder.add_chats(file.name, list(_chats(scorer, file, variables)), context or limit)
-        builder.end_file(file)
-    return builder.finish()
+        _add_chats(corpus, scorer, file, context or limit, variables)
+    return corpus
 
 
-def _chats(
-    scorer: BulkScorer, file: InputFile, variables: Mapping[str, Any]
-) -> Iterator[list[Window]]:
-    conversations = list(chats.read(file.path))
+def _add_chats(
+    corpus: Corpus, scorer: Scorer, file: InputFile, context: int, variables: Mapping[str, Any]
+) -> None:
+    transcripts = list(chats.read(file.path))
     if not scorer.chat_template:
         raise InputError(
             "the reference has no chat template, so it is probably a base model: use --text, or "
             "name a Jinja file as in model.gguf:chat_template=FILE"
         )
-    format = turns.Format(templates.require(scorer.chat_template), variables, scorer.framing.bos)
-    for start in range(0, len(conversations), _CHATS_PER_CALL):
-        some = conversations[start : start + _CHATS_PER_CALL]
-        for passages in scorer.apply(turns.passages, format, some):
-            yield list(map(_uncut, passages))
+    units, unanswered, too_long = [], [], 0
+    for number, (place, messages, tools) in enumerate(transcripts, 1):
+        with files.errors_at(place):
+            sequences = turns.sequences(scorer, messages, {"tools": tools, **variables})
+        units.append([w for whole in sequences for w in _cut(*whole, scorer.framing.bos, context)])
+        unanswered += [] if sequences else [number]
+        too_long += any(len(tokens) > context for tokens, _ in sequences)
+    corpus.add_file(file, units)
+    if unanswered:
+        corpus.notes.append(
+            f"{file.name}: {len(unanswered)} of {len(units)} chats have no turn of the "
+            f"assistant's, and are left out. The first is chat {unanswered[0]}."
+        )
+    if too_long:
+        corpus.notes.append(
+            f"{file.name}: {too_long} of {len(units)} chats are longer than {context} tokens, so "
+            "their later windows do not see how they began."
+        )
 
 
-def _uncut(passage: Passage) -> Window:
-    return Window(np.array(passage.tokens, np.int32), np.array(passage.scored, bool))
-
-
-@dataclass
-class _Builder:
-    bos: int | None
-    notes: list[str] = field(default_factory=list)
-    files: list[str] = field(default_factory=list)
-    windows: list[Window] = field(default_factory=list)
-    records: list[tuple[int, int, int]] = field(default_factory=list)
-
-    def add_text(self, tokens: list[int], context: int) -> None:
-        for window in self._cut(_uncut(Passage(tokens, [True] * len(tokens))), context):
-            self._add_unit([window])
-
-    def add_chats(self, name: str, conversations: list[list[Window]], context: int) -> None:
-        for passages in conversations:
-            self._add_unit([part for whole in passages for part in self._cut(whole, context)])
-        total = len(conversations)
-        if silent := [n for n, passages in enumerate(conversations, 1) if not passages]:
-            self.notes.append(
-                f"{name}: {len(silent)} of {total} chats have no turn of the assistant's, and are "
-                f"left out. The first is chat {silent[0]}."
-            )
-        if cut := sum(any(len(p.tokens) > context for p in some) for some in conversations):
-            self.notes.append(
-                f"{name}: {cut} of {total} chats are longer than {context} tokens, so their later "
-                "windows do not see how they began."
-            )
-
-    def end_file(self, file: InputFile) -> None:
-        if not self.records or self.records[-1][1] != len(self.files):
-            raise InputError(
-                f"{file.path} holds nothing to score: a text needs two tokens, and a chat needs "
-                "a turn of the assistant's"
-            )
-        self.files.append(file.name)
-
-    def finish(self) -> Corpus:
-        tokens = np.concatenate([np.empty(0, np.int32), *(w.tokens for w in self.windows)])
-        scored = np.concatenate([np.empty(0, bool), *(w.scored for w in self.windows)])
-        return Corpus(tokens, scored, np.array(self.records, WINDOW), self.files, self.notes)
-
-    def _add_unit(self, windows: list[Window]) -> None:
-        unit = self.records[-1][2] + 1 if self.records else 0
-        self.windows += windows
-        self.records += [(len(window.tokens), len(self.files), unit) for window in windows]
-
-    def _cut(self, whole: Window, context: int) -> Iterator[Window]:
-        lead = np.array([] if self.bos is None else [self.bos], np.int32)
-        skipped = len(lead) if whole.tokens[:1].tolist() == lead.tolist() else 0
-        step = context - len(lead)
-        for start in range(skipped, len(whole.tokens), step):
-            tokens = np.concatenate([lead, whole.tokens[start : start + step]])
-            scored = np.concatenate([np.zeros(len(lead), bool), whole.scored[start : start + step]])
-            scored[0] = False
-            if scored.any():
-                stop = np.flatnonzero(scored)[-1] + 1
-                yield Window(tokens[:stop], scored[:stop])
+def _cut(tokens: list[int], scored: list[bool], bos: int | None, context: int) -> Iterator[Window]:
+    """Each window starts with one BOS if the model uses it, and ends at its last scored token."""
+    lead = [] if bos is None else [bos]
+    step = context - len(lead)
+    for start in range(int(tokens[:1] == [bos]), len(tokens), step):
+        mask = [False] * len(lead) + scored[start : start + step]
+        if kept := np.trim_zeros(mask[1:], "b"):
+            ids = (lead + tokens[start : start + step])[: len(kept) + 1]
+            yield Window(np.array(ids, np.int32), np.array([False, *kept]))

@@ -1,4 +1,4 @@
-"""Reads the user's files, and writes ours."""
+"""Finds and reads the input files, and writes the output files."""
 
 import os
 import re
@@ -10,16 +10,14 @@ from typing import BinaryIO, NamedTuple
 
 from scorer.errors import InputError
 
-_LEADING_BLANK_LINES = re.compile(r"\A\s*\n")
-
 
 class InputFile(NamedTuple):
     path: Path
-    name: str  # for results, which get published: no more of the path than tells files apart
+    name: str  # results get published, so this has folders only where two files need them
 
 
 def find(arguments: Sequence[Path]) -> list[InputFile]:
-    """Each file once. A folder gives all that it holds, at any depth, but for hidden files."""
+    """Lists each file once. A folder gives its files at any depth, except for hidden ones."""
     found: dict[Path, InputFile] = {}
     for given in arguments:
         files = [InputFile(given, given.name)]
@@ -32,13 +30,11 @@ def find(arguments: Sequence[Path]) -> list[InputFile]:
         for file in files:
             found.setdefault(file.path.resolve(), file)
     uses = Counter(file.name for file in found.values())
-    return [
-        InputFile(p, as_text(name if uses[name] == 1 else str(p))) for p, name in found.values()
-    ]
+    return [InputFile(p, as_text(n if uses[n] == 1 else str(p))) for p, n in found.values()]
 
 
 def as_text(name: str) -> str:
-    """A file's name may hold bytes that are not UTF-8."""
+    """Replaces the bytes of a file name that are not UTF-8, since JSON cannot hold them."""
     return os.fsencode(name).decode(errors="replace")
 
 
@@ -52,15 +48,24 @@ def read(path: Path) -> str:
         raise InputError(f"{path}, line {line}: this is not UTF-8; save it as UTF-8") from None
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
-        raise InputError(f"{path}, line {line}: a zero byte, so not text; save it as UTF-8")
+        raise InputError(f"{path}, line {line}: text cannot hold a zero byte; save it as UTF-8")
     if not text.strip():
         raise InputError(f"{path} is empty")
     return text
 
 
 def read_prose(path: Path) -> str:
-    """Without the blank lines at its ends, which depend on the editor."""
-    return _LEADING_BLANK_LINES.sub("", read(path)).rstrip()
+    """Drops the blank lines at both ends, since those depend on the editor that saved it."""
+    return re.sub(r"\A\s*\n", "", read(path)).rstrip()
+
+
+@contextmanager
+def errors_at(place: str) -> Iterator[None]:
+    """Puts a place, such as "chats.jsonl, line 3", before the message of an input error."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
 
 
 def check_outputs(outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
@@ -74,15 +79,15 @@ def check_outputs(outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
         if not (place.parent.is_dir() and os.access(place.parent, os.W_OK)):
             raise InputError(f"cannot write {path}: its folder is missing or read-only")
         if place.suffix == ".gguf":
-            raise InputError(f"cannot write {path}: that is a model's name")
+            raise InputError(f"cannot write {path}: a name that ends in .gguf may be a model's")
         taken.add(place)
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """The file appears whole or not at all."""
+    """Writes to a temporary name first, so that the file appears whole or not at all."""
     path = path.resolve()
-    draft = path.with_name(f"{path.name}.writing")  # the next run reuses what a kill leaves
+    draft = path.with_name(f"{path.name}.writing")  # a fixed name, so killed runs leave only one
     try:
         with draft.open("wb") as stream:
             yield stream

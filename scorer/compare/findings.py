@@ -1,4 +1,4 @@
-"""Says in words what the numbers show, and what they cannot."""
+"""The sentences that say what the results show (findings) and where they are weak (notes)."""
 
 import itertools
 import math
@@ -10,7 +10,7 @@ from scorer.compare.results import Candidate, Comparison, ModelResult
 _ENOUGH_WINDOWS = 20
 _ENOUGH_IN_TAIL = 10
 _ENOUGH_QUESTIONS = 100
-_SWAYED = 0.9  # a mean that falls by a tenth without a few tokens
+_LOWER_MEAN = 0.9  # a note is added if mean KL falls to this share without first predictions
 
 
 def findings(comparison: Comparison) -> list[str]:
@@ -27,7 +27,7 @@ def _on_divergence(comparison: Comparison) -> Iterator[str]:
             "or chats of like size."
         )
         return
-    beaten: dict[int, Candidate] = {}
+    beaten: dict[int, Candidate] = {}  # by a candidate's index, one that is smaller and closer
     for pair in pairs:
         closer, further = pair.first, pair.second
         if pair.kl_difference.value < 0:
@@ -94,14 +94,14 @@ def notes(comparison: Comparison) -> Iterator[str]:
             f"The reference was scored with llama-cpp-python {reference.llama_cpp_python}, and "
             f"the candidates with {comparison.llama_cpp_python}, so KL includes their differences."
         )
-    if swayed := [
+    if lowered := [
         f"{tables.nats(c.kl_without_first)} for {c.name}"
         for c in comparison.candidates
-        if c.kl and c.kl_without_first and c.kl_without_first < _SWAYED * c.kl.mean
+        if c.kl and c.kl_without_first and c.kl_without_first < _LOWER_MEAN * c.kl.mean
     ]:
         yield (
             "The first prediction of a window has one token of context, and weighs heavily here. "
-            f"Without it, mean KL is {_listed(swayed)}."
+            f"Without it, mean KL is {_listed(lowered)}."
         )
     for candidate in comparison.candidates:
         is_same = candidate.system_fingerprint == reference.system_fingerprint

@@ -1,8 +1,7 @@
-"""Takes the questions of lm-eval's multiple-choice tasks, with its default prompts and seeds."""
+"""Takes the questions from lm-eval's multiple-choice tasks, with its default prompts and seeds."""
 
 import importlib.util
 import itertools
-import math
 import random
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,11 +9,9 @@ from typing import Any, get_args
 
 import numpy as np
 
-from scorer.compare.divergence import Doubles
+from scorer.compare.divergence import Array
 from scorer.compare.questions import Choice, Metric, Question, Task
 from scorer.errors import InputError, did_you_mean
-
-_TRIALS = 3
 
 
 def load(names: Sequence[str], include_path: Path | None, limit: float | None) -> list[Task]:
@@ -31,18 +28,15 @@ def load(names: Sequence[str], include_path: Path | None, limit: float | None) -
     np.random.seed(DEFAULT_OTHER_SEED)
     try:
         loaded = manager.load(matched)
-        members = {
-            name: {task.task_name for task in group.get_all_tasks()}
-            for name, group in loaded["groups"].items()
-            if name in matched
-        }
+        groups = {g: group.get_all_tasks() for g, group in loaded["groups"].items() if g in matched}
+        members = {group: {task.task_name for task in tasks} for group, tasks in groups.items()}
         return [
             _task(name, task, [g for g in members if name in members[g]], limit, DEFAULT_OTHER_SEED)
             for name, task in loaded["tasks"].items()
         ]
     except InputError:
         raise
-    except Exception as error:  # a task is a program, and its data may be out of reach
+    except Exception as error:  # a task runs its own code and downloads data, so anything can fail
         reason = f"{type(error).__name__}: {error}"
         raise InputError(f"lm-eval could not load {', '.join(names)}: {reason}") from error
 
@@ -50,7 +44,7 @@ def load(names: Sequence[str], include_path: Path | None, limit: float | None) -
 def _find(names: Sequence[str], include_path: Path | None) -> tuple[Any, list[str]]:
     from lm_eval.tasks import TaskManager
 
-    if include_path:  # indexing lm-eval's own tasks takes seconds
+    if include_path:  # the user's tasks are tried first, since indexing lm-eval's takes seconds
         own = TaskManager(include_path=str(include_path), include_defaults=False)
         if all(name in own.all_subtasks for name in names):
             return own, list(dict.fromkeys(names))
@@ -62,6 +56,8 @@ def _find(names: Sequence[str], include_path: Path | None) -> tuple[Any, list[st
 
 
 def _task(name: str, task: Any, groups: list[str], limit: float | None, seed: int) -> Task:
+    from lm_eval.evaluator_utils import get_sample_size
+
     if task.OUTPUT_TYPE != "multiple_choice":
         raise InputError(f"{name} is a {task.OUTPUT_TYPE} task; only multiple_choice is compared")
     if getattr(task, "UNSAFE_CODE", False) or getattr(task, "MULTIMODAL", False):
@@ -69,59 +65,37 @@ def _task(name: str, task: Any, groups: list[str], limit: float | None, seed: in
     if task.get_config("num_fewshot") is None:
         task.set_config(key="num_fewshot", value=0)
     task.set_fewshot_seed(seed=seed)
-    count = limit and (math.ceil(len(task.eval_docs) * limit) if limit < 1 else int(limit))
-    task.build_all_requests(limit=count, rank=0, world_size=1)
+    task.build_all_requests(limit=get_sample_size(task, limit), rank=0, world_size=1)
     by_document = itertools.groupby(task.instances, lambda request: request.doc_id)
-    graders = [_Grader(task, list(requests)) for _, requests in by_document]
-    questions = [grader.question() for grader in graders]
-    metrics = [
-        metric
-        for metric in get_args(Metric)
-        if all(g.agrees(question, metric) for g, question in zip(graders, questions, strict=True))
-    ]
-    if not metrics:
+    read = [_question(task, list(requests)) for _, requests in by_document]
+    if not (metrics := [m for m in get_args(Metric) if all(m in valid for _, valid in read)]):
         raise InputError(
             f"{name} has no acc or acc_norm that marks the likeliest choice right or wrong, so "
-            "its answers cannot flip; run it with scoreproxy-eval"
+            "its answers cannot be compared; run it with scoreproxy-eval"
         )
-    return Task(name=name, groups=groups, metrics=metrics, questions=questions)
+    return Task(name=name, groups=groups, metrics=metrics, questions=[q for q, _ in read])
 
 
-class _Grader:
-    """Tasks name the right answer in many ways, some in code, so the task itself is asked."""
+def _question(task: Any, requests: list[Any]) -> tuple[Question, set[Metric]]:
+    """The question, and the metrics under which we mark trial scores just as the task does.
 
-    def __init__(self, task: Any, requests: list[Any]) -> None:
-        self._task, self._document = task, requests[0].doc
-        self._texts = task.doc_to_choice(self._document)
-        self._pairs = [request.args for request in requests]
+    Tasks define the right answer in many ways, some in code. So we let each choice win in turn,
+    and ask the task whether that is right.
+    """
 
-    def question(self) -> Question:
-        contexts = list(dict.fromkeys(context for context, _ in self._pairs[: len(self._texts)]))
-        choices = []
-        for index, (text, (context, ending)) in enumerate(
-            zip(self._texts, self._pairs, strict=False)
-        ):
-            marks = self._marks(np.where(np.arange(len(self._texts)) == index, -1e-3, -1e3))
-            choice = Choice(
-                context=contexts.index(context),
-                continuation=ending,
-                length=len(text),
-                is_right=marks.get("acc", marks.get("acc_norm")) == 1,
-            )
-            choices.append(choice)
-        return Question(contexts=contexts, choices=choices)
-
-    def agrees(self, question: Question, metric: Metric) -> bool:
-        """Whether we mark made-up scores as the task does."""
-        trials = -np.random.default_rng(0).uniform(1, 3, (_TRIALS, len(self._texts)))
-        return all(
-            self._marks(scores).get(metric)
-            == question.choices[question.answer(scores, metric)].is_right
-            for scores in trials
-        )
-
-    def _marks(self, logprobs: Doubles) -> dict[str, Any]:
-        # For acc_mutual_info, a task asks for each choice a second time.
-        results = [(value, False) for value in np.resize(logprobs, len(self._pairs)).tolist()]
+    def marks(logprobs: Array) -> Any:  # acc_mutual_info requests each choice twice
+        results = [(value, False) for value in np.resize(logprobs, len(requests)).tolist()]
         with np.errstate(all="ignore"):
-            return dict(self._task.process_results(self._document, results))
+            return task.process_results(requests[0].doc, results)
+
+    texts, choices = task.doc_to_choice(requests[0].doc), []
+    contexts = list(dict.fromkeys(request.args[0] for request in requests[: len(texts)]))
+    for text, request, wins in zip(texts, requests, np.eye(len(texts)), strict=False):
+        marked, (context, ending) = marks(np.where(wins, -1e-3, -1e3)), request.args
+        index, right = contexts.index(context), marked.get("acc", marked.get("acc_norm")) == 1
+        choices.append(Choice(context=index, continuation=ending, length=len(text), is_right=right))
+    question, metrics = Question(contexts=contexts, choices=choices), set(get_args(Metric))
+    for scores in -np.random.default_rng(0).uniform(1, 3, (3, len(texts))):
+        marked = marks(scores)
+        metrics = {m for m in metrics if marked.get(m) == question.answer(scores, m).is_right}
+    return question, metrics

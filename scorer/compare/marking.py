@@ -3,80 +3,56 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
-from scorer.compare import questions, statistics
-from scorer.compare.divergence import Doubles
-from scorer.compare.questions import Task
+import numpy as np
+
+from scorer.compare import statistics
+from scorer.compare.divergence import Array
+from scorer.compare.questions import Choice, Task
 from scorer.compare.results import Accuracy, Flips, TaskPair
 
-
-class Key(NamedTuple):
-    task: str
-    groups: tuple[str, ...]
-    metric: str
+Key = tuple[str, tuple[str, ...], str]  # a task or a group, the groups that hold it, and a metric
 
 
-class Answer(NamedTuple):
-    choice: int
-    is_right: bool
-
-
-Sheets = dict[Key, list[Answer]]
-
-
-def mark(tasks: Sequence[Task], logprobs: Doubles) -> Sheets:
-    """The answers for each task and metric, and for each group with the metrics that all share."""
-    sheets = defaultdict(list)
-    partial = {(g, m) for t in tasks for g in t.groups for m in {"acc", "acc_norm"} - {*t.metrics}}
-    for task, question, scores in questions.with_scores(tasks, logprobs):
+def mark(tasks: Sequence[Task], logprobs: Array) -> dict[Key, list[Choice]]:
+    """The choices that a model picks. A group pools its tasks, for each metric that all have."""
+    answers, remaining = defaultdict[Key, list[Choice]](list), iter(logprobs)
+    lacking = {(g, m) for t in tasks for g in t.groups for m in {"acc", "acc_norm"} - {*t.metrics}}
+    for task in tasks:
+        scored = [(q, np.fromiter(remaining, float, len(q.choices))) for q in task.questions]
         for metric in task.metrics:
-            choice = question.answer(scores, metric)
-            keys = [Key(g, (), metric) for g in task.groups if (g, metric) not in partial]
-            for key in (*keys, Key(task.name, tuple(task.groups), metric)):
-                sheets[key].append(Answer(choice, question.choices[choice].is_right))
-    return sheets
+            picked = [question.answer(scores, metric) for question, scores in scored]
+            for group in (group for group in task.groups if (group, metric) not in lacking):
+                answers[group, (), metric] += picked
+            answers[task.name, tuple(task.groups), metric] += picked
+    return answers
 
 
-def accuracies(sheets: Sheets) -> list[Accuracy]:
-    return [_accuracy(key, sheet) for key, sheet in sheets.items()]
+def accuracy(key: Key, answers: list[Choice]) -> Accuracy:
+    (task, groups, metric), count = key, len(answers)
+    share = sum(answer.is_right for answer in answers) / count
+    return Accuracy(task, list(groups), metric, count, statistics.wilson(share, count))
 
 
-def flips(reference: Sheets, candidate: Sheets) -> list[Flips]:
-    found = []
-    for key, before in reference.items():
-        after = candidate[key]
-        lost, gained = _right_in_one(before, after)
-        found.append(
-            Flips(
-                **vars(_accuracy(key, after)),
-                right_to_wrong=lost,
-                wrong_to_right=gained,
-                changed=sum(a != b for a, b in zip(before, after, strict=True)),
-                p_value=statistics.mcnemar(lost, gained),
-            )
-        )
-    return found
+def flips(key: Key, before: list[Choice], after: list[Choice]) -> Flips:
+    lost, gained, p_value = _mcnemar(before, after)
+    changed = sum(a is not b for a, b in zip(before, after, strict=True))  # choices can be equal
+    own = vars(accuracy(key, after))
+    return Flips(
+        **own, right_to_wrong=lost, wrong_to_right=gained, changed=changed, p_value=p_value
+    )
 
 
-def pairs(key: Key, candidates: Mapping[int, Sheets]) -> list[TaskPair]:
-    tests = []
-    for first, second in itertools.combinations(candidates, 2):
-        counts = _right_in_one(candidates[first][key], candidates[second][key])
-        tests.append((first, second, *counts, statistics.mcnemar(*counts)))
-    verdicts = statistics.holm([p_value for *_, p_value in tests])
-    return [
-        TaskPair(key.task, key.metric, *test, verdict)
-        for test, verdict in zip(tests, verdicts, strict=True)
+def pairs(key: Key, candidates: Mapping[int, Mapping[Key, list[Choice]]]) -> list[TaskPair]:
+    tests = [
+        (first, second, *_mcnemar(candidates[first][key], candidates[second][key]))
+        for first, second in itertools.combinations(candidates, 2)
     ]
+    verdicts = statistics.holm([p_value for *_, p_value in tests])
+    return [TaskPair(key[0], key[2], *test, verdicts[n]) for n, test in enumerate(tests)]
 
 
-def _accuracy(key: Key, sheet: list[Answer]) -> Accuracy:
-    share = sum(answer.is_right for answer in sheet) / len(sheet)
-    estimate = statistics.wilson(share, len(sheet))
-    return Accuracy(key.task, list(key.groups), key.metric, len(sheet), estimate)
-
-
-def _right_in_one(first: list[Answer], second: list[Answer]) -> tuple[int, int]:
+def _mcnemar(first: list[Choice], second: list[Choice]) -> tuple[int, int, float]:
+    """Counts the questions that only the first or only the second gets right, with a p-value."""
     gaps = [a.is_right - b.is_right for a, b in zip(first, second, strict=True)]
-    return gaps.count(1), gaps.count(-1)
+    return gaps.count(1), gaps.count(-1), statistics.mcnemar(gaps.count(1), gaps.count(-1))

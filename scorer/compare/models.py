@@ -4,31 +4,31 @@ import os
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import gguf
 from pydantic import Field, PositiveFloat, TypeAdapter, ValidationError
 
+from scorer import identity
 from scorer.compare import files
 from scorer.compare.corpus import Corpus
 from scorer.compare.questions import Strict
 from scorer.errors import InputError, LoadError, ModelMismatch
 from scorer.library.bulk import BulkScorer
-from scorer.options import scaled_path
-from scorer.text.vocabulary import Vocabulary
+from scorer.options import comma_separated, scaled_path
 
-# Values hold commas and colons too, so only one before a setting's name separates.
+# A value may hold commas and colons (tensor_split=3,1), so only one before "name=" separates.
 _SEPARATOR = re.compile(r"[:,]\s*(?=[A-Za-z][\w-]*=)")
-_FOLDERS = re.compile(r"(?<==)[^=:,]*/")
-_FRAMING = ("add_bos", "chat_template")
+_FOLDERS = re.compile(rf"(?<==)([A-Za-z]:)?[^=:,]*[/{re.escape(os.sep)}]")
 
-Settings = tuple[tuple[str, str], ...]
 _Scalar = bool | int | float | str
 
 
 class Identity(Strict):
+    """How results and saved references describe a model. They get published, so it has no path."""
+
     name: str
     system_fingerprint: str
     settings: dict[str, _Scalar | list[_Scalar]]
@@ -36,58 +36,88 @@ class Identity(Strict):
     bits_per_weight: PositiveFloat
 
 
-@dataclass(frozen=True)
-class ModelArgument:
-    text: str
+class ModelSpec(NamedTuple):
     name: str
+    label: str  # of its progress bars
     path: Path
-    settings: Settings
+    arguments: dict[str, Any]  # for `Scorer`
+    has_own_settings: bool
 
-    @classmethod
-    def parse(cls, text: str) -> "ModelArgument":
-        path, *given = [text] if os.path.exists(text) else _SEPARATOR.split(text, maxsplit=1)
-        name = ":".join([Path(path).name, *(_FOLDERS.sub("", part) for part in given)])
-        settings = parse_settings(given[0]) if given else ()
-        return cls(text, files.as_text(name), Path(path).expanduser(), settings)
+    def open(self, add_bos: bool | None = None) -> BulkScorer:
+        """Reads the vocabulary. The weights are loaded when they are first needed."""
+        for path in self._adapters():  # libllama reads them with the weights, perhaps hours later
+            try:
+                gguf.GGUFReader(path)
+            except OSError as error:
+                raise LoadError(f"cannot read {path}: {error.strerror}") from None
+            except (ValueError, IndexError, KeyError) as error:
+                raise LoadError(f"{path} is damaged, or is not a GGUF: {error}") from None
+        arguments = self.arguments if add_bos is None else dict(self.arguments, add_bos=add_bos)
+        with files.errors_at(self.name):
+            return BulkScorer(self.path, lazy=True, **arguments)
 
-    def open(self, shared: Settings) -> BulkScorer:
-        """Reads the vocabulary, and leaves the weights until they are needed."""
-        try:
-            return BulkScorer(self.path, lazy=True, **_arguments(shared + self.settings))
-        except InputError as error:
-            raise InputError(f"{self.name}: {error}") from None
+    def identify(self, scorer: BulkScorer) -> Identity:
+        """Loads the weights."""
+        info, settings = scorer.load(), dict[str, Any](scorer.settings)
+        if vectors := settings.get("control_vector"):
+            settings["control_vector"] = [files.as_text(Path(vector).name) for vector in vectors]
+        parts = (*identity.versions(scorer.path), *map(identity.FileVersion.of, self._adapters()))
+        return Identity(
+            name=self.name,
+            system_fingerprint=scorer.fingerprint,
+            settings=settings,
+            size_bytes=sum(part.size for part in parts),
+            bits_per_weight=8 * info.tensor_bytes / info.parameters,
+        )
 
-    def refuse_framing(self) -> None:
-        for name, _ in self.settings:
-            if name in _FRAMING:
-                raise InputError(
-                    f"{self.name}: every model reads the same tokens, so set {name} on the "
-                    "reference"
-                )
-
-
-def parse_all(texts: Sequence[str]) -> list[ModelArgument]:
-    """A name holds no folders, unless that would make two models look the same."""
-    models = [ModelArgument.parse(text) for text in texts]
-    uses = Counter(model.name for model in set(models))
-    return [m if uses[m.name] == 1 else replace(m, name=files.as_text(m.text)) for m in models]
+    def _adapters(self) -> list[str]:
+        """The paths of its LoRA adapters and control vectors."""
+        loras = [path for path, scale in self.arguments.get("lora", {}).items() if scale]
+        vectors = map(scaled_path, comma_separated(self.arguments.get("control_vector", "")))
+        return [identity.absolute(path) for path in (*loras, *(path for path, _ in vectors))]
 
 
-def parse_settings(text: str) -> Settings:
-    parts = [part.partition("=") for part in _SEPARATOR.split(text)]
+def parse(texts: Sequence[str], shared: str | None = None) -> list[ModelSpec]:
+    """The reference comes first. `shared` holds settings for all, and a model's own ones win."""
+    models, uses = [], Counter(map(_short_name, set(texts)))
+    for number, text in enumerate(texts, 1):
+        # A name keeps its folders only if two different models would have the same name without.
+        name = files.as_text(_short_name(text) if uses[_short_name(text)] == 1 else text)
+        path, *own = _split(text)
+        with files.errors_at(name):
+            for key, _ in _settings(*own) if number > 1 else ():
+                if key in ("add_bos", "chat_template"):
+                    raise InputError(f"all models read the same tokens; set {key} on the reference")
+            arguments = _arguments(_settings(shared) + _settings(*own))
+        label = f"[{number}/{len(texts)}] {name}"
+        models.append(ModelSpec(name, label, Path(path).expanduser(), arguments, bool(own)))
+    return models
+
+
+def _split(text: str) -> list[str]:
+    """The path, followed by the text of the settings if there are any."""
+    return [text] if os.path.exists(text) else _SEPARATOR.split(text, maxsplit=1)
+
+
+def _short_name(text: str) -> str:
+    path, *own = _split(text)
+    return ":".join([Path(path).name, *(_FOLDERS.sub("", settings) for settings in own)])
+
+
+def _settings(text: str | None = None) -> list[tuple[str, str]]:
+    parts = [part.partition("=") for part in _SEPARATOR.split(text)] if text else []
     if not all(value for _, _, value in parts):
-        raise InputError(f"expected settings such as threads=8,cache_type=q8_0, and not {text}")
-    return tuple((name.replace("-", "_"), value) for name, _, value in parts)
+        raise InputError(f"expected settings such as threads=8,cache_type=q8_0, but got {text}")
+    return [(name.replace("-", "_"), value) for name, _, value in parts]
 
 
-def _arguments(settings: Settings) -> dict[str, Any]:
+def _arguments(settings: list[tuple[str, str]]) -> dict[str, Any]:
     arguments: dict[str, Any] = {}
     for name, value in settings:
         if name == "cache_type":
             arguments |= dict.fromkeys(("cache_type_k", "cache_type_v"), value.lower())
         elif name == "lora":
-            path, scale = scaled_path(value)
-            arguments.setdefault("lora", {})[path] = scale
+            arguments.setdefault("lora", {}).update([scaled_path(value)])
         elif name == "chat_template":
             arguments[name] = files.read(Path(value).expanduser())
         elif name == "add_bos":
@@ -95,77 +125,30 @@ def _arguments(settings: Settings) -> dict[str, Any]:
                 arguments[name] = TypeAdapter(bool).validate_python(value)
             except ValidationError:
                 raise InputError("add_bos must be true or false") from None
-        elif name in ("model", "lazy", "self"):  # the constructor's own
+        elif name in ("model", "lazy", "self"):  # `Scorer` takes these, but they are not settings
             raise InputError(f"unknown setting {name}")
         else:
             arguments[name] = value
     return arguments
 
 
-def check_adapters(scorer: BulkScorer) -> None:
-    """libllama reads these only with the weights, which may be hours into a run."""
-    for adapter in (*scorer.adapters, *scorer.options.control_vectors):
-        try:
-            gguf.GGUFReader(adapter.file.path)
-        except (ValueError, IndexError, KeyError, OSError) as error:
-            raise LoadError(f"{adapter.file.path} is damaged, or is no GGUF: {error}") from None
-
-
-def identify(name: str, scorer: BulkScorer) -> Identity:
-    """Loads the weights."""
-    info, options = scorer.load(), scorer.options
-    parts = (*options.files, *(a.file for a in (*scorer.adapters, *options.control_vectors)))
-    settings: dict[str, Any] = scorer.settings
-    if vectors := settings.get("control_vector"):  # results get published, so no folders
-        settings["control_vector"] = [files.as_text(Path(vector).name) for vector in vectors]
-    return Identity(
-        name=name,
-        system_fingerprint=scorer.fingerprint,
-        settings=settings,
-        size_bytes=sum(part.size for part in parts),
-        bits_per_weight=8 * info.tensor_bytes / info.parameters,
-    )
-
-
-class Pieces(NamedTuple):
-    """What each id spells. A spare one is a special token or padding, which converters rename."""
-
-    spellings: list[bytes]
-    spare: list[bool]
-
-    @classmethod
-    def of(cls, vocabulary: Vocabulary) -> "Pieces":
-        pieces = vocabulary.pieces
-        return cls(pieces, [not p or n in vocabulary.special for n, p in enumerate(pieces)])
-
-    def at(self, token: int) -> tuple[bytes | None, bool]:
-        has_it = token < len(self.spellings)
-        return (self.spellings[token], self.spare[token]) if has_it else (None, True)
-
-    def text(self, *tokens: int) -> str:
-        spelled = (self.at(token)[0] or f"[token {token}]".encode() for token in tokens)
-        return b"".join(spelled).decode(errors="backslashreplace")
-
-
-def check_fit(name: str, scorer: BulkScorer, pieces: Pieces, corpus: Corpus) -> list[str]:
-    """Fails unless the candidate can read the reference's tokens. Returns notes on the rest."""
+def check_fit(name: str, scorer: BulkScorer, corpus: Corpus) -> list[str]:
+    """Fails unless the candidate can read the reference's tokens. Notes harmless differences."""
     if scorer.max_length < corpus.longest:
         raise InputError(
             f"{name} takes {scorer.max_length} tokens at most, and the longest window holds "
             f"{corpus.longest}; lower --context"
         )
-    theirs, used, differing = Pieces.of(scorer.vocabulary), corpus.distinct_tokens, 0
-    for token in range(max(len(pieces.spellings), len(theirs.spellings))):
-        (ours, is_spare), (their, _) = pieces.at(token), theirs.at(token)
-        if ours == their:
-            continue
-        # Any ordinary piece is in use, since the reference can predict it.
-        if token in used or not is_spare:
-            found = "absent" if their is None else repr(theirs.text(token))
+    pairs = enumerate(zip_longest(corpus.pieces, scorer.vocabulary.pieces))
+    differing = {token: theirs for token, (ours, theirs) in pairs if ours != theirs}
+    used = {token for window in corpus.windows for token in window.tokens.tolist()}
+    for token, theirs in differing.items():
+        # An ordinary token matters even if no input holds it, since the reference can predict it.
+        if token in used or (token < len(corpus.spare) and not corpus.spare[token]):
+            found = "absent" if theirs is None else repr(theirs.decode(errors="backslashreplace"))
             raise ModelMismatch(
-                f"{name} has another vocabulary: token {token} is {pieces.text(token)!r} in the "
+                f"{name} has another vocabulary: token {token} is {corpus.text([token])!r} in the "
                 f"reference, and {found} here"
             )
-        differing += 1
-    note = f"{name} differs from the reference in {differing} special or padding tokens."
+    note = f"{name} differs from the reference in {len(differing)} special or padding tokens."
     return [f"{note} The inputs hold none of them."] if differing else []

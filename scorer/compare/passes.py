@@ -1,195 +1,169 @@
-"""One model's pass over the inputs: the reference's, which is saved, and a candidate's."""
+"""One model's pass over the corpus. The reference's is saved, and a candidate's is compared."""
 
-import contextlib
-import itertools
 import shutil
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, suppress
+from functools import partial
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 from tqdm import tqdm
 
-from scorer.compare import models, questions, reference, terminal
-from scorer.compare.corpus import Window
-from scorer.compare.divergence import (
-    PREDICTION,
-    SKETCH,
-    Doubles,
-    Matcher,
-    Records,
-    Sketcher,
-    divergence,
-)
-from scorer.compare.journal import Journal, journal
-from scorer.compare.models import Identity
-from scorer.compare.questions import Question
-from scorer.compare.reference import Header, Inputs, Reference
+from scorer.compare import divergence, journal, reference, terminal
+from scorer.compare.corpus import Corpus, Window
+from scorer.compare.divergence import SKETCH, Array, Sketcher
+from scorer.compare.models import Identity, ModelSpec
+from scorer.compare.reference import Header, Reference
 from scorer.errors import InputError, ScorerError
 from scorer.library.bulk import BulkScorer
-from scorer.text import windows
-from scorer.work import Scored, Span
+from scorer.work import Span
 
-_QUESTIONS_PER_PART = 256
+_TOKENS_PER_BATCH = 512
+_QUESTIONS_PER_BATCH = 256
 
 
 class Measured(NamedTuple):
-    """A candidate's numbers: `kl` and `predictions` for each row, `answers` for each choice."""
+    """A candidate's `kl` and `predictions` for each scored token, and `answers` for each choice."""
 
     model: Identity
-    kl: Records
-    predictions: Records
-    answers: Doubles
+    kl: Array
+    predictions: Array
+    answers: Array
 
 
 def save_reference(
-    scorer: BulkScorer, name: str, label: str, inputs: Inputs, path: Path, compress: bool
+    model: ModelSpec, scorer: BulkScorer, corpus: Corpus, path: Path, compress: bool
 ) -> None:
-    binding, corpus = version("llama-cpp-python"), inputs.corpus
-    run = inputs.digest(scorer.fingerprint, binding)
-    if _is_saved(path, run):
-        terminal.say(f"{path} already holds this reference.")
-        return
-    partial = path.with_name(f"{path.name}.partial")
-    _require_room(partial, 2 * corpus.sketches * SKETCH.itemsize)
-    with journal(partial, run) as saved:
+    binding = version("llama-cpp-python")
+    run = reference.digest(corpus, scorer.fingerprint, binding)
+    with suppress(InputError), closing(Reference(path)) as old:
+        made_with = old.header.model.system_fingerprint, old.header.llama_cpp_python
+        if reference.digest(old.corpus, *made_with) == run:
+            terminal.say(f"{path} already holds this reference.")
+            return
+
+    def sketch(done: int) -> Iterator[Array]:
+        for batch in _sketches(model, scorer, corpus, divergence.sample, _uniforms, done):
+            if not np.isfinite((sketches := np.concatenate(batch))["logprob"]).all():
+                raise ScorerError(
+                    "the reference gives zero probability to a token of the inputs, so its "
+                    "perplexity is infinite"
+                )
+            yield sketches
+
+    partial_file = path.with_name(f"{path.name}.partial")
+    _require_room(partial_file, 2 * reference.count_sketches(corpus) * SKETCH.itemsize)
+    with journal.opened(partial_file) as saved:
         header = Header(
-            format="scoreproxy-reference",
-            version=1,
-            model=_load(name, scorer),
-            add_bos=inputs.add_bos,
+            model=_load(model, scorer),
+            add_bos=corpus.add_bos,
             files=corpus.files,
             notes=corpus.notes,
             llama_cpp_python=binding,
         )
-        _save_sketches(scorer, label, corpus.batches(), saved)
-        _save_answers(scorer, label, questions.all_of(inputs.tasks), saved)
+        journal.complete(saved, run, "sketches", sketch)
+        journal.complete(saved, run, "answers", partial(_answers, model, scorer, corpus))
         scorer.unload()
-        answers = np.frombuffer(b"".join(saved.parts("answers")))
-        reference.write(path, header, inputs, answers, saved.parts("sketches"), compress)
+        answers, sketches = (journal.parts(saved, run, kind) for kind in ("answers", "sketches"))
+        reference.write(path, header, corpus, b"".join(answers), sketches, compress)
 
 
-def measure(scorer: BulkScorer, name: str, label: str, saved: Reference) -> Measured:
-    model, corpus = _load(name, scorer), saved.inputs.corpus
-    kl, predictions = np.empty(corpus.rows, np.float32), np.empty(corpus.rows, PREDICTION)
-    batches, start = corpus.batches(), 0
-    waiting: list[Records] = []  # the sketches of the batches in flight
-
-    def spans() -> Iterator[list[Span]]:
-        sketches = saved.sketches(window.bounds[-1] for batch in batches for window in batch)
-        for batch in batches:
-            parts = list(itertools.islice(sketches, len(batch)))
-            waiting.append(np.concatenate(parts))
-            yield [_matching(window, part) for window, part in zip(batch, parts, strict=True)]
-
-    with _progress(label, "token", corpus.rows) as progress:
-        for batch, results in zip(batches, scorer.read(spans()), strict=True):
-            matched = np.frombuffer(_row_values(results), SKETCH)
-            rows = slice(start, start := start + _rows(batch))
-            copies = corpus.copies[rows]
-            firsts = np.cumsum(copies) - copies
-            kl[rows] = np.add.reduceat(divergence(waiting.pop(0), matched), firsts) / copies
-            predictions[rows] = matched[list(PREDICTION.names or ())][firsts]
-            progress.update(len(copies))
-    asked = questions.all_of(saved.inputs.tasks)
-    with _progress(label, "choice", questions.count_choices(asked)) as progress:
-        answers = [_answer(scorer, part, progress) for part in _parts(asked)]
-    return Measured(model, kl, predictions, np.concatenate([np.empty(0), *answers]))
+def measure(model: ModelSpec, scorer: BulkScorer, saved: Reference) -> Measured:
+    identity, corpus = _load(model, scorer), saved.corpus
+    # Batches are sent ahead of the loop below, so the saved sketches are read twice over.
+    ahead = saved.sketches()
+    batches = _sketches(model, scorer, corpus, divergence.match, lambda _: next(ahead))
+    kl, predictions = [np.empty(0)], [np.empty(0, divergence.PREDICTION)]
+    with closing(batches):  # ends the progress bar's line before an error is printed
+        matched = chain.from_iterable(batches)
+        for window, ours, theirs in zip(corpus.windows, saved.sketches(), matched, strict=True):
+            counts = window.sketch_counts()[window.scored]
+            sums = np.add.reduceat(divergence.divergence(ours, theirs), counts.cumsum() - counts)
+            kl.append(sums / counts)  # the mean over each token's sketches
+            predictions.append(divergence.predictions(theirs, counts))
+    answers = np.concatenate([np.empty(0), *_answers(model, scorer, corpus)])
+    return Measured(identity, np.concatenate(kl, dtype="f4"), np.concatenate(predictions), answers)
 
 
-def _load(name: str, scorer: BulkScorer) -> Identity:
+def _load(model: ModelSpec, scorer: BulkScorer) -> Identity:
     for warning in scorer.load().warnings:
-        terminal.say(f"{name}: {warning}")
-    return models.identify(name, scorer)
+        terminal.say(f"{model.name}: {warning}")
+    return model.identify(scorer)
 
 
-def _is_saved(path: Path, run: str) -> bool:
-    with contextlib.suppress(InputError), contextlib.closing(Reference(path)) as saved:
-        header = saved.header
-        return saved.inputs.digest(header.model.system_fingerprint, header.llama_cpp_python) == run
-    return False
-
-
-def _require_room(partial: Path, size: int) -> None:
-    needed = size - (partial.stat().st_size if partial.exists() else 0)
-    if needed > (free := shutil.disk_usage(partial.parent).free):
+def _require_room(partial_file: Path, size: int) -> None:
+    needed = size - (partial_file.stat().st_size if partial_file.exists() else 0)
+    if needed > (free := shutil.disk_usage(partial_file.parent).free):
         raise InputError(
-            f"the reference needs {needed / 1e9:.1f} GB in {partial.parent} while it is written, "
-            f"and {free / 1e9:.1f} GB is free; name another place with --save-reference"
+            f"writing the reference needs {needed / 1e9:.1f} GB in {partial_file.parent}, and "
+            f"{free / 1e9:.1f} GB is free; name another place with --save-reference"
         )
 
 
-def _save_sketches(
-    scorer: BulkScorer, label: str, batches: list[list[Window]], saved: Journal
-) -> None:
-    done = saved.count("sketches")
-    total, resumed = sum(map(_rows, batches)), sum(map(_rows, batches[:done]))
-    spans = (list(map(_sketching, batch)) for batch in batches[done:])
-    with _progress(label, "token", total, resumed) as progress:
-        for number, results in enumerate(scorer.read(spans), done):
-            data = _row_values(results)
-            if not np.isfinite(np.frombuffer(data, SKETCH)["logprob"]).all():
-                raise ScorerError(
-                    "the reference gives no probability at all to a token of the inputs, so its "
-                    "perplexity is infinite"
-                )
-            saved.add("sketches", number, data)
-            progress.update(_rows(batches[number]))
+def _uniforms(window: Window) -> Array:
+    """Seeded by the window's tokens, so it has the same sample in any corpus and after a resume."""
+    random = np.random.default_rng(zlib.crc32(window.tokens.tobytes()))
+    return random.random(int(window.sketch_counts().sum()))
 
 
-def _save_answers(scorer: BulkScorer, label: str, asked: list[Question], saved: Journal) -> None:
-    done, parts = saved.count("answers"), _parts(asked)
-    resumed = sum(map(questions.count_choices, parts[:done]))
-    with _progress(label, "choice", questions.count_choices(asked), resumed) as progress:
-        for number, part in enumerate(parts[done:], done):
-            saved.add("answers", number, _answer(scorer, part, progress).tobytes())
+def _sketches(
+    model: ModelSpec,
+    scorer: BulkScorer,
+    corpus: Corpus,
+    sketcher: Sketcher,
+    given: Callable[[Window], Array],
+    done: int = 0,
+) -> Generator[list[Array], None, None]:
+    """Yields each window's sketches, a batch at a time, after skipping `done` batches.
+
+    `given(window)` has one value for each sketch, which `sketcher` gets with the row of logits.
+    """
+
+    def span(window: Window) -> Span:
+        tokens, first = window.tokens, int(window.scored.argmax())
+        by_row = np.split(given(window), window.sketch_counts()[first:-1].cumsum())
+        reader = partial(divergence.read_row, sketcher, tokens[first:], by_row)
+        return Span(tokens, first, reader=reader)
+
+    # Every model gets the same batches, since on some devices a batch's shape changes the scores.
+    batches: list[list[Window]] = []
+    for window in corpus.windows:
+        if not batches or sum(len(other.tokens) for other in batches[-1]) >= _TOKENS_PER_BATCH:
+            batches.append([])
+        batches[-1].append(window)
+    sizes = [sum(int(window.scored.sum()) for window in batch) for batch in batches]
+    with _progress(model, "token", sizes, done) as progress:
+        scored = scorer.read(list(map(span, batch)) for batch in batches[done:])
+        for size, results in zip(sizes[done:], scored, strict=True):
+            rows = (cast(list[bytes], result.row_values) for result in results)
+            yield [np.frombuffer(b"".join(some), SKETCH) for some in rows]
+            progress.update(size)
 
 
-def _parts(asked: list[Question]) -> list[list[Question]]:
-    starts = range(0, len(asked), _QUESTIONS_PER_PART)
-    return [asked[start : start + _QUESTIONS_PER_PART] for start in starts]
+def _answers(
+    model: ModelSpec, scorer: BulkScorer, corpus: Corpus, done: int = 0
+) -> Iterator[Array]:
+    """The log-likelihood of each choice, a batch of questions at a time."""
+    asked, step = [question.pairs() for question in corpus.questions], _QUESTIONS_PER_BATCH
+    batches = [list(chain(*asked[start : start + step])) for start in range(0, len(asked), step)]
+    # Our lm-eval backend truncates to this length too, so both give the same numbers.
+    longest = scorer.max_length - (scorer.framing.bos is not None)
+    with _progress(model, "choice", list(map(len, batches)), done) as progress:
+        for pairs in batches[done:]:
+            logprobs = np.empty(len(pairs))
+            for index, score in scorer.as_scored(pairs, truncate=longest):
+                logprobs[index] = score.logprob
+                progress.update()
+            yield logprobs
 
 
-def _answer(scorer: BulkScorer, asked: Sequence[Question], progress: Any) -> Doubles:
-    """Cut as our lm-eval backend cuts them, so that both give the same numbers."""
-    pairs = [pair for question in asked for pair in question.pairs()]
-    logprobs = np.empty(len(pairs))
-    for index, score in scorer.as_scored(
-        pairs, truncate=windows.longest_window(scorer.framing) + 1
-    ):
-        logprobs[index] = score.logprob
-        progress.update()
-    return logprobs
-
-
-def _sketching(window: Window) -> Span:
-    # Seeded by the window alone, so its draws are the same in any corpus and after a resume.
-    random, bounds = np.random.default_rng(zlib.crc32(window.tokens.tobytes())), window.bounds
-    reader = Sketcher(bounds, window.tokens[window.first :], random.random(bounds[-1]))
-    return Span(window.tokens, window.first, reader=reader)
-
-
-def _matching(window: Window, sketches: Records) -> Span:
-    reader = Matcher(
-        window.bounds, window.tokens[window.first :], sketches["head"], sketches["ids"]
-    )
-    return Span(window.tokens, window.first, reader=reader)
-
-
-def _row_values(results: list[Scored]) -> bytes:
-    row_values = itertools.chain.from_iterable(result.row_values for result in results)
-    return b"".join(cast(Iterator[bytes], row_values))
-
-
-def _rows(batch: list[Window]) -> int:
-    return sum(window.rows for window in batch)
-
-
-def _progress(label: str, unit: str, total: int, resumed: int = 0) -> Any:
+def _progress(model: ModelSpec, unit: str, sizes: Sequence[int], done: int) -> Any:
+    label, total, resumed = terminal.printable(model.label), sum(sizes), sum(sizes[:done])
     if resumed:
         terminal.say(f"Resuming after {resumed:,} of {total:,} {unit}s.")
-    name = terminal.printable(label)
-    # Results come in bursts, so the time left follows the mean rate.
-    return tqdm(desc=name, total=total, initial=resumed, unit=unit, smoothing=0, disable=not total)
+    # Results come in bursts, so the time left is estimated from the mean rate, not the latest.
+    return tqdm(desc=label, total=total, initial=resumed, unit=unit, smoothing=0, disable=not total)

@@ -1,24 +1,23 @@
 """Multiple-choice questions as plain data, so that a saved reference can hold them."""
 
-from collections.abc import Iterator, Sequence
 from typing import Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, model_validator
+from pydantic import BaseModel, Field, NonNegativeInt, model_validator
 
-from scorer.compare.divergence import Doubles
+from scorer.compare.divergence import Array
 
 Metric = Literal["acc", "acc_norm"]
 
 
-class Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+class Strict(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
+    """The base of whatever is read from a saved reference's JSON."""
 
 
 class Choice(Strict):
     context: NonNegativeInt  # an index, since most questions have one context for all choices
     continuation: str
-    length: NonNegativeInt  # what acc_norm divides by
+    length: NonNegativeInt  # acc_norm divides the log-likelihood by this
     is_right: bool
 
 
@@ -35,11 +34,10 @@ class Question(Strict):
     def pairs(self) -> list[tuple[str, str]]:
         return [(self.contexts[choice.context], choice.continuation) for choice in self.choices]
 
-    def answer(self, logprobs: Doubles, metric: Metric) -> int:
-        if metric == "acc_norm":
-            with np.errstate(divide="ignore", invalid="ignore"):  # an empty choice, as in lm-eval
-                logprobs = logprobs / [choice.length for choice in self.choices]
-        return int(np.argmax(logprobs))
+    def answer(self, logprobs: Array, metric: Metric) -> Choice:
+        lengths = [choice.length if metric == "acc_norm" else 1 for choice in self.choices]
+        with np.errstate(divide="ignore", invalid="ignore"):  # lm-eval allows an empty choice
+            return self.choices[np.argmax(logprobs / lengths)]
 
 
 class Task(Strict):
@@ -47,21 +45,3 @@ class Task(Strict):
     groups: list[str]
     metrics: list[Metric] = Field(min_length=1)
     questions: list[Question] = Field(min_length=1)
-
-
-def all_of(tasks: Sequence[Task]) -> list[Question]:
-    return [question for task in tasks for question in task.questions]
-
-
-def count_choices(questions: Sequence[Question]) -> int:
-    return sum(len(question.choices) for question in questions)
-
-
-def with_scores(
-    tasks: Sequence[Task], logprobs: Doubles
-) -> Iterator[tuple[Task, Question, Doubles]]:
-    """`logprobs` has a value for each choice of each question, in order."""
-    start = 0
-    for task in tasks:
-        for question in task.questions:
-            yield task, question, logprobs[start : (start := start + len(question.choices))]

@@ -1,53 +1,49 @@
-"""A saved reference: a ZIP of JSON and NumPy arrays, which docs/compare.md describes.
+"""A saved reference: a ZIP of JSON and NumPy arrays, whose format docs/compare.md describes.
 
-These files get published, so nothing in one is trusted until it has been checked.
+People download these files from each other, so everything in one is checked before it is used.
 """
 
 import hashlib
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from tokenize import TokenError
-from typing import IO, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import orjson
 from numpy.lib import format as npy
 from pydantic import TypeAdapter, ValidationError
 
-from scorer.compare import files, questions
-from scorer.compare.corpus import WINDOW, Corpus
-from scorer.compare.divergence import PREDICTION, SKETCH, SLOTS, Doubles, Records
-from scorer.compare.models import Identity, Pieces
+from scorer.compare import divergence, files
+from scorer.compare.corpus import Corpus, Window
+from scorer.compare.divergence import SKETCH, SLOTS, Array
+from scorer.compare.models import Identity
 from scorer.compare.questions import Strict, Task
 from scorer.errors import InputError
 
-FORMAT = "scoreproxy-reference"
-VERSION = 1
-
+_FORMAT, _VERSION = "scoreproxy-reference", 1
 _TASKS = TypeAdapter(list[Task])
-_TYPES: dict[str, np.dtype[Any]] = {
-    "tokens": np.dtype("<i4"),
-    "scored": np.dtype("u1"),
-    "windows": WINDOW,
-    "pieces": np.dtype("u1"),
-    "piece_lengths": np.dtype("<u4"),
-    "spare": np.dtype("u1"),
-    "answers": np.dtype("<f8"),
+_TYPES: dict[str, Any] = {
+    "tokens": "<i4",
+    "scored": "u1",
+    "windows": [("length", "<i4"), ("file", "<i4"), ("unit", "<i4")],
+    "pieces": "u1",
+    "piece_lengths": "<u4",
+    "spare": "u1",
+    "answers": "<f8",
     "sketches": SKETCH,
 }
-_ROWS_AT_ONCE = 1024
-# Prompts with shared examples pack well, but only a hostile file unpacks to more than this.
-_MOST_GROWTH, _ALWAYS_ALLOWED = 100, 2**26
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, OSError, RuntimeError)
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, OSError, RuntimeError)
+_PARSING_ERRORS = (ValueError, TypeError, SyntaxError, TokenError)  # an NPY header is Python
 
 
 class Header(Strict):
-    format: Literal["scoreproxy-reference"]
-    version: Literal[1]
+    format: str = _FORMAT
+    version: Literal[1] = 1
     model: Identity
     add_bos: bool | None
     files: list[str]
@@ -55,192 +51,157 @@ class Header(Strict):
     llama_cpp_python: str
 
 
-@dataclass(frozen=True)
-class Inputs:
-    """All that a candidate is asked."""
-
-    corpus: Corpus
-    tasks: list[Task]
-    pieces: Pieces
-    add_bos: bool | None
-
-    def digest(self, fingerprint: str, llama_cpp_python: str) -> str:
-        """Equal for two runs that would save the same scores."""
-        corpus = self.corpus
-        digest = hashlib.sha256(
-            orjson.dumps([VERSION, fingerprint, llama_cpp_python, corpus.files])
-        )
-        for array in (corpus.tokens, corpus.scored, corpus.windows):
-            digest.update(array.tobytes())
-        digest.update(_TASKS.dump_json(self.tasks))
-        return digest.hexdigest()
-
-
 def is_archive(path: Path) -> bool:
-    """By its first bytes, so that one which is cut short is still named for what it is."""
-    try:
-        with path.open("rb") as stream:
-            return stream.read(2) == b"PK"
-    except OSError:
-        return False
+    """Looks only at the first bytes, so that a cut-off download is not taken for a GGUF."""
+    with suppress(OSError), path.open("rb") as stream:
+        return stream.read(2) == b"PK"
+    return False
+
+
+def count_sketches(corpus: Corpus) -> int:
+    return sum(int(window.sketch_counts().sum()) for window in corpus.windows)
+
+
+def digest(corpus: Corpus, fingerprint: str, llama_cpp_python: str) -> str:
+    """Two runs have the same digest if they would save the same scores."""
+    about = orjson.dumps([_VERSION, fingerprint, llama_cpp_python, corpus.files])
+    parts = (about, *_packed_windows(corpus.windows).values(), _TASKS.dump_json(corpus.tasks))
+    return hashlib.sha256(b"".join(parts)).hexdigest()
+
+
+def _packed_windows(windows: Sequence[Window]) -> dict[str, bytes]:
+    records = [(len(window.tokens), window.file, window.unit) for window in windows]
+    return {
+        "tokens": b"".join(window.tokens.tobytes() for window in windows),
+        "scored": b"".join(window.scored.tobytes() for window in windows),
+        "windows": np.array(records, _TYPES["windows"]).tobytes(),
+    }
 
 
 def write(
     path: Path,
     header: Header,
-    inputs: Inputs,
-    answers: Doubles,
+    corpus: Corpus,
+    answers: bytes,
     sketches: Iterable[bytes],
     compress: bool,
 ) -> None:
-    corpus, pieces = inputs.corpus, inputs.pieces
-    arrays = {
-        "tokens": corpus.tokens,
-        "scored": corpus.scored,
-        "windows": corpus.windows,
-        "pieces": np.frombuffer(b"".join(pieces.spellings), np.uint8),
-        "piece_lengths": list(map(len, pieces.spellings)),
-        "spare": pieces.spare,
+    arrays = _packed_windows(corpus.windows) | {
+        "pieces": b"".join(corpus.pieces),
+        "piece_lengths": np.array(list(map(len, corpus.pieces)), "<u4").tobytes(),
+        "spare": bytes(corpus.spare),
         "answers": answers,
     }
     method = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
     with files.replacing(path) as stream, zipfile.ZipFile(stream, "w", method, True, 1) as archive:
-
-        def add(name: str, parts: Iterable[bytes], count: int | None = None) -> None:
-            suffix = ".json" if count is None else ".npy"
-            with archive.open(name + suffix, "w", force_zip64=True) as member:
-                if count is not None:
-                    layout = {"descr": npy.dtype_to_descr(_TYPES[name]), "shape": (count,)}
-                    npy.write_array_header_1_0(member, layout | {"fortran_order": False})
-                for part in parts:
-                    member.write(part)
-
-        add("header", [header.model_dump_json(indent=1).encode()])
-        add("tasks", [_TASKS.dump_json(inputs.tasks)])
-        for name, values in arrays.items():
-            array = np.asarray(values, _TYPES[name])
-            add(name, [array.tobytes()], len(array))
-        add("sketches", sketches, corpus.sketches)
+        add = partial(archive.open, mode="w", force_zip64=True)
+        with add("header.json") as member:
+            member.write(header.model_dump_json(indent=1).encode())
+        with add("tasks.json") as member:
+            member.write(_TASKS.dump_json(corpus.tasks))
+        for name, data in arrays.items():
+            with add(f"{name}.npy") as member:
+                np.save(member, np.frombuffer(data, _TYPES[name]))
+        with add("sketches.npy") as member:  # these can take gigabytes, so they are streamed
+            layout = {"descr": SKETCH.descr, "shape": (count_sketches(corpus),)}
+            npy.write_array_header_1_0(member, layout | {"fortran_order": False})
+            member.writelines(sketches)
 
 
 class Reference:
-    """Opening one checks all of it. Its sketches stay on disk."""
+    """Opening a saved reference checks all of it. Its sketches stay on disk."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        with self._reading():
-            self._archive = zipfile.ZipFile(path)  # kept open, in case the file is replaced
-            try:
-                self._read()
-            except BaseException:
-                self.close()
-                raise
+        with self._reporting_damage(), ExitStack() as on_failure:
+            # The archive stays open, so a run is not harmed if the file is replaced.
+            self._archive = on_failure.enter_context(zipfile.ZipFile(path))
+            self.header = self._header()
+            self.corpus = self._corpus()
+            choices = sum(len(question.choices) for question in self.corpus.questions)
+            (self.answers,) = self._read("answers", [choices])
+            _require(_are_logprobs(self.answers), "an answer's score is not a log-probability")
+            parts = [np.empty(0, divergence.PREDICTION)]
+            for window, sketches in zip(self.corpus.windows, self.sketches(), strict=True):
+                is_sound = _are_distributions(sketches, len(self.corpus.pieces))
+                _require(is_sound, "a sketch is not a probability distribution")
+                parts.append(divergence.predictions(sketches, window.sketch_counts()))
+            self.predictions = np.concatenate(parts)
+            on_failure.pop_all()
 
     def close(self) -> None:
         self._archive.close()
 
-    def sketches(self, counts: Iterable[int]) -> Iterator[Records]:
-        """The next so many, for each count."""
-        with self._reading(), self._open("sketches") as (member, _):
-            for count in counts:
-                yield np.frombuffer(member.read(int(count) * SKETCH.itemsize), SKETCH, count)
+    def sketches(self) -> Iterator[Array]:
+        """Yields the sketches of each window in turn."""
+        return self._read("sketches", [w.sketch_counts().sum() for w in self.corpus.windows])
 
-    def _read(self) -> None:
+    def _header(self) -> Header:
         members = self._archive.infolist()
-        most = _MOST_GROWTH * self._path.stat().st_size + _ALWAYS_ALLOWED
+        # Few-shot prompts compress well, but only a ZIP bomb grows by more than this.
+        most = 100 * self._path.stat().st_size + 2**26
         _require(sum(member.file_size for member in members) <= most, "it unpacks to too much")
         methods = {member.compress_type for member in members}
         _require(methods <= {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}, "unknown compression")
-        self.header = self._header()
-        pieces, tasks = self._pieces(), _TASKS.validate_json(self._bytes("tasks.json"))
-        corpus = self._corpus(len(pieces.spellings))
-        _require(corpus.rows or tasks, "it holds nothing to score")
-        self.inputs = Inputs(corpus, tasks, pieces, self.header.add_bos)
-        self.answers: Doubles = self._array("answers")
-        choices = questions.count_choices(questions.all_of(tasks))
-        _require(len(self.answers) == choices, "its answers do not match its questions")
-        _require(_are_logprobs(self.answers), "an answer's score is no log-probability")
-        predictions = self._predictions(corpus.sketches, len(pieces.spellings))
-        self.predictions = predictions[np.cumsum(corpus.copies) - corpus.copies]
-
-    def _header(self) -> Header:
-        fields = orjson.loads(self._bytes("header.json"))
-        _require(isinstance(fields, dict) and fields.get("format") == FORMAT, "another format")
-        if (version := fields.get("version")) != VERSION:
+        fields = orjson.loads(self._json("header.json"))
+        _require(isinstance(fields, dict) and fields.get("format") == _FORMAT, "another format")
+        if (version := fields.get("version")) != _VERSION:
             raise InputError(
                 f"{self._path} has format version {version!r:.20}, and this scoreproxy reads "
-                f"version {VERSION}; upgrade it, or save the reference again"
+                f"version {_VERSION}; upgrade it, or save the reference again"
             )
         return Header.model_validate(fields)
 
-    def _pieces(self) -> Pieces:
-        data, lengths = self._array("pieces").tobytes(), self._array("piece_lengths")
-        spare, ends = self._array("spare"), np.cumsum(lengths).tolist()
-        fits = len(spare) == len(lengths) > 0 and ends[-1] == len(data)
-        _require(fits, "its vocabulary is inconsistent")
-        spellings = [data[start:end] for start, end in zip([0, *ends], ends, strict=False)]
-        return Pieces(spellings, spare.astype(bool).tolist())
+    def _corpus(self) -> Corpus:
+        (sizes,) = self._read("piece_lengths")
+        pieces = [piece.tobytes() for piece in self._read("pieces", sizes.tolist())]
+        (flags,) = self._read("spare", [len(pieces)])
+        windows, tasks = self._windows(), _TASKS.validate_json(self._json("tasks.json"))
+        _require(pieces and (windows or tasks), "it holds nothing to score")
+        for window in windows:
+            _require(_within(window.tokens, len(pieces)), "a token is outside the vocabulary")
+        header, spare = self.header, (flags > 0).tolist()
+        return Corpus(pieces, spare, windows, header.files, header.notes, tasks, header.add_bos)
 
-    def _corpus(self, vocabulary: int) -> Corpus:
-        tokens, windows, names = self._array("tokens"), self._array("windows"), self.header.files
-        scored, lengths = self._array("scored").astype(bool), windows["length"]
-        corpus = Corpus(tokens, scored, windows, names, self.header.notes)
-        _require(_within(tokens, vocabulary), "a token is outside the vocabulary")
-        _require(
-            (lengths > 1).all()
-            and lengths.sum() == len(tokens) == len(scored)
-            and not scored[corpus.starts].any()
-            and scored[corpus.starts + lengths - 1].all()
-            and np.array_equal(np.unique(windows["file"]), np.arange(len(names))),
-            "its windows do not match its tokens",
-        )
-        return corpus
+    def _windows(self) -> list[Window]:
+        (records,) = self._read("windows")
+        lengths, file_numbers, units = (records[n].tolist() for n in ("length", "file", "unit"))
+        _require(min(lengths, default=2) > 1, "a window has fewer than two tokens")
+        _require({*file_numbers} == {*range(len(self.header.files))}, "its file list is wrong")
+        masks = [mask > 0 for mask in self._read("scored", lengths)]
+        _require(all(mask[-1] and not mask[0] for mask in masks), "it scores the wrong tokens")
+        return list(map(Window, self._read("tokens", lengths), masks, file_numbers, units))
 
-    def _predictions(self, rows: int, vocabulary: int) -> Records:
-        with self._open("sketches") as (_, count):
-            _require(count == rows, "its sketches do not match its tokens")
-        predictions = np.empty(rows, PREDICTION)
-        starts = range(0, rows, _ROWS_AT_ONCE)
-        parts = self.sketches(min(_ROWS_AT_ONCE, rows - start) for start in starts)
-        for start, part in zip(starts, parts, strict=True):
-            _require(_are_distributions(part, vocabulary), "a sketch is no distribution")
-            predictions[start : start + len(part)] = part[list(PREDICTION.names or ())]
-        return predictions
-
-    def _bytes(self, name: str) -> bytes:
-        with self._archive.open(name) as member:
+    def _json(self, name: str) -> bytes:
+        with self._archive.open(name) as member:  # with no size, `read` would inflate a bomb
             return member.read(self._archive.getinfo(name).file_size)
 
-    def _array(self, name: str) -> Records:
-        with self._open(name) as (member, count):
-            return np.frombuffer(member.read(count * _TYPES[name].itemsize), _TYPES[name], count)
-
-    @contextmanager
-    def _open(self, name: str) -> Iterator[tuple[IO[bytes], int]]:
-        """A member at the start of its values, and their number. No other type is ever built."""
-        info = self._archive.getinfo(f"{name}.npy")
-        with self._archive.open(info) as member:
-            _require(npy.read_magic(member) == (1, 0), f"{name} has another NPY version")
+    def _read(self, name: str, lengths: Sequence[int] | None = None) -> Iterator[Array]:
+        """Yields an array whole, or in parts of these lengths. Its type is checked first."""
+        with self._reporting_damage(), self._archive.open(f"{name}.npy") as member:
+            _require(npy.read_magic(member) == (1, 0), f"{name} has the wrong NPY version")
             shape, _, kind = npy.read_array_header_1_0(member)
-            _require(kind == _TYPES[name] and len(shape) == 1, f"{name} has another type")
-            size = info.file_size - member.tell()
-            _require(shape[0] * kind.itemsize == size, f"{name} has another length")
-            yield member, shape[0]
+            _require(kind == _TYPES[name] and len(shape) == 1, f"{name} has the wrong type")
+            size = self._archive.getinfo(f"{name}.npy").file_size - member.tell()
+            lengths = shape if lengths is None else lengths
+            is_whole = size == shape[0] * kind.itemsize and shape[0] == sum(lengths)
+            _require(is_whole, f"{name} has the wrong length")
+            for length in lengths:
+                yield np.frombuffer(member.read(int(length) * kind.itemsize), kind, length)
 
     @contextmanager
-    def _reading(self) -> Iterator[None]:
+    def _reporting_damage(self) -> Iterator[None]:
         try:
             yield
         except InputError:
             raise
-        except (*_DAMAGE, TokenError, SyntaxError, TypeError) as error:  # NPY headers are Python
+        except (*_ZIP_ERRORS, *_PARSING_ERRORS) as error:
             cause = str(error.args[0] if isinstance(error, KeyError) else error)
             if isinstance(error, ValidationError):
                 problem = error.errors()[0]
                 cause = f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}"
-            raise InputError(
-                f"{self._path} is damaged, or is no saved reference: {cause}"
-            ) from None
+            reason = f"{self._path} is damaged, or is not a saved reference: {cause}"
+            raise InputError(reason) from None
 
 
 def _require(condition: object, problem: str) -> None:
@@ -248,22 +209,19 @@ def _require(condition: object, problem: str) -> None:
         raise ValueError(problem)
 
 
-def _within(values: Records, stop: int) -> bool:
+def _within(values: Array, stop: int) -> bool:
     return bool(((values >= 0) & (values < stop)).all())
 
 
-def _are_logprobs(values: Records) -> bool:
+def _are_logprobs(values: Array) -> bool:
     return bool((np.isfinite(values) & (values < 1e-3)).all())
 
 
-def _are_distributions(sketches: Records, vocabulary: int) -> bool:
-    if not (
-        all(_within(sketches[name], vocabulary) for name in ("ids", "best"))
-        and all(_are_logprobs(sketches[name]) for name in ("logprobs", "logprob", "best_logprob"))
-        and _within(sketches["head"], SLOTS)
-        and _within(sketches["tail_mass"], 2)
-    ):
+def _are_distributions(sketches: Array, vocabulary: int) -> bool:
+    limits = {"ids": vocabulary, "best": vocabulary, "head": SLOTS, "tail_mass": 2}
+    if not all(_within(sketches[name], stop) for name, stop in limits.items()):
         return False
-    in_head = np.arange(SLOTS) < sketches["head"][:, None]
-    masses = np.exp(sketches["logprobs"]).sum(axis=1, where=in_head) + sketches["tail_mass"]
-    return bool(np.allclose(masses, 1, atol=1e-3))
+    if not all(_are_logprobs(sketches[name]) for name in ("logprobs", "logprob", "best_logprob")):
+        return False
+    head = np.exp(sketches["logprobs"]).sum(1, where=np.arange(SLOTS) < sketches["head"][:, None])
+    return np.allclose(head + sketches["tail_mass"], 1, atol=1e-3)

@@ -5,8 +5,6 @@ from typing import Any
 
 from scorer.compare.statistics import Estimate, Interval
 
-VERSION = 1
-
 
 @dataclass(frozen=True)
 class Divergence:
@@ -21,7 +19,7 @@ class Divergence:
 
 @dataclass(frozen=True)
 class Change:
-    """Of the true token's probability: the candidate's minus the reference's."""
+    """The candidate's probability of the true token minus the reference's."""
 
     mean: float
     interval: Interval | None
@@ -41,7 +39,7 @@ class FileResult:
 
 @dataclass(frozen=True)
 class Guess:
-    """What one model made of a position."""
+    """One model's prediction at one position."""
 
     true_probability: float
     top_token: str
@@ -62,7 +60,7 @@ class MovedToken:
 @dataclass(frozen=True)
 class Accuracy:
     task: str
-    groups: list[str]  # those asked for that hold this task; each has an entry too
+    groups: list[str]  # the requested groups that hold this task; each has its own entry too
     metric: str
     questions: int
     accuracy: Estimate
@@ -72,7 +70,7 @@ class Accuracy:
 class Flips(Accuracy):
     right_to_wrong: int
     wrong_to_right: int
-    changed: int  # also from one wrong answer to another
+    changed: int  # includes changes from one wrong answer to another
     p_value: float
 
 
@@ -102,13 +100,13 @@ class Candidate(ModelResult):
     files: list[FileResult] = field(default_factory=list)
     tasks: list[Flips] = field(default_factory=list)
     moved_most: list[MovedToken] = field(default_factory=list)
-    kl_without_first: float | None = None  # the mean without what follows one token only
+    kl_without_first: float | None = None  # mean KL without each window's first prediction
     kl_percentiles: list[tuple[float, float]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Pair:
-    """Two candidates by their index, and the second's mean KL minus the first's."""
+    """Two candidates' indices, and the second's mean KL minus the first's."""
 
     first: int
     second: int
@@ -119,7 +117,7 @@ class Pair:
 
 @dataclass(frozen=True)
 class TaskPair:
-    """Two candidates by their index, and the questions that only one of them gets right."""
+    """Two candidates' indices, and how many questions only one of them gets right."""
 
     task: str
     metric: str

@@ -1,7 +1,8 @@
 """95% intervals and paired tests for values that are correlated within a window.
 
-The sample is the blocks, and not the tokens. A block is one window or chat, or, where there are
-many, a run of neighbours, since those often come from one document.
+Tokens are not independent samples, so errors are estimated over blocks of them. A block is one
+window or one chat. With more than 64 of those, neighbours are joined into 64 blocks, since they
+often come from the same document.
 """
 
 import math
@@ -11,12 +12,12 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from scorer.compare.divergence import Records
+from scorer.compare.divergence import Array
 
-LEVEL = 0.05
+_LEVEL = 0.05
 FEWEST_BLOCKS = 5
 _MOST_BLOCKS = 64  # more would hardly narrow an interval
-_Z = float(special.ndtri(1 - LEVEL / 2))
+_Z = float(special.ndtri(1 - _LEVEL / 2))
 
 Interval = tuple[float, float]
 
@@ -33,31 +34,29 @@ class Estimate:
 
 
 class Blocks:
-    """`units` gives the window or chat of each value."""
+    """Groups tokens into blocks. `units` gives the number of each token's window or chat."""
 
-    def __init__(self, units: Records) -> None:
+    def __init__(self, units: Array) -> None:
         distinct, ranks = np.unique(units, return_inverse=True)
         self._block = ranks * min(len(distinct), _MOST_BLOCKS) // len(distinct)
         self._sizes = np.bincount(self._block).astype(float)
-        # Kish's count: a short last window, or a short chat, is less than a whole block.
+        # Kish's effective sample size: a short window or chat counts as less than a whole block.
         self.effective = float(self._sizes.sum() ** 2 / np.square(self._sizes).sum())
         self.suffice = round(self.effective) >= FEWEST_BLOCKS
-        self._t = float(special.stdtrit(self.effective - 1, 1 - LEVEL / 2))
+        self._t = float(special.stdtrit(self.effective - 1, 1 - _LEVEL / 2))
 
-    def mean(self, values: Records) -> Estimate:
+    def mean(self, values: Array) -> Estimate:
         mean, error = self._mean_and_error(values)
         margin = self._t * error
         return Estimate(mean, (mean - margin, mean + margin) if self.suffice else None)
 
-    def positive_mean(self, values: Records) -> Estimate:
-        """On the log scale, which suits values with a long upper tail."""
+    def positive_mean(self, values: Array) -> Estimate:
+        """The interval is symmetric on the log scale, which suits a long upper tail like KL's."""
         mean, error = self._mean_and_error(values)
-        if not self.suffice:
-            return Estimate(mean, None)
-        factor = math.exp(self._t * error / mean) if mean else 1
-        return Estimate(mean, (mean / factor, mean * factor))
+        factor = math.exp(self._t * error / mean) if mean and self.suffice else 1
+        return Estimate(mean, (mean / factor, mean * factor) if self.suffice else None)
 
-    def share(self, hits: Records) -> Estimate:
+    def share(self, hits: Array) -> Estimate:
         """Wilson's interval, for as many independent tokens as would give the blocks' error."""
         share, error = self._mean_and_error(hits)
         if not self.suffice:
@@ -65,8 +64,8 @@ class Blocks:
         count = min(len(hits), share * (1 - share) / error**2 if error else math.inf)
         return wilson(share, count * (_Z / self._t) ** 2)
 
-    def p_value(self, differences: Records) -> float | None:
-        """Two-sided, for a mean of 0."""
+    def p_value(self, differences: Array) -> float | None:
+        """A two-sided t-test of whether the mean difference is zero."""
         mean, error = self._mean_and_error(differences)
         if not self.suffice:
             return None
@@ -74,8 +73,8 @@ class Blocks:
             return float(not mean)
         return float(2 * special.stdtr(self.effective - 1, -abs(mean) / error))
 
-    def _mean_and_error(self, values: Records) -> tuple[float, float]:
-        """The jackknife's standard error, which holds up when blocks differ in size."""
+    def _mean_and_error(self, values: Array) -> tuple[float, float]:
+        """The standard error is the jackknife's, which holds up when blocks differ in size."""
         sums, count = np.bincount(self._block, values), len(self._sizes)
         mean = float(sums.sum() / len(values))
         if count == 1:
@@ -88,21 +87,18 @@ def wilson(share: float, count: float) -> Estimate:
     weight = _Z**2 / count
     centre = (share + weight / 2) / (1 + weight)
     margin = math.sqrt(weight * share * (1 - share) + weight**2 / 4) / (1 + weight)
-    return Estimate(
-        share, (max(min(centre - margin, share), 0), min(max(centre + margin, share), 1))
-    )
+    low, high = max(centre - margin, 0), min(centre + margin, 1)
+    return Estimate(share, (min(low, share), max(high, share)))
 
 
 def mcnemar(lost: int, gained: int) -> float:
-    """The exact two-sided test: is either way of flipping likelier than the other?"""
+    """The p-value of the exact two-sided test that answers flip either way equally often."""
     return min(1.0, 2 * float(special.bdtr(min(lost, gained), lost + gained, 0.5)))
 
 
-def holm(p_values: Sequence[float]) -> list[bool]:
-    """Which are significant, such that the chance of any false claim is within the level."""
-    significant = [False] * len(p_values)
-    for rank, index in enumerate(np.argsort(p_values)):
-        if p_values[index] > LEVEL / (len(p_values) - rank):
-            break
-        significant[index] = True
-    return significant
+def holm(p_values: Sequence[float | None]) -> list[bool]:
+    """Which tests are significant, such that the chance of any false claim is at most 5%."""
+    given = [1 if p is None else p for p in p_values]
+    failing = (p for rank, p in enumerate(sorted(given)) if p > _LEVEL / (len(given) - rank))
+    least_failing = next(failing, math.inf)
+    return [p < least_failing for p in given]

@@ -1,0 +1,25 @@
+"""Runs scoreproxy-compare in the test's process, and holds a text and a chat for it."""
+
+import io
+import json
+from contextlib import redirect_stderr, redirect_stdout
+from types import SimpleNamespace
+
+from scorer.compare import cli, command
+from tests.support.texts import STORY
+
+TEXT = f"{STORY}\n\nΚαλημέρα, 東京, مرحبا\u2028🦔\nThe end."
+CHAT = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Où est 東京?"},
+    {"role": "assistant", "content": "In Japan.\u2028🦔"},
+    {"role": "user", "content": "And Oslo?"},
+    {"role": "assistant", "content": "In Norway."},
+]
+LINE = json.dumps({"messages": CHAT}, ensure_ascii=False)
+
+
+def compare(*words):
+    with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
+        status = command.run(cli.parse(list(map(str, words))))
+    return SimpleNamespace(status=status, table=out.getvalue(), progress=err.getvalue())
