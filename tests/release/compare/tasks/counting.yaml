@@ -1,0 +1,2 @@
+group: own_counting
+task: [own_after, own_next]
