@@ -60,19 +60,21 @@ class LlamaDecoder:
             )
 
     def _allocate(self, cells: int) -> str | None:
-        """Returns the reason if it fails."""
+        """Makes libllama's context. If that fails, frees what was made and returns the reason."""
         self._handle = llama.llama_init_from_model(self._model.handle, self._params(cells))
         if not self._handle:
-            return last_errors()
-        if not self._model.layout.keeps_margin():
-            self.close()
-            return "it would leave too little of scorer.device_margin"
-        if self._settings.control_vector:
-            self._steer()
-        self._memory = llama.llama_get_memory(self._handle)
-        self.cells = llama.llama_n_ctx(self._handle)
-        self._adapters = ()
-        return None
+            reason = last_errors()
+        elif not self._model.layout.keeps_margin():
+            reason = "it would leave too little of scorer.device_margin"
+        elif self._settings.control_vector and not self._apply_control_vector():
+            reason = f"could not apply the control vector: {last_errors()}"
+        else:
+            self._memory = llama.llama_get_memory(self._handle)
+            self.cells = llama.llama_n_ctx(self._handle)
+            self._adapters = ()
+            return None
+        self.close()
+        return reason
 
     def _params(self, cells: int) -> Any:
         params, settings = llama.llama_context_default_params(), self._settings
@@ -91,17 +93,16 @@ class LlamaDecoder:
                 setattr(params, name, value)
         return params
 
-    def _steer(self) -> None:
+    def _apply_control_vector(self) -> bool:
         layers, width = self._directions.shape
         first, last = self._settings.control_vector_layer_range or (0, 0)
         data, size = self._directions.ctypes.data_as(_FLOATS), self._directions.size
-        if llama.llama_set_adapter_cvec(
-            self._handle, data, size, width, first or 1, last or layers
-        ):
-            raise LoadError(f"could not apply the control vector: {last_errors()}")
+        first, last = first or 1, last or layers
+        return not llama.llama_set_adapter_cvec(self._handle, data, size, width, first, last)
 
     def close(self) -> None:
-        llama.llama_free(self._handle)
+        llama.llama_free(self._handle)  # it ignores null, so closing twice is safe
+        self._handle = self._memory = None
 
     def grow(self, cells: int) -> None:
         before = self.cells

@@ -88,14 +88,15 @@ class LoadedScorer:
         with ExitStack() as on_failure:
             on_failure.callback(self._model.close)
             _refuse_unscorable(self._model)
-            shapes = self._open_decoder()
+            shapes = self._open_decoder(on_failure)
             on_failure.pop_all()
         return shapes
 
-    def _open_decoder(self) -> Shapes:
+    def _open_decoder(self, on_failure: ExitStack) -> Shapes:
         options, settings, model = self._options, self._options.settings, self._model
         if not settings.fast:
             self.decoder = LlamaDecoder(model, options, min(LARGE_BATCH, settings.batch_size))
+            on_failure.callback(self.decoder.close)
             on_cpu = not model.layout.layers
             if shapes := verdicts.find_shapes(self.decoder, options, on_cpu, self._announce):
                 return shapes

@@ -34,8 +34,12 @@ class LlamaModel:
         self._place(params)
         file = options.files[0]
         self.handle: Any = llama.llama_model_load_from_file(os.fsencode(file.path), params)
-        for part in options.files:
-            part.require_current()
+        try:
+            for part in options.files:
+                part.require_current()
+        except LoadError:
+            self.close()
+            raise
         if not self.handle:
             raise LoadError(f"could not load {file.path}: {last_errors()}")
         self._adapters: dict[FileVersion, Any] = {}
@@ -67,7 +71,8 @@ class LlamaModel:
         return bool(llama.llama_model_is_recurrent(handle) or llama.llama_model_is_hybrid(handle))
 
     def close(self) -> None:
-        llama.llama_model_free(self.handle)
+        llama.llama_model_free(self.handle)  # it ignores null, so closing twice is safe
+        self.handle = None
 
     def metadata(self, key: str) -> str | None:
         for override in self._overrides:
@@ -90,7 +95,11 @@ class LlamaModel:
             handle = llama.llama_adapter_lora_init(self.handle, os.fsencode(file.path))
             if not handle:
                 raise LoadError(f"could not load the LoRA adapter {file.path}: {last_errors()}")
-            file.require_current()
+            try:
+                file.require_current()
+            except LoadError:
+                llama.llama_adapter_lora_free(handle)
+                raise
             self._adapters[file] = handle
         return self._adapters[file]
 
