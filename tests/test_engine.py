@@ -267,7 +267,7 @@ def test_the_load_check_finds_the_padding_that_the_kernels_need(kernel_changes_b
     assert shapes == (expected and Shapes(Shape(56, expected), None, repeatable=True))
 
 
-def has_two_tiled_lanes(batch, rows):
+def has_two_tiled_sequences(batch, rows):
     return len(batch) >= PAGE and len({feed.sequences[0] for feed in batch}) > 2
 
 
@@ -276,7 +276,7 @@ def has_two_tiled_lanes(batch, rows):
     [
         (lambda batch, rows: False, 0, True),
         (lambda batch, rows: False, 32, False),
-        (has_two_tiled_lanes, 0, False),
+        (has_two_tiled_sequences, 0, False),
         (lambda batch, rows: len(batch) > 100, 0, None),
     ],
 )

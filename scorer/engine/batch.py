@@ -1,11 +1,11 @@
-"""The batch in flight: its runs, their lanes, and where its rows of logits are."""
+"""The batch in flight: its branches, their sequences, and where its rows of logits are."""
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 from scorer.engine.decoder import Feed
 from scorer.engine.jobs import Job, Request
-from scorer.engine.planner import Run
+from scorer.engine.planner import Branch
 from scorer.engine.shapes import PAGE, Shape
 from scorer.engine.tree import Node
 
@@ -13,7 +13,7 @@ from scorer.engine.tree import Node
 @dataclass(eq=False)
 class Batch:
     jobs: list[Job]  # all that could have had a place in it
-    lanes: dict[Run, int] = field(default_factory=dict)
+    sequences: dict[Branch, int] = field(default_factory=dict)
     rows: dict[Node, int] = field(default_factory=dict)  # the place of each among the logits
 
     @property
@@ -21,17 +21,17 @@ class Batch:
         return self.jobs[0].shape
 
     def nodes(self) -> list[Node]:
-        return [node for run in self.lanes for node in run.nodes]
+        return [node for branch in self.sequences for node in branch.nodes]
 
     def requests(self) -> set[Request]:
-        return {job.request for run in self.lanes for job in run.owners}
+        return {job.request for branch in self.sequences for job in branch.owners}
 
     def feeds(self, wanted: Container[Node], spare: Sequence[int], start: int) -> list[Feed]:
         """Padded in the spare sequences, from this position on. It also sets `rows`."""
         sharers: dict[Node, list[int]] = {}
-        for run, lane in self.lanes.items():
-            for node in run.inherited + run.nodes:
-                sharers.setdefault(node, []).append(lane)
+        for branch, sequence in self.sequences.items():
+            for node in branch.inherited + branch.nodes:
+                sharers.setdefault(node, []).append(sequence)
         nodes, shape = self.nodes(), self.shape
         feeds = [Feed(node.token, node.depth - 1, sharers[node], node in wanted) for node in nodes]
         # Matrix kernels are chosen by the number of tokens, and for the last layers by the number

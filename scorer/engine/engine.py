@@ -12,9 +12,9 @@ from typing import NamedTuple
 from scorer.engine.batch import Batch
 from scorer.engine.decoder import Decoder
 from scorer.engine.jobs import Job, Request, demand, query
-from scorer.engine.lanes import NoRoom
 from scorer.engine.rows import Reducer
 from scorer.engine.scheduler import Scheduler
+from scorer.engine.sequences import NoRoom
 from scorer.engine.shapes import Shapes
 from scorer.engine.sliding import SlidingPass, is_lone
 from scorer.engine.tree import PrefixTree
@@ -168,12 +168,12 @@ class Engine:
         self._unreduced = _Decoded(batch, kept)
 
     def _charge(self, batch: Batch) -> None:
-        for run in batch.lanes:
-            for node, owner in zip(run.nodes, run.owners, strict=True):
+        for branch in batch.sequences:
+            for node, owner in zip(branch.nodes, branch.owners, strict=True):
                 node.decoded = True
                 owner.decoded += 1
                 self.tokens_decoded += owner.request.work.counted
-            self._scheduler.charge(len(run.nodes))
+            self._scheduler.charge(len(branch.nodes))
 
     def _catch_up(self, decoded: _Decoded) -> None:
         """All that needs no decoder, and so can run beside a decode."""

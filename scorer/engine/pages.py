@@ -1,7 +1,7 @@
 """Lays several sequences of a tiled batch out in whole pages.
 
-libllama attends over a list of the cells of the batch's sequences, in cell order. Each lane's part
-of that list must start on a tile. So a lane shares only full pages and has a copy of its last one;
+libllama attends over a list of the cells of the batch's sequences, in cell order. Each sequence's part
+of that list must start on a tile. So a sequence shares only full pages and has a copy of its last one;
 blank cells hold the place of its new tokens; and more blanks fill the rest of their last page. The
 filler belongs to the batch's padding, which puts it on the list and hides it from all else.
 

@@ -1,10 +1,10 @@
 """Packs the tokens that jobs need into one batch, each token once.
 
-A batch is a list of runs. A run is a chain of nodes that goes on from a resumable node, or forks
-off an earlier run of the batch.
+A batch is a list of branches. A branch is a chain of nodes that goes on from a resumable node, or forks
+off an earlier branch of the batch.
 
-In tiled batches no run forks off another, since a fork needs a copy of its page. Nor can it with a
-recurrent state, which is copied only as a whole and never rewound. There a run ends where the tree
+In tiled batches no branch forks off another, since a fork needs a copy of its page. Nor can it with a
+recurrent state, which is copied only as a whole and never rewound. There a branch ends where the tree
 forks, and leaves a checkpoint for the next batch.
 """
 
@@ -17,9 +17,9 @@ from scorer.engine.tree import Node
 
 
 @dataclass(eq=False)
-class Run:
-    anchor: Node  # the resumable node that this run, or the first of its trunks, goes on from
-    trunk: "Run | None" = None
+class Branch:
+    anchor: Node  # the resumable node that this branch, or the first of its trunks, goes on from
+    trunk: "Branch | None" = None
     inherited: list[Node] = field(default_factory=list)  # the trunks' nodes that it builds on
     nodes: list[Node] = field(default_factory=list)
     owners: list[Job] = field(default_factory=list)  # for each node, the job that asked first
@@ -29,25 +29,25 @@ class Run:
 @dataclass
 class Planner:
     size: int
-    max_runs: int
-    shares_tokens: bool  # a run may fork off another
+    max_branches: int
+    shares_tokens: bool  # a branch may fork off another
     rewinds: bool
     resumable: Callable[[Node], bool]
     in_flight: Container[Node]  # their rows are on the way
 
-    def plan(self, jobs: Sequence[Job]) -> list[Run]:
-        self._runs: list[Run] = []
-        self._run_of: dict[Node, Run] = {}
+    def plan(self, jobs: Sequence[Job]) -> list[Branch]:
+        self._branches: list[Branch] = []
+        self._branch_of: dict[Node, Branch] = {}
         self._drawn_from = {job.path[-1] for job in jobs if job.span.draws}
         for job in jobs:
-            if len(self._run_of) >= self.size:
+            if len(self._branch_of) >= self.size:
                 break
             self._add(job)
-        return self._runs
+        return self._branches
 
     def _add(self, job: Job) -> None:
         for target in job.missing:
-            if target in self._run_of or target in self.in_flight:
+            if target in self._branch_of or target in self.in_flight:
                 continue
             start = target.depth
             if not self._is_reached(target.parent):  # skip what has never been decoded
@@ -56,37 +56,39 @@ class Planner:
                 start -= 1
             for depth in range(start, target.depth + 1):
                 node = job.path[depth - 1]
-                run = self._run_after(node.parent) if len(self._run_of) < self.size else None
-                if run is None:
+                branch = (
+                    self._branch_after(node.parent) if len(self._branch_of) < self.size else None
+                )
+                if branch is None:
                     return
-                run.nodes.append(node)
-                run.owners.append(job)
-                self._run_of[node] = run
+                branch.nodes.append(node)
+                branch.owners.append(job)
+                self._branch_of[node] = branch
                 if not self.rewinds:
                     following = job.path[depth] if depth < len(job.path) else None
-                    run.ends_at_fork = self._needs_checkpoint(node, following)
+                    branch.ends_at_fork = self._needs_checkpoint(node, following)
 
     def _is_untouched(self, node: Node) -> bool:
-        return not (node.decoded or node in self._run_of)
+        return not (node.decoded or node in self._branch_of)
 
     def _is_reached(self, node: Node) -> bool:
-        return node in self._run_of or self.resumable(node)
+        return node in self._branch_of or self.resumable(node)
 
-    def _run_after(self, parent: Node) -> Run | None:
-        trunk = self._run_of.get(parent)
+    def _branch_after(self, parent: Node) -> Branch | None:
+        trunk = self._branch_of.get(parent)
         if trunk and trunk.nodes[-1] is parent and not trunk.ends_at_fork:
             return trunk
-        if len(self._runs) == self.max_runs:
+        if len(self._branches) == self.max_branches:
             return None
         if trunk and self.shares_tokens:
             shared = trunk.nodes[: parent.depth - trunk.nodes[0].depth + 1]
-            run = Run(trunk.anchor, trunk, trunk.inherited + shared)
+            branch = Branch(trunk.anchor, trunk, trunk.inherited + shared)
         elif self.resumable(parent):
-            run = Run(parent)
+            branch = Branch(parent)
         else:
             return None
-        self._runs.append(run)
-        return run
+        self._branches.append(branch)
+        return branch
 
     def _needs_checkpoint(self, node: Node, following: Node | None) -> bool:
         if not node.decoded:

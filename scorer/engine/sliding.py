@@ -13,12 +13,12 @@ from collections.abc import Container, Sequence
 from scorer.engine.batch import Batch
 from scorer.engine.decoder import Decoder, Feed
 from scorer.engine.jobs import Job
-from scorer.engine.planner import Run
+from scorer.engine.planner import Branch
 from scorer.engine.shapes import PAGE
 from scorer.engine.tree import Node
 from scorer.errors import ScorerError
 
-_LANE, _PADDING = 0, (1, 2)
+_PROMPT, _PADDING = 0, (1, 2)
 _SEQUENCES = 3  # libllama gives the cache a window for each
 _NEGLIGIBLE_SHARE = 8  # a prefix of less than one part in this many may be decoded twice
 
@@ -57,10 +57,10 @@ class SlidingPass:
             return None
         self.decoder.use_adapters(job.request.work.adapters)
         if self._keeps_order and self._window_cells > _SEQUENCES * window:
-            self.decoder.rewrite_window(_LANE)
+            self.decoder.rewrite_window(_PROMPT)
             self._window_cells = window
-        run = Run(nodes[0].parent, nodes=nodes, owners=[job] * len(nodes))
-        return Batch([job, *(other for other in jobs if other is not job)], {run: _LANE})
+        branch = Branch(nodes[0].parent, nodes=nodes, owners=[job] * len(nodes))
+        return Batch([job, *(other for other in jobs if other is not job)], {branch: _PROMPT})
 
     def feeds(self, batch: Batch, wanted: Container[Node]) -> list[Feed]:
         return batch.feeds(wanted, _PADDING, 0)
@@ -71,7 +71,7 @@ class SlidingPass:
         count = len(batch.nodes())
         self._length += count
         self._window_cells += count
-        if (held := self.decoder.positions(_LANE)).stop != self._length:
+        if (held := self.decoder.positions(_PROMPT)).stop != self._length:
             raise ScorerError(f"the context holds positions {held} after {self._length} tokens")
 
 
