@@ -15,7 +15,7 @@ _DIRECTION = re.compile(r"direction\.([1-9]\d*)")
 
 
 def directions(vectors: Sequence[Adapter], layers: int, width: int) -> Floats:
-    """The scaled sum of the files, with a row for each layer from the second on."""
+    """Sums the scaled vectors. Row 0 is for the second layer, since the first is never steered."""
     total = np.zeros((layers, width), np.float32)
     for file, scale in vectors:
         for name, tensor in GgufHeader([file]).tensors.items():

@@ -1,4 +1,4 @@
-"""The GPUs that this build finds, and those of other machines."""
+"""Lists the local GPUs that this build of libllama finds, and remote ones behind RPC servers."""
 
 import ctypes
 from collections.abc import Sequence
@@ -23,13 +23,13 @@ class Device(NamedTuple):
 
 
 def find(rpc: Sequence[str]) -> tuple[list[Device], list[Device]]:
-    """All devices, and those that libllama would use unasked, in its order."""
+    """Returns all devices, and those that libllama would use by default, in its order."""
     local = _registered()
     for endpoint in rpc:
         _connect(endpoint)
     remote = _registered()[len(local) :]
     usual = [device for device in local if ggml.device_type(device.handle) == _GPU] or local
-    # A build with two backends, such as CUDA and Vulkan, lists a card under each.
+    # A build with two backends, such as CUDA and Vulkan, lists each card twice. One is used.
     first = usual and ggml.device_registry(usual[0].handle)
     return remote + local, remote + [d for d in usual if ggml.device_registry(d.handle) == first]
 
@@ -50,7 +50,7 @@ def _connect(endpoint: str) -> None:
     address = ggml.registry_function(backend, b"ggml_backend_rpc_add_server")
     add_server = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(address)
     try:
-        # The thread may never return. It goes with this process, which the error ends.
+        # This call has no timeout. If it hangs, its thread ends with the process after the error.
         registry = ThreadPoolExecutor(1).submit(add_server, endpoint.encode()).result(_RPC_TIMEOUT)
     except TimeoutError:
         raise LoadError(

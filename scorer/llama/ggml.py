@@ -1,4 +1,4 @@
-"""The functions of ggml that the binding leaves out. libllama's handle reaches them."""
+"""Binds the ggml functions that llama-cpp-python leaves out, through its handle on libllama."""
 
 import contextlib
 import ctypes
@@ -34,7 +34,7 @@ def _bind(name: str, result: Any, *arguments: Any) -> Any:
 row_size = _bind("ggml_row_size", c_size_t, c_int, c_int64)
 cpu_buffer_type = _bind("ggml_backend_cpu_buffer_type", c_void_p)
 
-# It is not public, and is out of reach where the CPU backend is a plug-in.
+# This function is not public, and cannot be found in a build whose CPU backend is a plug-in.
 soft_max: Any = None
 with contextlib.suppress(AttributeError):
     soft_max = _bind("ggml_vec_soft_max_f32", c_double, c_int, c_void_p, c_void_p, c_float)

@@ -1,4 +1,4 @@
-"""What a GGUF says of itself, which is needed before it can be loaded."""
+"""Reads a GGUF's metadata and tensor sizes, which are needed to decide how to load it."""
 
 import os
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _UINT32, _STRING, _ARRAY = 4, 8, 9
 
 class Tensor(NamedTuple):
     type: int
-    offset: int  # in its file
+    offset: int  # in bytes, from the start of its file
     size: int
 
 
@@ -27,7 +27,7 @@ class GgufHeader:
         self._values: dict[str, object] = {}
         for file in files:
             self._read(file.path)
-        self._values |= dict(reversed(overrides))  # as in libllama, a key's first one counts
+        self._values |= dict(reversed(overrides))  # as in libllama, a key's first override wins
 
     @classmethod
     def of_model(cls, options: ScorerOptions) -> "GgufHeader":
@@ -56,11 +56,11 @@ class GgufHeader:
         ggml.gguf_free(handle)
 
     def key(self, name: str) -> str:
-        """Of one of the architecture's values."""
+        """Adds the architecture to a name, as in "llama.block_count"."""
         return f"{self._values.get('general.architecture')}.{name}"
 
     def number(self, name: str) -> int:
-        """0 if it is absent, or differs between layers."""
+        """Returns 0 if the value is absent, or is an array with an entry for each layer."""
         value = self._values.get(self.key(name))
         return value if isinstance(value, int) else 0
 

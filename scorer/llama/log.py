@@ -1,4 +1,4 @@
-"""Starts libllama, and keeps its reasons for failing."""
+"""Initialises libllama, and keeps the errors that it logs for use in our own messages."""
 
 from collections import deque
 
@@ -21,7 +21,7 @@ _errors.clear()  # a GPU build complains if its devices were hidden on purpose
 
 
 def last_errors() -> str:
-    """What libllama has logged as errors since the last call."""
+    """Returns the errors that libllama has logged since the last call."""
     reason = "; ".join(_errors) or "libllama gave no reason"
     _errors.clear()
     return reason

@@ -1,4 +1,4 @@
-"""Loads a GGUF."""
+"""Loads a GGUF's weights and its LoRA adapters into libllama."""
 
 import ctypes
 import os
@@ -19,15 +19,19 @@ _OVERRIDE_FIELDS = {int: (0, "i64"), float: (1, "f64"), bool: (2, "bool"), str: 
 
 
 class LlamaModel:
-    """With no layout, it holds only the vocabulary."""
+    """With `layout=None`, only the vocabulary is loaded."""
 
     def __init__(self, options: ScorerOptions, header: GgufHeader, layout: Layout | None) -> None:
         self.layout = layout or Layout()
         self.longrope = header.longrope
         self._overrides = options.settings.kv_overrides
         if self.longrope:
+            # libllama picks LongRoPE's factors by the size of the KV cache. Fixing the choice here
+            # lets the cache grow without changing the scores.
             self._overrides.insert(0, self.longrope.forced(options.longrope(self.longrope.switch)))
-        self._params = params = llama.llama_model_default_params()  # it keeps the arrays alive
+        self._params = params = (
+            llama.llama_model_default_params()
+        )  # libllama keeps pointers into it
         params.vocab_only = layout is None
         params.use_extra_bufts = options.repacks
         params.kv_overrides = _override_array(self._overrides)
@@ -50,23 +54,18 @@ class LlamaModel:
         params.n_gpu_layers = layout.layers
         params.split_mode = _SPLIT_MODES[layout.split_mode]
         params.tensor_split = (ctypes.c_float * llama.llama_max_devices())(*layout.shares)
-        # Each list ends with a null. Given no list of devices, libllama would open them all.
+        # Each array ends with a null. Without an array of devices, libllama would open them all.
         handles = (ctypes.c_void_p * (len(layout.devices) + 1))(*(d.handle for d in layout.devices))
+        rules = (ggml.TensorOverride * (len(layout.cpu_tensors) + 1))(
+            *((pattern.encode(), ggml.cpu_buffer_type()) for pattern in layout.cpu_tensors)
+        )
         params.devices = ctypes.cast(handles, ctypes.c_void_p)
-        self._arrays: list[object] = [handles]
-        if layout.cpu_tensors:
-            rules = (ggml.TensorOverride * (len(layout.cpu_tensors) + 1))(
-                *(
-                    ggml.TensorOverride(text.encode(), ggml.cpu_buffer_type())
-                    for text in layout.cpu_tensors
-                )
-            )
-            params.tensor_buft_overrides = ctypes.cast(rules, ctypes.c_void_p)
-            self._arrays.append(rules)
+        params.tensor_buft_overrides = ctypes.cast(rules, ctypes.c_void_p)
+        self._arrays = handles, rules  # keeps them alive
 
     @property
     def is_recurrent(self) -> bool:
-        """In any layer."""
+        """Tells whether any layer is recurrent, so it includes hybrid models."""
         handle = self.handle
         return bool(llama.llama_model_is_recurrent(handle) or llama.llama_model_is_hybrid(handle))
 
@@ -90,7 +89,7 @@ class LlamaModel:
         return self.metadata(f"{self.metadata('general.architecture')}.{key}")
 
     def adapter(self, file: FileVersion) -> Any:
-        """A LoRA adapter, which lives as long as the model."""
+        """Loads a LoRA adapter on first use. It then lives as long as the model."""
         if file not in self._adapters:
             handle = llama.llama_adapter_lora_init(self.handle, os.fsencode(file.path))
             if not handle:

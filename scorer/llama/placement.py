@@ -1,4 +1,4 @@
-"""Decides which devices hold the weights, and how many layers fit beside what is there."""
+"""Decides which devices hold the weights, and how many layers fit in their free memory."""
 
 import re
 from collections.abc import Sequence
@@ -13,26 +13,26 @@ from scorer.options import Placement, ScorerOptions, ScorerSettings
 
 _EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
 _BLOCK = re.compile(r"blk\.(\d+)\.")
-_BY_POSITION = ("device", "tensor_split", "main_gpu")
-_WHOLE_BLOCKS = 256  # of elements, for any quantised type
+_DEVICE_SETTINGS = ("device", "tensor_split", "main_gpu", "split_mode")
+_WHOLE_BLOCKS = 256  # this many elements make whole blocks in every quantised type
 
 
 @dataclass(frozen=True)
 class Layout:
-    """What libllama is told. The default is the CPU alone."""
+    """Where libllama is to put the weights. By default they all stay on the CPU."""
 
     devices: tuple[Device, ...] = ()
-    layers: int = 0  # the last ones; the output layer counts as one
+    layers: int = 0  # how many go to the devices, counting back from the output layer
     split_mode: str = "layer"
-    shares: tuple[float, ...] = ()
-    cpu_tensors: tuple[str, ...] = ()  # patterns
+    shares: tuple[float, ...] = ()  # each device's proportion of those layers
+    cpu_tensors: tuple[str, ...] = ()  # regular expressions for tensors that stay on the CPU
     margin: int = 0  # bytes that each device must keep free
 
     def with_layers(self, layers: int) -> "Layout":
         return replace(self, layers=layers) if layers else Layout()
 
     def keeps_margin(self) -> bool:
-        """Half will do, since the estimate that aimed at the whole of it is rough."""
+        """Checks for half the margin only, because the layers were fitted by a rough estimate."""
         used = (d for d, share in zip(self.devices, self.shares, strict=True) if share)
         return not self.margin or all(d.free_bytes() >= self.margin // 2 for d in used)
 
@@ -42,7 +42,7 @@ def total_layers(header: GgufHeader) -> int:
 
 
 def plan(options: ScorerOptions, header: GgufHeader) -> Layout:
-    """With `gpu_layers` unset, as many layers as should fit. It may have devices and no layer."""
+    """Without `gpu_layers`, offloads as many layers as should fit, which may be none."""
     settings = options.settings
     if settings.is_cpu_only:
         return Layout()
@@ -60,8 +60,8 @@ def plan(options: ScorerOptions, header: GgufHeader) -> Layout:
     if not chosen:
         return Layout()
 
-    fits_itself = settings.gpu_layers is None
-    margin = int(settings.device_margin) if fits_itself else 0
+    auto_fit = settings.gpu_layers is None
+    margin = int(settings.device_margin) if auto_fit else 0
     room = [max(device.free_bytes() - margin, 0) for device in chosen]
     given = (*(wanted.tensor_split or ()), *[0.0] * len(chosen))[: len(chosen)]
     shares = given if len(chosen) > 1 and any(given) else tuple(map(float, room))
@@ -84,12 +84,12 @@ def layers_that_fit(sizes: Sequence[int], room: Sequence[int], shares: Sequence[
 
 
 def _with_upstream(options: ScorerOptions, known_names: set[str]) -> Placement:
-    """Our own placement, and where it is silent, llama-server's."""
+    """Fills in unset settings from llama-server's, but not its choice of devices if ours differ."""
     own = options.settings.model_dump(include={*Placement.model_fields}, exclude_none=True)
     theirs = options.server.placement.model_dump(exclude_none=True) if options.server else {}
     same_devices = set(theirs.get("device", ())) <= known_names
     if options.settings.rpc or "device" in own or not same_devices:
-        theirs = {k: v for k, v in theirs.items() if k not in (*_BY_POSITION, "split_mode")}
+        theirs = {k: v for k, v in theirs.items() if k not in _DEVICE_SETTINGS}
     return Placement.model_validate(theirs | own)
 
 
@@ -106,7 +106,7 @@ def _on_cpu(wanted: Placement) -> tuple[str, ...]:
 
 
 def _layer_sizes(header: GgufHeader, settings: ScorerSettings, on_cpu: Sequence[str]) -> list[int]:
-    """The bytes that each layer takes on a device, with its KV; for the last, with its logits."""
+    """Estimates each layer's bytes on a device, with its KV or, for the last, its logits."""
     vocabulary = header.array_lengths.get("tokenizer.ggml.tokens", 0)
     kv = _kv_bytes_per_cell(header, settings) * settings.initial_context
     sizes = [kv] * header.number("block_count") + [4 * vocabulary * settings.batch_size]
@@ -123,7 +123,7 @@ def _layer_sizes(header: GgufHeader, settings: ScorerSettings, on_cpu: Sequence[
 
 
 def _kv_bytes_per_cell(header: GgufHeader, settings: ScorerSettings) -> int:
-    """Of one layer. It reads high where layers differ, or keep no KV."""
+    """Estimates one layer's KV. It is too high if layers differ in size, or some keep no KV."""
     heads = header.number("attention.head_count") or 1
     total = 0
     for part, kind in zip(("key", "value"), settings.cache_types, strict=True):
