@@ -1,4 +1,4 @@
-"""A device that does no work, with the costs and the vocabulary of a large model.
+"""A fake GPU that computes nothing, but takes the time, KV and vocabulary of a large model.
 
 `bench/device.py` puts it in the scoring process through sitecustomize, so the product has no hook.
 """
@@ -12,11 +12,11 @@ from scorer.llama.decoder import LlamaDecoder
 
 WIDTH = 151_936
 KV_BYTES = 131_072
-VARIABLE = "STAND_IN_SECONDS"  # for each token
+VARIABLE = "STAND_IN_SECONDS"  # the decode time for each token
 
 
 class StandIn(LlamaDecoder):
-    """Only the ranges of positions are kept. KV is really copied, at the speed of host memory."""
+    """Tracks only each sequence's positions. Saves and restores do copy bytes, in host memory."""
 
     def __init__(self, model, options, batch_size):
         super().__init__(model, options, batch_size)
@@ -37,12 +37,12 @@ class StandIn(LlamaDecoder):
         end = time.perf_counter() + self._seconds * len(batch)
         self._batch.fill(batch)
         spans = {}
-        for feed in batch:
-            for sequence in feed.sequences:
-                spans.setdefault(sequence, [feed.position, 0])[1] = feed.position + 1
+        for token in batch:
+            for sequence in token.sequences:
+                spans.setdefault(sequence, [token.position, 0])[1] = token.position + 1
         for sequence, span in spans.items():
             self._add(sequence, range(*span))
-        rows = self._rows[: sum(feed.wants_row for feed in batch)]
+        rows = self._rows[: sum(token.wants_row for token in batch)]
         time.sleep(max(end - time.perf_counter(), 0))
         return rows
 

@@ -14,6 +14,8 @@ from scorer.work import Draws, Work
 from tests.support.engines import assert_right, drain, engine_on, span
 from tests.support.hash_decoder import POISON, VOCABULARY, HashDecoder, logits_after
 
+pytestmark = pytest.mark.quick
+
 ADAPTER = (Adapter(FileVersion("lora", 0, 0, 0), 0.5),)
 
 
@@ -53,12 +55,12 @@ def histories(stems):
     return st.lists(works | others, max_size=16)
 
 
-def was_hit(work, decoder):
+def was_in_a_failed_batch(work, decoder):
     texts = [tuple(span.tokens.tolist()) for span in work.spans]
     return any(text[: len(failed)] == failed for text in texts for failed in decoder.failed)
 
 
-def live_through(events, engine, decoder):
+def play_and_check(events, engine, decoder):
     submitted, replies = {}, {}
     for id, event in enumerate([*events, "drain"]):
         if isinstance(event, Work):
@@ -73,11 +75,11 @@ def live_through(events, engine, decoder):
             replies.update(drain(engine) if event == "drain" else engine.step())
     for id, work in submitted.items():
         if isinstance(replies[id], ScorerError):
-            assert was_hit(work, decoder) and str(replies[id]) == "decode failed"
+            assert was_in_a_failed_batch(work, decoder) and str(replies[id]) == "decode failed"
         else:
             assert_right(work, replies[id])
     assert engine.tree.bytes <= engine.tree.budget
-    assert all(small.is_closed for small in decoder.small_ones)
+    assert all(small.is_closed for small in decoder.small_decoders)
     assert_nothing_pinned(engine)
 
 
@@ -85,7 +87,7 @@ decoders = st.builds(
     HashDecoder,
     batch_size=st.sampled_from([4, 8, 32]),
     sequences=st.sampled_from([2, 3, 16]),
-    rewinds=st.booleans(),
+    recurrent=st.booleans(),
     window=st.sampled_from([0, 5]),
     is_device=st.booleans(),
 )
@@ -95,14 +97,14 @@ caches = st.sampled_from([0, 20_000, 10**9])
 @settings(max_examples=300)
 @given(decoders, caches, st.sampled_from([None, 1, 4]), histories([0, 3, 11, 20, 40]))
 def test_any_history_gives_right_scores_and_leaves_nothing_pinned(decoder, cache, multiple, events):
-    live_through(events, engine_on(decoder, cache, multiple), decoder)
+    play_and_check(events, engine_on(decoder, cache, multiple), decoder)
     for batch in decoder.batches:
         assert len(batch) % (multiple or 1) == 0
-        assert sum(feed.wants_row for feed in batch) % (multiple or 1) == 0
+        assert sum(entry.wants_row for entry in batch) % (multiple or 1) == 0
 
 
 class ByLength(Shapes):
-    """Both shapes, on spans that are short enough for a quick test."""
+    """Gives the large shape to spans so short that a test of both shapes is quick."""
 
     def of(self, span, bulk):
         return self.large if len(span.tokens) > 8 else self.usual
@@ -119,17 +121,17 @@ def test_in_tiled_batches_every_cell_lies_at_its_position_in_a_page(data, paged,
     )
     decoder.cells = data.draw(st.sampled_from([200, 2000]))
     shapes = ByLength(Shape(16, 2), Shape(decoder.batch_size, 8, True, paged), repeatable=True)
-    live_through(events, Engine(decoder, cache, 1, shapes), decoder)
+    play_and_check(events, Engine(decoder, cache, 1, shapes), decoder)
     assert not decoder.misaligned
 
 
-def test_continuations_share_one_row_and_their_last_token_is_never_fed():
+def test_continuations_share_one_row_and_their_last_token_is_never_decoded():
     decoder = HashDecoder(batch_size=32, sequences=8)
     engine = engine_on(decoder)
     context = [5, 6, 7, 8]
     engine.run(Work([span(context + ending, 4) for ending in ([1], [2], [3, 4, 1], [3, 4, 2])]))
     (batch,) = decoder.batches
-    assert [(feed.token, feed.wants_row) for feed in batch] == [
+    assert [(entry.token, entry.wants_row) for entry in batch] == [
         *[(5, False), (6, False), (7, False)],
         *[(8, True), (3, True), (4, True)],
     ]
@@ -148,8 +150,8 @@ def test_a_prefix_is_decoded_once_though_its_sharers_come_far_apart():
     engine = engine_on(HashDecoder())
     prefix = list(range(30))
     engine.run(Work([span([*prefix, 1, 1])]))
-    for stranger in range(1, 20):
-        engine.run(Work([span([stranger] * 25)]))
+    for other in range(1, 20):
+        engine.run(Work([span([other] * 25)]))
     before = engine.tokens_decoded
     (result,) = engine.run(Work([span([*prefix, 2, 2])]))
     assert engine.tokens_decoded - before <= 2
@@ -177,7 +179,7 @@ def test_a_short_request_overtakes_one_that_the_cache_answers():
 
 @pytest.mark.parametrize("is_cached", [True, False])
 def test_rows_that_need_no_decode_are_handed_out_a_few_at_a_time(is_cached, monkeypatch):
-    monkeypatch.setattr("time.perf_counter", float)  # a slow decode earns more of them
+    monkeypatch.setattr("time.perf_counter", float)  # stops the clock: a slow decode allows more
     engine, work = engine_on(HashDecoder()), Work([span([7] * 201)] * 200)
     if is_cached:
         engine.run(Work(work.spans[:1]))
@@ -218,7 +220,7 @@ def test_nan_fails_its_own_request_only(is_device):
     assert_nothing_pinned(engine)
 
 
-def test_a_context_that_cannot_grow_fails_the_long_request_only():
+def test_a_kv_cache_that_cannot_grow_fails_the_long_request_only():
     engine = engine_on(HashDecoder(max_cells=40 + 2 * PAGE))
     good = Work([span([1] * 30)])
     engine.submit(1, good)
@@ -247,9 +249,9 @@ def test_samples_follow_the_tempered_distribution():
 
 
 class Drifting(HashDecoder):
-    """Its rounding changes in the batches that `drifts` picks."""
+    """Rounds differently in each batch for which `drifts` returns true."""
 
-    vocabulary = POISON  # keeps the check's random tokens clear of it
+    vocabulary = POISON  # so that the check's random tokens never include POISON
 
     def __init__(self, drifts, **shape):
         super().__init__(batch_size=128, sequences=16, **shape)
@@ -268,7 +270,7 @@ def test_the_load_check_finds_the_padding_that_the_kernels_need(kernel_changes_b
 
 
 def has_two_tiled_sequences(batch, rows):
-    return len(batch) >= PAGE and len({feed.sequences[0] for feed in batch}) > 2
+    return len(batch) >= PAGE and len({entry.sequences[0] for entry in batch}) > 2
 
 
 @pytest.mark.parametrize(

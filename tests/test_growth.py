@@ -1,4 +1,4 @@
-"""The engine's work and memory follow what is asked, and nobody waits for a stranger's."""
+"""The engine's work and memory grow only with what is asked, and short requests do not wait."""
 
 import sys
 
@@ -10,6 +10,8 @@ from scorer.engine.shapes import PAGE, Shape, Shapes
 from scorer.work import Work
 from tests.support.engines import assert_right, drain, engine_on, span
 from tests.support.hash_decoder import VOCABULARY, HashDecoder
+
+pytestmark = pytest.mark.quick
 
 CONTEXT = [n % 43 for n in range(3500)]
 
@@ -35,7 +37,7 @@ def test_a_short_request_waits_for_no_shared_or_repeated_prompt(is_cancelled):
     assert batches_until(engine, decoder, 3) <= 2
 
 
-def test_a_cancelled_echo_leaves_no_demand_behind():
+def test_a_cancelled_echo_leaves_no_rows_to_compute():
     decoder = HashDecoder()
     engine = engine_on(decoder)
     engine.submit(1, Work([span(CONTEXT[:600])]))
@@ -43,7 +45,7 @@ def test_a_cancelled_echo_leaves_no_demand_behind():
     engine.cancel(1)
     decoder.batches.clear()
     engine.run(Work([span([*CONTEXT[:600], 5], 600)]))
-    assert sum(feed.wants_row for batch in decoder.batches for feed in batch) == 1
+    assert sum(entry.wants_row for batch in decoder.batches for entry in batch) == 1
 
 
 class Wide(HashDecoder):
@@ -54,7 +56,7 @@ class Wide(HashDecoder):
 
 
 def lines_run(function):
-    """Of the engine's own code: a measure of its time that no other load moves."""
+    """Counts the lines that the engine executes, which measures its work on any machine."""
     count = 0
 
     def count_line(frame, event, argument):
@@ -103,7 +105,7 @@ def test_bulk_work_copies_its_contexts_only():
     assert decoder.cells_saved == 2 * 10
 
 
-def test_on_a_device_it_copies_only_what_its_contexts_share():
+def test_on_a_device_bulk_work_copies_only_what_its_contexts_share():
     decoder = HashDecoder(batch_size=56, is_device=True)
     engine = engine_on(decoder)
     for half in (range(10), range(10, 20)):
@@ -126,7 +128,7 @@ def test_a_long_prompt_stays_in_the_decoder_while_short_ones_pass():
 
 
 def test_a_lone_prompt_on_a_hybrid_model_leaves_no_checkpoints():
-    decoder = HashDecoder(batch_size=56, rewinds=False)
+    decoder = HashDecoder(batch_size=56, recurrent=True)
     engine_on(decoder).run(Work([span(CONTEXT[:2000], 1990)]))
     assert decoder.cells_saved == 0
 
@@ -143,7 +145,7 @@ def test_a_lone_long_prompt_gets_a_cache_of_a_few_windows_and_gives_it_back(wind
     work = Work([span([*CONTEXT[:2100], ending], 2090) for ending in (1, 2, 3)])
     for _ in range(2):
         assert_right(work, engine.run(work))
-    (small,) = decoder.small_ones
+    (small,) = decoder.small_decoders
     assert small.is_closed and not (small.has_wrapped or small.misaligned or decoder.misaligned)
     assert (decoder.cells, engine.tokens_decoded) == (256, 2100)
 
@@ -152,4 +154,4 @@ def test_a_long_context_with_forks_gets_the_full_cache_and_is_decoded_once():
     engine, decoder = sliding_engine(40)
     work = Work([span([*CONTEXT[:2100], ending, 1], 2100) for ending in (1, 2, 3)])
     assert_right(work, engine.run(work))
-    assert (decoder.small_ones, engine.tokens_decoded) == ([], 2103)
+    assert (decoder.small_decoders, engine.tokens_decoded) == ([], 2103)

@@ -41,7 +41,7 @@ def test_order_clients_eviction_restart_and_route_change_no_bit(kind, threads):
 
 
 def forks_around_pages():
-    """(context, continuations) for the large batches; the first is just too short for them."""
+    """Returns (context, continuations) for tiled batches. The first context is one token short."""
     story = oracle.encode(STORY) * 3
     endings = [story[7:8], story[9:12], story[20:23] + story[40:42]]
     items = [(story[:length], endings) for length in (255, 256, 257, 316, 319, 320, 321)]
@@ -57,7 +57,7 @@ def test_forks_on_both_sides_of_a_page_boundary_change_no_bit(kind, threads):
         reference = [score.logprob for score in scorer.score(pairs)]
 
     order = random.Random(1).sample(range(len(pairs)), len(pairs))
-    # The smallest context is emptied again and again, and the cache holds one copy of the story.
+    # The smallest KV cache is cleared again and again, and the tree holds one copy of the story.
     cramped = {"scorer_cache_size": "9 MB", "scorer_initial_context": 1}
     with servers.scorer_alone(model, "-t", threads, **cramped) as proxy:
 

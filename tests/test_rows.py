@@ -8,6 +8,8 @@ from scorer.errors import ScorerError
 from scorer.llama.decoder import LlamaDecoder
 from scorer.scores import LOWEST_LOGPROB
 
+pytestmark = pytest.mark.quick
+
 
 def logits_and_queries(width):
     generator = np.random.default_rng(width)
@@ -19,22 +21,25 @@ def logits_and_queries(width):
 
 @pytest.mark.parametrize("width", [10, 1500, 50_001, 400_000])
 @pytest.mark.parametrize("sum_of_exps", [numpy_sum_of_exps, LlamaDecoder.sum_of_exps])
-def test_a_row_gives_the_right_numbers_and_the_same_bits_in_any_company(width, sum_of_exps):
+def test_a_row_gives_the_right_numbers_and_the_same_bits_alone_or_with_others(width, sum_of_exps):
     logits, queries = logits_and_queries(width)
     reducer = Reducer(2, sum_of_exps)
     for query, answer in zip(queries, reducer.reduce(logits, queries), strict=True):
         row = logits[query.row].astype(np.float64)
         expected = np.maximum(row - np.log(np.exp(row).sum()), LOWEST_LOGPROB)
         assert (
-            answer.row.top.tokens.tolist() == np.argsort(-row, kind="stable")[: query.top].tolist()
+            answer.summary.top.tokens.tolist()
+            == np.argsort(-row, kind="stable")[: query.top].tolist()
         )
-        assert answer.row.top.logprobs == pytest.approx(expected[answer.row.top.tokens], abs=1e-5)
+        assert answer.summary.top.logprobs == pytest.approx(
+            expected[answer.summary.top.tokens], abs=1e-5
+        )
         for token in query.tokens:
             rank = 1 + (row > row[token]).sum()
-            assert answer.row.scores[token] == (pytest.approx(expected[token], abs=1e-5), rank)
+            assert answer.summary.scores[token] == (pytest.approx(expected[token], abs=1e-5), rank)
         (alone,) = reducer.reduce(logits, [query])
-        assert alone.row.scores == answer.row.scores
-        assert np.array_equal(alone.row.top.logprobs, answer.row.top.logprobs)
+        assert alone.summary.scores == answer.summary.scores
+        assert np.array_equal(alone.summary.top.logprobs, answer.summary.top.logprobs)
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])

@@ -1,1 +1,1 @@
-"""Spans in, scores out: the prefix cache, the scheduler and the batches, on any `Decoder`."""
+"""Scores spans of tokens in shared batches, on any `Decoder`. docs/engine.md is the overview."""

@@ -1,51 +1,65 @@
-"""The batch in flight: its branches, their sequences, and where its rows of logits are."""
+"""Turns planned branches into the tokens of one decode call. `workspace.py` draws an example."""
 
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, field
+from typing import Protocol
 
-from scorer.engine.decoder import Feed
-from scorer.engine.jobs import Job, Request
+from scorer.engine.decoder import BatchToken, Decoder
+from scorer.engine.jobs import Job, jobs_lacking
 from scorer.engine.planner import Branch
-from scorer.engine.shapes import PAGE, Shape
+from scorer.engine.shapes import PAGE
 from scorer.engine.tree import Node
+from scorer.scores import Floats
 
 
-@dataclass(eq=False)
+class Workspace(Protocol):
+    """A decoder, together with a record of the tokens that its KV cache holds."""
+
+    decoder: Decoder
+
+    def prepare(self, jobs: list[Job], in_flight: Container[Node]) -> "Batch | None":
+        """Builds the next batch, and readies the KV cache for it. The first job has priority.
+
+        The rows of the nodes `in_flight` are decoded, and will reach their jobs soon. If those are
+        all that the jobs lack, there is no batch.
+        """
+
+    def commit(self, batch: "Batch") -> None:
+        """Records a decoded batch, and checks that the KV cache agrees with the record."""
+
+
 class Batch:
-    jobs: list[Job]  # all that could have had a place in it
-    sequences: dict[Branch, int] = field(default_factory=dict)
-    rows: dict[Node, int] = field(default_factory=dict)  # the place of each among the logits
+    logits: Floats  # set once the batch is decoded
 
-    @property
-    def shape(self) -> Shape:
-        return self.jobs[0].shape
-
-    def nodes(self) -> list[Node]:
-        return [node for branch in self.sequences for node in branch.nodes]
-
-    def requests(self) -> set[Request]:
-        return {job.request for branch in self.sequences for job in branch.owners}
-
-    def feeds(self, wanted: Container[Node], spare: Sequence[int], start: int) -> list[Feed]:
-        """Padded in the spare sequences, from this position on. It also sets `rows`."""
-        sharers: dict[Node, list[int]] = {}
-        for branch, sequence in self.sequences.items():
+    def __init__(
+        self,
+        workspace: Workspace,
+        jobs: list[Job],
+        sequences: dict[Branch, int],
+        spare_sequences: Sequence[int],
+        padding_start: int = 0,
+    ) -> None:
+        self.workspace = workspace
+        self.sequences = sequences
+        self.shape = shape = jobs[0].shape
+        self.requests = {job.request for branch in sequences for job in branch.owners}
+        self.nodes: dict[Node, list[int]] = {}  # in batch order, with the sequences of each
+        for branch, sequence in sequences.items():
             for node in branch.inherited + branch.nodes:
-                sharers.setdefault(node, []).append(sequence)
-        nodes, shape = self.nodes(), self.shape
-        feeds = [Feed(node.token, node.depth - 1, sharers[node], node in wanted) for node in nodes]
-        # Matrix kernels are chosen by the number of tokens, and for the last layers by the number
-        # of rows. Padding both keeps every token on the same kernels.
-        size, owners = len(feeds), spare[:1]
-        if shape.tiled:
-            # Padding in two sequences keeps libllama from cutting the batch up by sequence. Its
-            # low position keeps a sliding window from moving the start of the list.
-            size, owners = max(size + 1, PAGE), spare
-        padding = range(start, start + size + -size % shape.multiple - len(feeds))
-        feeds += [Feed(feeds[0].token, position, owners, False) for position in padding]
-        rowless = [index for index, feed in enumerate(feeds) if not feed.wants_row]
+                self.nodes.setdefault(node, []).append(sequence)
+        wanted = jobs_lacking(jobs, self.nodes)
+        tokens = [BatchToken(n.token, n.depth - 1, s, n in wanted) for n, s in self.nodes.items()]
+
+        # A tiled batch always has a padding token that is in two sequences, because that stops
+        # libllama from giving each sequence a list of cells of its own. The padding's positions
+        # are low, so a sliding window cannot drop the first cells of the list and shift the tiles.
+        self.padding_sequences = spare = spare_sequences[: 2 if shape.tiled else 1]
+        size = max(len(tokens) + 1, PAGE) if shape.tiled else len(tokens)
+        for offset in range(size + -size % shape.multiple - len(tokens)):
+            tokens.append(BatchToken(tokens[0].token, padding_start + offset, spare, False))
+        # The last layers run only on the tokens that want a row, so that count is padded too.
+        rowless = [index for index, token in enumerate(tokens) if not token.wants_row]
         for index in rowless[: len(rowless) % shape.multiple]:
-            feeds[index] = feeds[index]._replace(wants_row=True)
-        with_rows = (node for node, feed in zip(nodes, feeds, strict=False) if feed.wants_row)
-        self.rows = {node: row for row, node in enumerate(with_rows)}
-        return feeds
+            tokens[index] = tokens[index]._replace(wants_row=True)
+        self.tokens = tokens
+        with_rows = (n for n, token in zip(self.nodes, tokens, strict=False) if token.wants_row)
+        self.rows = {node: index for index, node in enumerate(with_rows)}  # indices into `logits`

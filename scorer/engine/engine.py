@@ -1,32 +1,26 @@
-"""The loop's one step: plan a batch, decode it, and hand its rows to the jobs that lack them.
+"""The engine's loop. A step schedules a batch, runs it, and postprocesses its logits.
 
-On a device, a batch's rows are reduced, and more jobs admitted, while the next batch is decoded.
+A GPU should not wait for the CPU. So on a device, a batch's logits are reduced one step late, on
+another thread, while the next batch is being decoded.
 """
 
 import time
 from collections.abc import Container
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from typing import NamedTuple
 
-from scorer.engine.batch import Batch
+from scorer.engine.attention import AttentionWorkspace
+from scorer.engine.batch import Batch, Workspace
 from scorer.engine.decoder import Decoder
-from scorer.engine.jobs import Job, Request, demand, query
+from scorer.engine.jobs import Job, Request, jobs_lacking, query
+from scorer.engine.recurrent import RecurrentWorkspace
 from scorer.engine.rows import Reducer
 from scorer.engine.scheduler import Scheduler
-from scorer.engine.sequences import NoRoom
 from scorer.engine.shapes import Shapes
-from scorer.engine.sliding import SlidingPass, is_lone
+from scorer.engine.sliding import SlidingWorkspace, needs_own_decoder
 from scorer.engine.tree import PrefixTree
-from scorer.engine.workspace import Workspace
+from scorer.engine.workspace import NoRoom
 from scorer.errors import ScorerError
-from scorer.scores import Floats
 from scorer.work import Part, Reply, Scored, Work
-
-
-class _Decoded(NamedTuple):
-    batch: Batch
-    logits: Floats
 
 
 class Engine:
@@ -35,45 +29,39 @@ class Engine:
         self.tokens_decoded = 0
         self.decode_seconds = 0.0
         self._decoder = decoder
-        self._workspace = Workspace(decoder, self.tree, shapes)
-        self._scheduler = Scheduler(self.tree, shapes, decoder, self._workspace.resumable)
+        self._repeatable = shapes.repeatable
+        kind = RecurrentWorkspace if decoder.is_recurrent else AttentionWorkspace
+        self._shared = kind(decoder, self.tree, shapes)
+        self._sliding: SlidingWorkspace | None = None
+        self._scheduler = Scheduler(self.tree, shapes, decoder, self._shared.resumable)
         self._reducer = Reducer(threads, decoder.sum_of_exps)
         self._background = ThreadPoolExecutor(1, thread_name_prefix="overlap")
-        self._repeatable = shapes.repeatable
-        self._sliding: SlidingPass | None = None
-        self._sole_user: Job | None = None
-        self._unreduced: _Decoded | None = None
-        self._replies: list[Reply] = []
+        self._unreduced: Batch | None = None  # it is decoded, but no job has its rows yet
 
     @property
     def busy(self) -> bool:
-        return bool(self._scheduler.requests or self._replies or self._unreduced)
+        return bool(self._scheduler.requests or self._unreduced)
 
     def submit(self, id: int, work: Work) -> None:
         self._scheduler.add(id, work)
 
     def cancel(self, id: int) -> None:
         self._scheduler.remove(id)
-        self._free_sliding()
+        self._close_sliding()
         self.tree.evict()
 
     def step(self) -> list[Reply]:
-        """Decodes at most one batch, and returns the requests that ended."""
-        self._scheduler.admit()
-        if batch := self._place():
-            self._decode(batch)
+        """Decodes at most one batch, and returns the replies of the requests that ended."""
+        if batch := self._schedule():
+            self._run(batch)
         else:
             self._scheduler.last_decode_seconds = 0
-        if not (batch and self._decoder.is_device):
-            self._settle()
-        self._collect()
-        self._free_sliding()
-        self.tree.evict()
-        replies, self._replies = self._replies, []
+        self._postprocess(defer_reduction=batch is not None and self._decoder.is_device)
+        replies, self._scheduler.replies = self._scheduler.replies, []
         return replies
 
     def take_parts(self) -> list[Part]:
-        """What unfinished requests have so far, so that no reply is long enough to block others."""
+        """Returns early results of unfinished requests, so that no final reply is very long."""
         parts = []
         for request in self._scheduler.requests.values():
             if request.results:
@@ -82,7 +70,7 @@ class Engine:
         return parts
 
     def run(self, work: Work) -> list[Scored]:
-        """Does one piece of work on an idle engine."""
+        """Runs one request to its end. The engine must be idle."""
         self.submit(0, work)
         while not (replies := self.step()):
             pass
@@ -91,126 +79,92 @@ class Engine:
         assert isinstance(result, list)
         return result
 
-    def _place(self) -> Batch | None:
+    def _schedule(self) -> Batch | None:
+        self._scheduler.admit()
         while jobs := self._scheduler.batchable():
-            self._free_sliding()
             try:
-                if not self._is_sliding(jobs):
-                    with suppress(NoRoom):
-                        return self._place_in_workspace(jobs)
-                    self._empty()
-                elif self._sliding:
-                    jobs = [self._sliding.job]  # another long prompt waits for its end
-                    return self._sliding.place(self._scheduler.jobs())
-                else:
-                    self._sliding = SlidingPass(jobs[0], self._decoder, self._repeatable)
+                workspace, jobs = self._choose_workspace(jobs)
+                return workspace.prepare(jobs, self._unreduced.rows if self._unreduced else ())
+            except NoRoom:
+                self._postprocess()  # KV may only be saved once its logits have proved finite
+                self._shared.clear(self._scheduler.jobs())
             except ScorerError as error:
-                self._settle()
-                self._fail({jobs[0].request}, error)
+                self._reduce_pending()
+                self._fail(error, {jobs[0].request})
         return None
 
-    def _is_sliding(self, jobs: list[Job]) -> bool:
-        if self._sliding and self._sliding.serves(jobs[0]):
-            return True
-        return is_lone(jobs[0], jobs, self._decoder)
-
-    def _place_in_workspace(self, jobs: list[Job]) -> Batch | None:
-        workspace, request = self._workspace, jobs[0].request
-        sole_user = jobs[0] if request.alone else None
-        fits = workspace.can_hold(len(jobs[0].path))
-        if not (workspace.is_empty or (fits and sole_user in (None, self._sole_user))):
-            raise NoRoom
-        if not fits:
-            workspace.grow(max(len(span.tokens) for span in request.work.spans))
-        self._sole_user = sole_user
-        self._decoder.use_adapters(request.work.adapters)
-        jobs = [job for job in jobs if workspace.can_hold(len(job.path))]
-        return workspace.place(jobs, self._unreduced.batch.rows if self._unreduced else ())
-
-    def _free_sliding(self, failed: Container[Request] = ()) -> None:
-        """Unless its job goes on."""
-        if self._sliding:
-            job, live = self._sliding.job, self._scheduler.requests
-            if not job.missing or job.request.id not in live or job.request in failed:
-                self._sliding.decoder.close()
-                self._sliding = None
-
-    def _empty(self) -> None:
-        self._settle()  # KV goes to the cache only once its rows have proved finite
-        self._collect()
-        self.tree.evict()
-        self._workspace.clear(self._scheduler.jobs())
-
-    def _decode(self, batch: Batch) -> None:
+    def _choose_workspace(self, jobs: list[Job]) -> tuple[Workspace, list[Job]]:
+        self._close_sliding()
         sliding = self._sliding
-        space = sliding if sliding and sliding.job is batch.jobs[0] else self._workspace
-        feeds = space.feeds(batch, demand(batch.jobs, dict.fromkeys(batch.nodes())))
-        earlier, self._unreduced = self._unreduced, None
-        overlap = self._background.submit(self._catch_up, earlier) if earlier else None
-        culprit = batch
+        if not ((sliding and sliding.serves(jobs[0])) or needs_own_decoder(jobs, self._decoder)):
+            return self._shared, jobs
+        # If another long prompt has the sliding workspace, that one is finished first.
+        self._sliding = sliding or SlidingWorkspace(jobs[0], self._decoder, self._repeatable)
+        return self._sliding, [self._sliding.job, *self._scheduler.jobs()]
+
+    def _run(self, batch: Batch) -> None:
+        previous, self._unreduced = self._unreduced, None
+        overlap = self._background.submit(self._work_beside_decode, previous) if previous else None
+        culprit, started = batch, time.perf_counter()
         try:
-            started = time.perf_counter()
             try:
-                logits = space.decoder.decode(feeds)
+                logits = batch.workspace.decoder.decode(batch.tokens)
             finally:
-                seconds = self._scheduler.last_decode_seconds = time.perf_counter() - started
-                self.decode_seconds += seconds
-                if earlier and overlap and overlap.exception():  # which waits for it
-                    culprit = earlier.batch
+                self._scheduler.last_decode_seconds = time.perf_counter() - started
+                self.decode_seconds += self._scheduler.last_decode_seconds
+                if previous and overlap and overlap.exception():  # this waits for the thread
+                    culprit = previous
                     overlap.result()
-            space.commit(batch)
+            batch.workspace.commit(batch)
         except ScorerError as error:
-            self._fail(culprit.requests(), error, culprit, batch)
+            self._fail(error, culprit.requests, culprit, batch)
             return
-        self._charge(batch)
-        # The decoder's own logits last only until its next decode.
-        kept = self._reducer.copy(logits) if self._decoder.is_device else logits
-        self._unreduced = _Decoded(batch, kept)
-
-    def _charge(self, batch: Batch) -> None:
         for branch in batch.sequences:
-            for node, owner in zip(branch.nodes, branch.owners, strict=True):
-                node.decoded = True
-                owner.decoded += 1
-                self.tokens_decoded += owner.request.work.counted
-            self._scheduler.charge(len(branch.nodes))
+            self.tokens_decoded += self._scheduler.charge(branch)
+        # On a device the next decode starts, and overwrites these logits, before they are read.
+        batch.logits = self._reducer.copy(logits) if self._decoder.is_device else logits
+        self._unreduced = batch
 
-    def _catch_up(self, decoded: _Decoded) -> None:
-        """All that needs no decoder, and so can run beside a decode."""
-        self._reduce(decoded)
-        self._collect()
+    def _work_beside_decode(self, previous: Batch) -> None:
+        """Runs on the background thread, and so must not touch a decoder."""
+        self._reduce(previous)
+        self._scheduler.collect()
         self._scheduler.admit()
 
-    def _settle(self) -> None:
-        decoded, self._unreduced = self._unreduced, None
-        if decoded:
-            try:
-                self._reduce(decoded)
-            except ScorerError as error:
-                self._fail(decoded.batch.requests(), error, decoded.batch)
+    def _postprocess(self, defer_reduction: bool = False) -> None:
+        if not defer_reduction:
+            self._reduce_pending()
+        self._scheduler.collect()
+        self._close_sliding()
+        self.tree.evict()
 
-    def _reduce(self, decoded: _Decoded) -> None:
-        rows = decoded.batch.rows
-        waiting = demand(self._scheduler.jobs(), rows)
-        queries = [query(rows[node], node, jobs) for node, jobs in waiting.items()]
-        for node, reduced in zip(
-            waiting, self._reducer.reduce(decoded.logits, queries), strict=True
-        ):
-            self.tree.record(node, reduced.row)
+    def _reduce_pending(self) -> None:
+        batch, self._unreduced = self._unreduced, None
+        if batch:
+            try:
+                self._reduce(batch)
+            except ScorerError as error:
+                self._fail(error, batch.requests, batch)
+
+    def _reduce(self, batch: Batch) -> None:
+        """Summarises the batch's rows, for the prefix tree and for the jobs that lack them."""
+        waiting = jobs_lacking(self._scheduler.jobs(), batch.rows)
+        queries = [query(batch.rows[node], node, jobs) for node, jobs in waiting.items()]
+        for node, reduced in zip(waiting, self._reducer.reduce(batch.logits, queries), strict=True):
+            self.tree.record(node, reduced.summary)
             for job in waiting[node]:
                 job.take(node, reduced)
 
-    def _collect(self) -> None:
-        for request in self._scheduler.collect():
-            results = [request.results.get(index) for index in range(len(request.work.spans))]
-            self._replies.append(Reply(request.id, results))
+    def _close_sliding(self, failed: Container[Request] = ()) -> None:
+        """Frees the sliding workspace if its job has finished, was cancelled or has failed."""
+        sliding = self._sliding
+        if sliding and (sliding.job.request in failed or sliding.job not in self._scheduler.jobs()):
+            sliding.decoder.close()
+            self._sliding = None
 
-    def _fail(self, suspects: set[Request], error: ScorerError, *spoilt: Batch) -> None:
-        """A failed batch leaves nothing. Its requests go on alone, so only the culprit fails."""
+    def _fail(self, error: ScorerError, suspects: set[Request], *discarded: Batch) -> None:
+        """Discards the KV of these batches, and retries each suspect without the others."""
         for request in suspects:
-            if request.alone and self._scheduler.remove(request.id):
-                self._replies.append(Reply(request.id, error))
-            request.alone = True
-        self._free_sliding(suspects.union(*map(Batch.requests, spoilt)))
-        nodes = {node for batch in spoilt for node in batch.nodes()}
-        self._workspace.recover(self._scheduler.jobs(), nodes)
+            self._scheduler.isolate_or_fail(request, error)
+        self._close_sliding(suspects.union(*(batch.requests for batch in discarded)))
+        self._shared.recover(self._scheduler.jobs(), {n for b in discarded for n in b.nodes})

@@ -1,4 +1,7 @@
-"""A job is one span on its way through the tree: the rows that it still lacks, and those it has."""
+"""A job scores one span. It follows a path in the prefix tree, and collects the rows that it needs.
+
+A row is the logits that follow one node. The score of a token is in the row of its parent node.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -6,14 +9,14 @@ from functools import partial
 
 import numpy as np
 
-from scorer.engine.rows import Query, Ranked, Reduced, Row
+from scorer.engine.rows import Query, Ranked, Reduced, Summary
 from scorer.engine.shapes import Shape
 from scorer.engine.tree import Node
 from scorer.scores import Floats, Scores
 from scorer.work import Draws, Scored, Span, Work
 
-# Every row keeps at least this many alternatives. A later prompt that forks to one of them
-# needs no second decode.
+# A summary keeps at least this many of the likeliest tokens. If a later prompt forks to one of
+# them, its score is known without another decode.
 STORED_TOP = 32
 
 
@@ -22,44 +25,44 @@ class Request:
     id: int
     work: Work
     shapes: list[Shape]  # for each span
-    waiting: list[int]  # indices of the spans that have no job yet, the next one last
+    waiting: list[int]  # the indices of the spans that have no job yet; the last one is next
     jobs: list["Job"] = field(default_factory=list)
     results: dict[int, Scored] = field(default_factory=dict)
-    finish_time: float = 0.0
-    alone: bool = False  # shares no batch with another job
+    finish_time: float = 0.0  # of its newest job, on the scheduler's virtual clock
+    isolated: bool = False  # each of its jobs gets the batch and the KV cache to itself
 
 
 class Job:
-    """A row is known by the node that it follows."""
-
-    def __init__(
-        self, request: Request, index: int, path: list[Node], reusable: int, vocabulary: int
-    ) -> None:
+    def __init__(self, request: Request, index: int, path: list[Node], vocabulary: int) -> None:
         self.request = request
         self.index = index
         self.shape = request.shapes[index]
         self.path = path
         self.span: Span = request.work.spans[index]
-        self.decoded = 0
-        self.cost = 0
+        self.decoded = 0  # how many tokens were decoded for it
+        self.cost = 0  # how many tokens it was expected to need when it was admitted
         self.finish_time = 0.0
+        self.worth_saving = len(path)  # how many leading tokens' KV a later request may reuse
         self.top = min(request.work.top, vocabulary)
-        self.reusable = reusable  # the tokens whose KV is worth a copy to the host
         self._drawn: list[int] | None = None
         nodes = path[self.span.first - 1 : None if self.span.draws else -1]
-        self._rows: list[Row | None] = [self._stored_row(node) for node in nodes]
+        self._rows = [self._cached_summary(node) for node in nodes]
         self._row_values: list[object] = [None] * len(nodes) if self.span.reader else []
-        # In the order of the path, with each one's place in `_rows`.
+        # The nodes whose rows it lacks, in path order, each with its index in `_rows`.
         self.missing = {node: n for n, node in enumerate(nodes) if self._rows[n] is None}
 
+    @property
+    def last_missing(self) -> Node:
+        return next(reversed(self.missing))
+
     def tokens_after(self, node: Node) -> tuple[int, ...]:
-        """Those whose scores it needs from this row."""
+        """Returns the tokens whose scores it needs from this node's row."""
         if node is self.path[-1]:
             return ()
         return (self.path[node.depth].token, *self.request.work.named)
 
     def draws_after(self, node: Node) -> Draws | None:
-        """A greedy choice can be read from a stored top; any other takes the whole row."""
+        """Returns the sampling that needs this node's whole row. Plain greedy sampling does not."""
         draws = self.span.draws if node is self.path[-1] else None
         return draws if draws and (draws.temperature or draws.banned) else None
 
@@ -68,22 +71,23 @@ class Job:
             return None
         return partial(self.span.reader, node.depth - self.span.first)
 
-    def _stored_row(self, node: Node) -> Row | None:
-        row = node.row
-        if row is None or len(row.top.tokens) < self.top:
+    def _cached_summary(self, node: Node) -> Summary | None:
+        """Returns the tree's summary of this node's row, if it has all that the job needs."""
+        summary = node.summary
+        if summary is None or len(summary.top.tokens) < self.top:
             return None
         if self.draws_after(node) or self.reader_of(node):
             return None
-        return row if all(map(row.score, self.tokens_after(node))) else None
+        return summary if all(map(summary.score, self.tokens_after(node))) else None
 
     def take(self, node: Node, reduced: Reduced) -> None:
-        """Jobs must take a row in the order in which they were given to `query`."""
-        place = self.missing.pop(node)
-        self._rows[place] = reduced.row
+        """Jobs must call this in the order given to `query`, since each pops its reader's value."""
+        index = self.missing.pop(node)
+        self._rows[index] = reduced.summary
         if draws := self.draws_after(node):
             self._drawn = reduced.drawn[draws]
         if self.reader_of(node):
-            self._row_values[place] = reduced.row_values.pop(0)
+            self._row_values[index] = reduced.row_values.pop(0)
 
     def result(self) -> Scored:
         span, rows = self.span, [row for row in self._rows if row]
@@ -93,18 +97,18 @@ class Job:
             drawn = self._drawn or [int(rows[-1].top.tokens[0])] * len(span.draws.uniforms)
         named = self.request.work.named
         scored = rows[: len(tokens)]
-        fed = len(self.path) - (span.draws is None)
+        inputs = len(self.path) - (span.draws is None)
         return Scored(
             _columns(tokens, scored, self.top),
             _columns(drawn, rows[-1:] * len(drawn), self.top),
-            cached_tokens=max(fed - self.decoded, 0) if rows else 0,
+            cached_tokens=max(inputs - self.decoded, 0) if rows else 0,
             named=np.array([[_score(r, t).logprob for t in named] for r in scored if named], "f4"),
             row_values=self._row_values[: len(tokens)],
         )
 
 
-def demand(jobs: Iterable[Job], nodes: Mapping[Node, object]) -> dict[Node, list[Job]]:
-    """The jobs that lack each of these nodes' rows."""
+def jobs_lacking(jobs: Iterable[Job], nodes: Mapping[Node, object]) -> dict[Node, list[Job]]:
+    """Groups the jobs by the nodes whose rows they lack, among these nodes."""
     waiting: dict[Node, list[Job]] = {}
     for job in jobs:
         for node in job.missing.keys() & nodes.keys():
@@ -122,13 +126,13 @@ def query(row: int, node: Node, jobs: list[Job]) -> Query:
     )
 
 
-def _score(row: Row, token: int) -> Ranked:
+def _score(row: Summary, token: int) -> Ranked:
     score = row.score(token)
     assert score
     return score
 
 
-def _columns(tokens: list[int], rows: list[Row], top: int) -> Scores:
+def _columns(tokens: list[int], rows: list[Summary], top: int) -> Scores:
     scores, shape = list(map(_score, rows, tokens)), (len(rows), top)
     tops = [row.top for row in rows] if top else []
     return Scores(

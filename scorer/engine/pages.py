@@ -1,21 +1,24 @@
-"""Lays several sequences of a tiled batch out in whole pages.
+"""Aligns the sequences of a tiled batch to pages of 64 cells, so that their scores repeat.
 
-libllama attends over a list of the cells of the batch's sequences, in cell order. Each sequence's part
-of that list must start on a tile. So a sequence shares only full pages and has a copy of its last one;
-blank cells hold the place of its new tokens; and more blanks fill the rest of their last page. The
-filler belongs to the batch's padding, which puts it on the list and hides it from all else.
+libllama attends over one list: the cells of all sequences in the batch, in cache order. The tiled
+kernel repeats its bits only if each cell's index in that list equals its position, modulo 64. So
+sequences share only full pages. Here B forks from A after six tokens, drawn with pages of four:
 
-The placeholders are freed just before the decode, whose tokens then land in them, in order. Those
-are the only holes that the decoder ever has.
+    | 0 1 2 3 | 4 5 a . | 4 5 b b |      digits: the prefix; a, b: the batch's new tokens
+      shared    A's own   B's copy       dot: a filler cell, which starts B's page on a tile
+
+Filler cells belong to the sequence of the batch's padding. That puts them on the list, and masks
+them for every real token. A's new token must lie before B's copy, but is decoded after the copy is
+made. So a placeholder keeps its cell, and is freed just before the decode, which fills the hole.
 """
 
-from scorer.engine.decoder import Decoder, Feed, State
+from scorer.engine.decoder import BatchToken, Decoder, State
 from scorer.engine.shapes import PAGE
-
-SEQUENCES = 3
 
 
 class Pages:
+    SEQUENCES = 3  # it uses this many sequence ids above the scratch sequence
+
     def __init__(self, decoder: Decoder, scratch: int) -> None:
         self._decoder = decoder
         self._scratch = scratch
@@ -23,8 +26,8 @@ class Pages:
         self._padding_start = 0
         self._blank: State | None = None
 
-    def hold(self, position: int, tokens: int) -> int:
-        """Keeps cells for tokens from this position on. Returns how many fill their last page."""
+    def reserve(self, position: int, tokens: int) -> int:
+        """Adds placeholders for new tokens, and fills the page. Returns the filler's size."""
         filler = -(position + tokens) % PAGE
         for start in range(0, tokens + filler, PAGE):
             held, stop = (min(max(n - start, 0), PAGE) for n in (tokens, tokens + filler))
@@ -34,22 +37,22 @@ class Pages:
             self._decoder.remove(self._scratch)
         return filler
 
-    def release(self) -> int:
-        """Frees the placeholders, and returns the position at which the padding starts."""
+    def before_decode(self) -> int:
+        """Frees the placeholders, and returns the position at which the padding must start."""
         self._decoder.remove(self._placeholders)
+        # The padding is in both of these sequences, and libllama requires them to end alike.
         self._decoder.copy(self.filler, self._scratch, 0, PAGE)
         self._padding_start = self._decoder.positions(self.filler).stop
         return self._padding_start
 
-    def finish(self) -> None:
-        """The filler stays, in a sequence that no batch names, so that it leaves no hole."""
+    def after_decode(self) -> None:
+        """Parks the filler in a sequence that no batch uses, since freeing it would leave holes."""
         self._decoder.copy(self.filler, self._old_filler, 0, self._padding_start)
-        self._decoder.remove(self.filler)
 
     def _blank_page(self) -> State:
-        """Any KV will do, if it is finite."""
+        """Returns a page of KV whose values are never read, but must be finite."""
         if self._blank is None:
-            self._decoder.decode([Feed(0, n, [self._scratch], False) for n in range(PAGE)])
+            self._decoder.decode([BatchToken(0, n, [self._scratch], False) for n in range(PAGE)])
             self._blank = self._decoder.save(self._scratch)
             self._decoder.remove(self._scratch)
         return self._blank

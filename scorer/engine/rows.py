@@ -1,6 +1,9 @@
-"""Reduces a row of logits to the few numbers that are kept.
+"""Reduces each row of logits to a summary: its likeliest tokens, and the requested scores.
 
-Every number is a function of its row alone, so that its bits do not depend on what else was asked.
+Every number depends only on its own row, so its bits are the same whatever else was asked.
+
+Sorting a row would be slow. So a row is cut into stripes of about 32 logits, and one pass finds the
+maximum of each. The top k tokens can only lie in the k stripes that have the highest maxima.
 """
 
 import math
@@ -16,17 +19,17 @@ from scorer.work import Draws
 
 T = TypeVar("T")
 
-SumOfExps = Callable[[Floats, float, Floats], float]  # as `Decoder.sum_of_exps`
+SumOfExps = Callable[[Floats, float, Floats], float]  # see `Decoder.sum_of_exps`
 
-# What reads a whole row is done at once, while the row is in the core's cache. The many small
-# calls are made for a block of rows, or threads would spend their time on the interpreter lock.
+# All passes over one row run together, while it is in the core's cache. The many small numpy calls
+# run once for a block of rows, because otherwise the threads would mostly wait for the GIL.
 _ROWS_PER_BLOCK = 32
-_TOP_TOKENS_PER_BLOCK = 2**18  # bounds the memory of whole-vocabulary tops
-_STRIPE = 32  # logits, evenly spread over a row
+_TOP_TOKENS_PER_BLOCK = 2**18  # bounds the memory when a request asks for the whole vocabulary
+_STRIPE = 32
 
 
 class Top(NamedTuple):
-    """The likeliest tokens of a row, best first; ties go to the lower id, and share a rank."""
+    """The likeliest tokens of a row, best first; tied tokens are in id order and share a rank."""
 
     tokens: Ids
     logprobs: Floats
@@ -38,7 +41,7 @@ class Ranked(NamedTuple):
     rank: int
 
 
-class Row(NamedTuple):
+class Summary(NamedTuple):
     top: Top
     scores: dict[int, Ranked]  # of the tokens that were asked for or drawn
 
@@ -53,7 +56,7 @@ class Row(NamedTuple):
 
 
 class Query(NamedTuple):
-    row: int
+    row: int  # an index into the batch's logits
     top: int
     tokens: Collection[int]
     draws: Collection[Draws] = ()
@@ -61,7 +64,7 @@ class Query(NamedTuple):
 
 
 class Reduced(NamedTuple):
-    row: Row
+    summary: Summary
     drawn: dict[Draws, list[int]]
     row_values: list[object]  # one for each reader
 
@@ -87,7 +90,7 @@ class Reducer:
         return [reduced for part in parts for reduced in part]
 
     def copy(self, logits: Floats) -> Floats:
-        """For logits that must outlive the next decode. It is valid until the next copy."""
+        """Copies logits to a buffer that the next call reuses."""
         if len(self._copy) < len(logits):
             self._copy = np.empty_like(logits)
         copy, height = self._copy[: len(logits)], math.ceil(len(logits) / self._threads)
@@ -99,7 +102,7 @@ class Reducer:
             return [function(slice(None))] if count else []
         starts = range(0, count, height)
         parts = [self._pool.submit(function, slice(start, start + height)) for start in starts]
-        wait(parts)  # even after a failure, no thread may outlive the logits
+        wait(parts)  # even if one part fails, the others must stop reading before the logits go
         return [part.result() for part in parts]
 
     def _block(self, logits: Floats, queries: Sequence[Query]) -> list[Reduced]:
@@ -111,6 +114,7 @@ class Reducer:
         for query, highest in zip(queries, maxima, strict=True):
             row = logits[query.row]
             totals.append(self._sum_of_exps(row, _peak(row, highest), scratch))
+            # A token that is surely outside the top is ranked now, while the row is in the cache.
             far = (t for t in query.tokens if np.count_nonzero(highest > row[t]) >= query.top)
             far_ranks.append({token: _rank(row, token) for token in far})
         best, values = _best(logits, np.array([query.row for query in queries]), maxima, count)
@@ -126,7 +130,7 @@ class Reducer:
 
 
 def _peak(row: Floats, maxima: Floats) -> float:
-    """Also fills in each stripe's maximum. A token's stripe is its id, modulo their number."""
+    """Returns the row's maximum and fills in `maxima`. Token t is in stripe t % len(maxima)."""
     rest = len(row) % len(maxima)
     np.maximum.reduce(row[: len(row) - rest].reshape(-1, len(maxima)), out=maxima)
     if rest:
@@ -137,7 +141,7 @@ def _peak(row: Floats, maxima: Floats) -> float:
 
 
 def _best(logits: Floats, rows: Ids, maxima: Floats, count: int) -> tuple[Ids, Floats]:
-    """The top tokens and their logits. Only a stripe with one of the top maxima can hold one."""
+    """Returns the `count` likeliest tokens of each row, and their logits."""
     width = logits.shape[1]
     bounds = np.partition(maxima, -count)[:, -count, None]
     place, stripe = np.divmod(np.flatnonzero(maxima >= bounds), maxima.shape[1])
@@ -179,11 +183,11 @@ def _draw(logits: Floats, draws: Draws) -> list[int]:
 def _reduced(
     query: Query, top: Top, logits: Floats, ranks: dict[int, int], peak: Any, log_total: Any
 ) -> Reduced:
-    row, drawn = Row(top, {}), {draws: _draw(logits, draws) for draws in query.draws}
+    summary, drawn = Summary(top, {}), {draws: _draw(logits, draws) for draws in query.draws}
     for token in set(query.tokens).union(*drawn.values()):
-        row.scores[token] = row.score(token) or Ranked(
+        summary.scores[token] = summary.score(token) or Ranked(
             float(_logprobs(logits[token], peak, log_total)),
             ranks.get(token) or _rank(logits, token),
         )
     normaliser = float(peak) + float(log_total)
-    return Reduced(row, drawn, [read(logits, normaliser) for read in query.readers])
+    return Reduced(summary, drawn, [read(logits, normaliser) for read in query.readers])

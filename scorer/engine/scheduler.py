@@ -1,9 +1,10 @@
-"""Decides which jobs exist and in what order they are served.
+"""Turns the spans of requests into jobs, orders the jobs, and gathers their results into replies.
 
-This is weighted fair queueing. A virtual clock counts the tokens that each request would have had
-under equal shares, and jobs run in the order in which they would have finished. So a short request
-overtakes a long one, nobody starves, and long prompts run one after another instead of all holding
-memory at once. A request is charged for all that it lacks, whoever else may decode it.
+The order is weighted fair queueing. A virtual clock counts the tokens that each request would have
+got from an equal share of the decoder, and jobs run in the order in which they would then finish.
+So a short request overtakes a long one, nobody starves, and long prompts run one after another and
+do not all hold memory at once. A request is charged for every token that it lacks, even if another
+request ends up decoding that token.
 """
 
 from collections.abc import Callable
@@ -12,18 +13,19 @@ import numpy as np
 
 from scorer.engine.decoder import Decoder
 from scorer.engine.jobs import Job, Request
+from scorer.engine.planner import Branch
 from scorer.engine.shapes import Shapes
 from scorer.engine.tree import Node, PrefixTree
+from scorer.errors import ScorerError
 from scorer.scores import Ids
-from scorer.work import Work
+from scorer.work import Reply, Work
 
-# A request's spans enter the tree only this far ahead, which bounds the tree's size.
-_JOBS_AHEAD = 256
-_TOKENS_AHEAD = 1024
-# A row that is cached, or shared with another span, needs no decode. It still takes about 10 µs,
-# for which all others wait. So a step hands out few, and more only in proportion to its decode.
+# A request has only about this many jobs and undecoded tokens at a time, which bounds the tree.
+_JOBS_AHEAD, _TOKENS_AHEAD = 256, 1024
+# A cached or shared row needs no decode, but takes about 10 µs while every other request waits. So
+# a step hands out a limited number of them, and more after a slow decode, which dwarfs their cost.
 _ROWS_PER_STEP, _ROWS_PER_DECODE_SECOND = 1024, 50_000
-_WAITING_ROWS_PER_ROW = 8  # those of a job that still waits for a decode are only listed
+_WAITING_ROWS_PER_ROW = 8  # a job that must wait for a decode only lists its rows, which is cheaper
 
 
 class Scheduler:
@@ -31,6 +33,7 @@ class Scheduler:
         self, tree: PrefixTree, shapes: Shapes, decoder: Decoder, resumable: Callable[[Node], bool]
     ) -> None:
         self.requests: dict[int, Request] = {}
+        self.replies: list[Reply] = []  # of the requests that have ended in this step
         self._tree = tree
         self._shapes = shapes
         self._decoder = decoder
@@ -40,46 +43,52 @@ class Scheduler:
         self.last_decode_seconds = 0.0
 
     def add(self, id: int, work: Work) -> None:
-        # Sorted, spans with a common prefix are neighbours, however small the cache is.
+        # Sorting puts spans with a common prefix next to each other, so a tiny cache is enough.
         shapes = [self._shapes.of(span, work.bulk) for span in work.spans]
         order = sorted(
             range(len(shapes)), key=lambda n: (shapes[n], work.spans[n].tokens.tobytes())
         )
-        # Where a batch's shape moves scores, only a batch of one's own is repeatable.
-        alone = not (work.use_cache or self._shapes.repeatable)
-        self.requests[id] = Request(id, work, shapes, order[::-1], alone=alone)
+        # If scores depend on the batch, `cache_prompt: false` still repeats, by running alone.
+        isolated = not (work.use_cache or self._shapes.repeatable)
+        self.requests[id] = Request(id, work, shapes, order[::-1], isolated=isolated)
 
     def remove(self, id: int) -> Request | None:
         request = self.requests.pop(id, None)
-        for job in request.jobs if request else ():
-            self._tree.release(job.path[-1], keep=job.request.work.use_cache)
+        while request and request.jobs:  # emptying the list breaks the cycle with `Job.request`
+            self._tree.release(request.jobs.pop(0).path[-1], keep=request.work.use_cache)
         return request
 
+    def isolate_or_fail(self, request: Request, error: ScorerError) -> None:
+        """Any request of a failed batch may be the cause, so it only fails if it was alone."""
+        if request.isolated and self.remove(request.id):
+            self.replies.append(Reply(request.id, error))
+        request.isolated = True
+
     def jobs(self) -> list[Job]:
-        """Those that lack a row."""
+        """Returns the jobs that still lack a row."""
         return [job for request in self.requests.values() for job in request.jobs if job.missing]
 
     def batchable(self) -> list[Job]:
-        """The most urgent job, and those that may share a batch with it."""
+        """Returns the most urgent job, followed by those that may share a batch with it."""
         jobs = sorted(self.jobs(), key=lambda job: job.finish_time)
-        if not jobs or jobs[0].request.alone:
+        if not jobs or jobs[0].request.isolated:
             return jobs[:1]
         kind = jobs[0].shape, jobs[0].request.work.adapters
-        return [
-            j for j in jobs if (j.shape, j.request.work.adapters) == kind and not j.request.alone
-        ]
+        others = (job for job in jobs if not job.request.isolated)
+        return [job for job in others if (job.shape, job.request.work.adapters) == kind]
 
     def admit(self) -> None:
-        """Tops up every request's jobs."""
+        """Makes jobs of each request's next spans, up to the limits above."""
         for request in self.requests.values():
             if not request.waiting:
                 continue
-            # The running job is left out, so that a long context is joined by its continuations.
+            # The first job's tokens are not counted. Otherwise a long context would use up the
+            # allowance, and its other continuations could not join its batch.
             open_jobs = [job for job in request.jobs if job.missing]
             count, ahead = len(open_jobs), sum(job.cost for job in open_jobs[1:])
-            free_rows = 0
+            cached_rows = 0
             for _ in range(min(len(request.waiting), _JOBS_AHEAD - len(request.jobs))):
-                if self._is_full_share(free_rows) or ahead >= self._tokens_ahead:
+                if self._exceeds_row_share(cached_rows) or ahead >= self._tokens_ahead:
                     break
                 job = self._job(request, request.waiting.pop())
                 request.finish_time = max(request.finish_time, self._clock) + job.cost
@@ -87,10 +96,10 @@ class Scheduler:
                 ahead += job.cost if count else 0
                 count += 1
                 rows = max(len(job.path) - job.span.first - job.cost, 0)
-                free_rows += rows // _WAITING_ROWS_PER_ROW if job.missing else rows
+                cached_rows += rows // _WAITING_ROWS_PER_ROW if job.missing else rows
                 request.jobs.append(job)
 
-    def _is_full_share(self, rows: int) -> bool:
+    def _exceeds_row_share(self, rows: int) -> bool:
         allowed = _ROWS_PER_STEP + _ROWS_PER_DECODE_SECOND * self.last_decode_seconds
         return rows * len(self.requests) >= allowed
 
@@ -103,39 +112,44 @@ class Scheduler:
             path = last.path[: _common_length(last.span.tokens, span.tokens)]
         shared, root = len(path), path[-1] if path else self._tree.root(key)
         path += self._tree.extend(root, span.tokens[shared:].tolist())
-        reusable = len(path)
+        job = Job(request, index, path, self._decoder.vocabulary)
         if work.bulk and self._decoder.is_device:
-            # A device decodes about as fast as it copies, so only a preamble is worth keeping.
-            reusable = last.reusable if last and shared >= span.first else shared
+            # A GPU decodes about as fast as it copies KV to the host. So only a prefix that several
+            # contexts share, such as few-shot examples, is saved.
+            job.worth_saving = last.worth_saving if last and shared >= span.first else shared
         elif work.bulk:
-            reusable = span.first  # it comes back to its contexts at most
-        job = Job(request, index, path, reusable, self._decoder.vocabulary)
+            job.worth_saving = span.first  # bulk work may reuse a context, but no continuation
         if job.missing:
-            node = deepest = next(reversed(job.missing))
-            # What it shares with the job before it is charged to that one.
-            paid = shared if last and last.missing else 0
-            while node.depth > paid and not (node not in job.missing and self._resumable(node)):
+            # The cost is the distance from the last missing row up to existing KV. A prefix that
+            # the request's previous job has yet to decode was charged to that job.
+            node, paid = job.last_missing, shared if last and last.missing else 0
+            while node.depth > paid and (node in job.missing or not self._resumable(node)):
                 node = node.parent
-            job.cost = max(deepest.depth - node.depth, 1)
+            job.cost = max(job.last_missing.depth - node.depth, 1)
         return job
 
-    def charge(self, tokens: int) -> None:
-        self._clock += tokens / max(len(self.requests), 1)
+    def charge(self, branch: Branch) -> int:
+        """Accounts for a decoded branch. Returns how many of its tokens count in the metrics."""
+        for node, owner in zip(branch.nodes, branch.owners, strict=True):
+            node.decoded = True
+            owner.decoded += 1
+        self._clock += len(branch.nodes) / max(len(self.requests), 1)
+        return sum(owner.request.work.counted for owner in branch.owners)
 
-    def collect(self) -> list[Request]:
-        """Takes the results of finished jobs, and returns the requests that are now complete."""
+    def collect(self) -> None:
+        """Takes the results of finished jobs, and adds a reply for each complete request."""
         for request in self.requests.values():
             rows = 0
             for job in request.jobs:
-                if not (job.missing or self._is_full_share(rows)):
+                if not (job.missing or self._exceeds_row_share(rows)):
                     rows += len(job.path) - job.span.first
                     request.results[job.index] = job.result()
                     self._tree.release(job.path[-1], keep=request.work.use_cache)
             request.jobs = [job for job in request.jobs if job.index not in request.results]
-        done = [r for r in self.requests.values() if not r.jobs and not r.waiting]
-        for request in done:
+        for request in [r for r in self.requests.values() if not r.jobs and not r.waiting]:
+            results = [request.results.get(index) for index in range(len(request.work.spans))]
+            self.replies.append(Reply(request.id, results))
             del self.requests[request.id]
-        return done
 
 
 def _common_length(first: Ids, second: Ids) -> int:

@@ -1,57 +1,68 @@
-"""The prefix tree: one node per token, holding results only. What is wanted is known to the jobs.
+"""The prefix tree, which caches KV and scores. It has one node for each token.
 
-A KV hit yields no logits, so the tree keeps scores as well as KV. The row of logits that follows a
-node is kept as that node's `row`: a top, and the scores of the other tokens that were asked for.
+Cached KV gives no logits, so a node also keeps a summary of the row of logits that follows it. The
+tree holds only results. Only the jobs know what is wanted, so cancelling one leaves no work.
 
-Eviction takes whole branches, least recently used first. A node lives as long as any descendant,
-so pinning the last node of a prompt pins all of it.
+Eviction removes the least recently used prompt, back to where it forks from another. A node lives
+as long as any of its descendants, so pinning a prompt's last node pins the whole prompt.
 """
 
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from typing import Optional
 
 import numpy as np
 
 from scorer.engine.decoder import State
-from scorer.engine.rows import Row
+from scorer.engine.rows import Summary
 
-# Python's own objects, as tracemalloc counts them, without the arrays' data.
-_NODE_BYTES, _ROW_BYTES, _SCORE_BYTES = 350, 700, 150
+# The sizes of the Python objects, as tracemalloc counts them, without the data of their arrays.
+_NODE_BYTES, _SUMMARY_BYTES, _SCORE_BYTES = 350, 700, 150
 
 
 @dataclass(eq=False, slots=True)
 class Saved:
-    """A decoder's state in host memory: the KV of a chain of nodes, or a whole checkpoint."""
+    """A copy in host memory of the KV of a chain of nodes, or a checkpoint of a recurrent state."""
 
     data: State
-    first: "Node"  # the data goes when this node goes
-    temporary: bool = False  # a checkpoint that only carries a prompt to its next batch
+    first: "Node"  # the data is counted, and evicted, with this node
+    temporary: bool = False  # the checkpoint is dropped once its interrupted prompt has resumed
 
 
 class Node:
-    __slots__ = ("children", "decoded", "depth", "parent", "pins", "row", "saved", "token")
+    __slots__ = ("children", "decoded", "depth", "parent", "pins", "saved", "summary", "token")
 
-    def __init__(self, token: int = -1, parent: Optional["Node"] = None) -> None:
+    def __init__(self, token: int = -1, parent: "Node | None" = None) -> None:
+        if parent:  # a root has neither a parent nor a real token
+            self.parent: Node = parent
         self.token = token
-        self.parent = parent or self
-        self.depth: int = parent.depth + 1 if parent else 0
+        self.depth: int = parent.depth + 1 if parent else 0  # the token's position, plus one
         self.children: dict[int, Node] = {}
-        self.row: Row | None = None
+        self.summary: Summary | None = None
         self.saved: Saved | None = None
-        self.decoded = False
+        self.decoded = False  # it was decoded at some time, though its KV may be gone
         self.pins = 0
 
     @property
     def is_evicted(self) -> bool:
         return self.parent.children.get(self.token) is not self
 
+    def lies_on(self, path: list["Node"]) -> bool:
+        return self.depth <= len(path) and path[self.depth - 1] is self
+
+    def path_below(self, depth: int) -> list["Node"]:
+        """Returns the path from the root to this node, without its first `depth` nodes."""
+        nodes, node = [], self
+        while node.depth > depth:
+            nodes.append(node)
+            node = node.parent
+        return nodes[::-1]
+
     def own_bytes(self) -> int:
         size = _NODE_BYTES
-        if self.row:
-            size += _ROW_BYTES + _SCORE_BYTES * len(self.row.scores)
-            size += sum(column.nbytes for column in self.row.top)
+        if self.summary:
+            size += _SUMMARY_BYTES + _SCORE_BYTES * len(self.summary.scores)
+            size += sum(column.nbytes for column in self.summary.top)
         if self.saved and self.saved.first is self:
             size += len(self.saved.data)
         return size
@@ -62,14 +73,14 @@ class PrefixTree:
         self.bytes = 0
         self.budget = budget
         self._roots: dict[Hashable, Node] = {}
-        self._tips: OrderedDict[Node, None] = OrderedDict()  # of finished prompts, oldest first
+        self._finished: OrderedDict[Node, None] = OrderedDict()  # last nodes, oldest first
 
     def root(self, key: Hashable | None) -> Node:
-        """Prompts share under equal keys; None shares nothing."""
+        """Prompts with equal keys share a root. The key None gives a private root."""
         return Node() if key is None else self._roots.setdefault(key, Node())
 
     def extend(self, node: Node, tokens: Iterable[int]) -> list[Node]:
-        """The nodes of these tokens below this one. The last node is pinned."""
+        """Finds or adds the path of these tokens below this node, and pins its last node."""
         path = []
         for token in tokens:
             child = node.children.get(token)
@@ -80,23 +91,24 @@ class PrefixTree:
         node.pins += 1
         return path
 
-    def release(self, tip: Node, keep: bool) -> None:
-        tip.pins -= 1
+    def release(self, last: Node, keep: bool) -> None:
+        last.pins -= 1
         if keep:
-            self._tips[tip] = None
-            self._tips.move_to_end(tip)
+            self._finished[last] = None
+            self._finished.move_to_end(last)
         else:
-            self._prune(tip)
+            self._prune(last)
 
-    def record(self, node: Node, row: Row) -> None:
-        """An earlier row's scores are kept only if it had the same bits, so they always agree."""
+    def record(self, node: Node, summary: Summary) -> None:
+        """Merges with an earlier summary only if the bits match, so they cannot disagree."""
         if node.is_evicted:
             return
         self.bytes -= node.own_bytes()
-        if (old := node.row) and _same_bits(old, row):
-            old.scores.update(row.scores)
-            row = Row(max(old.top, row.top, key=lambda top: len(top.tokens)), old.scores)
-        node.row = row
+        if (old := node.summary) and _same_bits(old, summary):
+            old.scores.update(summary.scores)
+            longer = max(old.top, summary.top, key=lambda top: len(top.tokens))
+            summary = Summary(longer, old.scores)
+        node.summary = summary
         self.bytes += node.own_bytes()
 
     def keep(self, saved: Saved, nodes: Iterable[Node]) -> None:
@@ -110,19 +122,19 @@ class PrefixTree:
             node.saved = None
 
     def evict(self) -> None:
-        while self.bytes > self.budget and self._tips:
-            self._prune(self._tips.popitem(last=False)[0])
+        while self.bytes > self.budget and self._finished:
+            self._prune(self._finished.popitem(last=False)[0])
         self._roots = {key: root for key, root in self._roots.items() if root.children}
 
     def _prune(self, node: Node) -> None:
-        while node.depth and not (node.children or node.pins or node in self._tips):
+        while node.depth and not (node.children or node.pins or node in self._finished):
             self.bytes -= node.own_bytes()
-            # The workspace may still know the node, and `saved` points back at it.
-            node.saved = node.row = None
+            # A workspace may still refer to the node, and `saved` forms a cycle with it.
+            node.saved = node.summary = None
             del node.parent.children[node.token]
             node = node.parent
 
 
-def _same_bits(first: Row, second: Row) -> bool:
+def _same_bits(first: Summary, second: Summary) -> bool:
     count = min(len(first.top.tokens), len(second.top.tokens))
     return np.array_equal(first.top.logprobs[:count], second.top.logprobs[:count])

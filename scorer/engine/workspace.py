@@ -1,130 +1,178 @@
-"""Uses a decoder as a workspace: gives each branch of a batch a sequence."""
+"""The workspace that all requests share: it gives each branch of a batch a sequence of the decoder.
 
+The KV cache is an array of cells. A cell holds one token, and belongs to every sequence whose
+prefix includes that token. Suppose that sequence 0 holds "The sky", and that two requests want
+scores for "very blue" and "not red" after "The sky is":
+
+    prefix tree                                batch
+                                               token       is    very  not   (padding)
+    The -- sky -- is -+- very -- blue          position    2     3     3     0
+    (in the cache)    '- not --- red           sequences   0, 1  0     1     scratch
+
+The planner makes two branches. "is very" continues sequence 0. "not" forks from it, so it gets a
+new sequence that shares the cells of "The sky is". "blue" and "red" are never decoded, because a
+token's score is in the row of logits of the token before it.
+
+Cells are added only at the end of the array, and freed only at the end or all at once, so the array
+has no holes. A sequence's cells therefore lie in position order, and attention sums them in the
+same order whatever else is cached. Nor does libllama ever search among live cells for a free one,
+where it would overwrite those that have left a sliding window. When cells or sequences run out, the
+KV that is worth keeping is copied to the prefix tree on the host, and the cache is cleared.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Container, Iterable
 from contextlib import suppress
 
-from scorer.engine import pages
 from scorer.engine.batch import Batch
-from scorer.engine.decoder import Decoder, Feed
+from scorer.engine.decoder import Decoder
 from scorer.engine.jobs import Job
 from scorer.engine.pages import Pages
 from scorer.engine.planner import Branch, Planner
-from scorer.engine.sequences import AttentionSequences, NoRoom, RecurrentSequences, Sequences
 from scorer.engine.shapes import PAGE, Shapes
 from scorer.engine.tree import Node, PrefixTree
 from scorer.errors import ScorerError
 
-# Each branch adds a page to the cells that its neighbours' queries pay for.
-_PAGED_BRANCHES = PAGE // 2
+
+class NoRoom(Exception):
+    """The workspace must be cleared before it can take the next batch."""
 
 
-class Workspace:
+class SharedWorkspace(ABC):
+    """A `Workspace`. Its subclasses know how each kind of model saves and restores a prefix."""
+
     def __init__(self, decoder: Decoder, tree: PrefixTree, shapes: Shapes) -> None:
-        is_tiled = (shapes.large or shapes.usual).tiled
-        count = decoder.sequences - 1 - (pages.SEQUENCES if is_tiled else 0)
-        kind = AttentionSequences if decoder.rewinds else RecurrentSequences
-        self._sequences: Sequences = kind(decoder, tree, count)
-        self.resumable = self._sequences.resumable
         self.decoder = decoder
-        self._pages = Pages(decoder, self._sequences.scratch)
-        self._open_page: int | None = None  # the last sequence of the last paged batch
-        self._sequences.clear()
+        self._tree = tree
+        # Prompts get the sequence ids below the scratch sequence, which is for padding and copies.
+        is_tiled = (shapes.large or shapes.usual).tiled
+        self._scratch = decoder.sequences - 1 - (Pages.SEQUENCES if is_tiled else 0)
+        self._pages = Pages(decoder, self._scratch)
+        self._last_paged: int | None = None  # the last sequence of the last paged batch
+        self._isolated_job: Job | None = None  # the owner of the last batch, if it had to be alone
+        # These cells stay free for a batch, and for pages that pass through the scratch sequence.
+        self._headroom = decoder.batch_size + 2 * PAGE
+        self._reset()
 
-    @property
-    def is_empty(self) -> bool:
-        return not self._sequences.nodes
+    def _reset(self, wipe: bool = False) -> None:
+        self.decoder.clear(wipe)
+        self._used_cells = 0
+        self._paths: list[list[Node]] = []  # the nodes that each sequence holds
+        self._holders: dict[Node, int] = {}  # the sequence from which a node can be resumed
+
+    def resumable(self, node: Node) -> bool:
+        """Tells whether the token after this node can be decoded without decoding its prefix."""
+        return node in self._holders or node.saved is not None or node.depth == 0
 
     def clear(self, live: Iterable[Job]) -> None:
-        """The KV of these jobs goes to the cache, and so does what else it has room for."""
-        self._sequences.save(live, ())
-        self._sequences.clear()
+        self._save(live, ())
+        self._reset()
 
-    def recover(self, live: Iterable[Job], spoilt: Collection[Node]) -> None:
-        """Clears after a failure."""
-        self.decoder.remove(self._sequences.scratch)
-        with suppress(ScorerError):  # what cannot be saved is decoded again
-            self._sequences.save(live, spoilt)
-        self._sequences.clear(wipe=True)  # a NaN left in a masked cell can still spread
+    def recover(self, live: Iterable[Job], failed: Collection[Node]) -> None:
+        """Clears the KV cache after an error, and saves nothing that follows a failed node."""
+        self.decoder.remove(self._scratch)
+        with suppress(ScorerError):  # whatever cannot be saved will be decoded again
+            self._save(live, failed)
+        self._reset(wipe=True)  # a NaN spreads through attention even from a masked cell
 
-    def can_hold(self, tokens: int) -> bool:
-        return tokens + self._sequences.headroom <= self.decoder.cells
-
-    def grow(self, tokens: int) -> None:
-        """It must be empty."""
-        self.decoder.grow(tokens + self._sequences.headroom)
-
-    def place(self, jobs: list[Job], in_flight: Container[Node]) -> Batch | None:
-        """The next batch for these jobs. Raises `NoRoom` if it takes an empty workspace."""
-        batch, rewinds, was_empty = Batch(jobs), self.decoder.rewinds, self.is_empty
-        shape = batch.shape
-        branches = _PAGED_BRANCHES if shape.paged else 1 if shape.tiled else shape.size
-        planner = Planner(
-            size=shape.size - shape.tiled,  # a tiled batch always has padding
-            max_branches=min(branches, self._sequences.count),
-            shares_tokens=rewinds and not shape.tiled,
-            rewinds=rewinds,
-            resumable=self.resumable,
-            in_flight=in_flight,
-        )
-        planned = planner.plan(jobs)
-        if planned and not was_empty and (job := planned[0].owners[0]).decoded < shape.size:
-            # To find the room too small halfway would cost a copy of that half.
-            self._sequences.require(len(job.path) - planned[0].anchor.depth)
+    def prepare(self, jobs: list[Job], in_flight: Container[Node]) -> Batch | None:
+        was_empty, shape = not self._paths, jobs[0].shape
+        jobs = self._jobs_that_fit(jobs)
+        self.decoder.use_adapters(jobs[0].request.work.adapters)
+        planner = Planner(shape, self._scratch, self.decoder.is_recurrent, self.resumable)
+        branches = planner.plan(jobs, in_flight)
+        if branches and not was_empty and (job := branches[0].owners[0]).decoded < shape.size:
+            # A prompt only starts if all of it fits. Running out of cells halfway would mean
+            # copying the first half to the host and back.
+            self._require(len(job.path) - branches[0].anchor.depth)
+        sequences: dict[Branch, int] = {}
         try:
-            (self._open_pages if shape.paged else self._open_all)(planned, batch.sequences)
+            self._assign_sequences(branches, shape.paged, sequences)
         except NoRoom:
             if not was_empty:
                 raise
-            if not batch.sequences:
-                raise ScorerError("the context has no room for this prompt") from None
-        return batch if batch.sequences else None
-
-    def feeds(self, batch: Batch, wanted: Container[Node]) -> list[Feed]:
-        start = self._pages.release() if batch.shape.tiled else 0
-        return batch.feeds(wanted, (self._sequences.scratch, self._pages.filler), start)
+            if not sequences:  # otherwise the branches that got a sequence make up the batch
+                raise ScorerError("the scorer's KV cache has no room for this prompt") from None
+        if not sequences:
+            return None
+        start = self._pages.before_decode() if shape.paged else 0
+        return Batch(self, jobs, sequences, (self._scratch, self._pages.filler), start)
 
     def commit(self, batch: Batch) -> None:
-        self.decoder.remove(self._sequences.scratch)
-        if batch.shape.tiled:
-            self._pages.finish()
+        if batch.shape.paged:
+            self._pages.after_decode()
+        for sequence in batch.padding_sequences:
+            self.decoder.remove(sequence)
         for branch, sequence in batch.sequences.items():
-            self._sequences.extend(sequence, branch)
-            self._sequences.check(sequence)
+            self._paths[sequence] += branch.inherited + branch.nodes
+            self._used_cells += len(branch.nodes)
+            self._extend(sequence, branch)
+            self._check(sequence)
 
-    def _open_all(self, branches: list[Branch], taken: dict[Branch, int]) -> None:
-        for branch in branches:
-            taken[branch] = self._open(
-                branch, taken, self._sequences.ending_at(branch.anchor), False
-            )
-
-    def _open_pages(self, branches: list[Branch], taken: dict[Branch, int]) -> None:
-        # A sequence can go on inside its last page only if no other page can have come in between.
-        open_page = self._open_page
-        branches.sort(
-            key=lambda branch: (
-                open_page is None or self._sequences.ending_at(branch.anchor) != open_page
-            )
-        )
-        for branch in branches:
-            sequence = self._sequences.ending_at(branch.anchor)
-            if branch.anchor.depth % PAGE and (taken or sequence != open_page):
-                sequence = None
-            if before := next(reversed(taken), None):
-                self._sequences.used += self._pages.hold(before.anchor.depth, len(before.nodes))
-            taken[branch] = self._open_page = self._open(branch, taken, sequence, True)
-
-    def _open(
-        self, branch: Branch, taken: dict[Branch, int], sequence: int | None, copies_page: bool
-    ) -> int:
-        sequences = self._sequences
-        if sequence is not None and not branch.trunk and sequence not in taken.values():
-            sequences.require(0)
-            sequences.resume(sequence)
-            return sequence
-        if len(sequences.nodes) == sequences.count:
+    def _jobs_that_fit(self, jobs: list[Job]) -> list[Job]:
+        """The first job always fits, because the KV cache is grown for it if need be."""
+        first, request = jobs[0], jobs[0].request
+        too_long = len(first.path) + self._headroom > self.decoder.cells
+        if self._paths and (too_long or (request.isolated and first is not self._isolated_job)):
             raise NoRoom
-        sequence = sequences.open(
-            branch.anchor, taken[branch.trunk] if branch.trunk else None, copies_page
-        )
-        sequences.check(sequence)
-        return sequence
+        if too_long:
+            self.decoder.grow(max(len(span.tokens) for span in request.work.spans) + self._headroom)
+        self._isolated_job = first if request.isolated else None
+        return [job for job in jobs if len(job.path) + self._headroom <= self.decoder.cells]
+
+    def _assign_sequences(self, branches: list[Branch], paged: bool, to: dict[Branch, int]) -> None:
+        # In a paged batch only one sequence can continue a partly filled page: the one whose page
+        # is the last in the cache. It must come first, before any other page is added behind it.
+        if paged and self._last_paged is not None:
+            branches.sort(key=lambda branch: self._ending_at(branch.anchor) != self._last_paged)
+        for branch in branches:
+            sequence = self._ending_at(branch.anchor)
+            if paged and branch.anchor.depth % PAGE and (to or sequence != self._last_paged):
+                sequence = None
+            if paged and (previous := next(reversed(to), None)):
+                self._used_cells += self._pages.reserve(previous.anchor.depth, len(previous.nodes))
+            if sequence is not None and not branch.trunk and sequence not in to.values():
+                self._continue(sequence)
+            elif (sequence := len(self._paths)) < self._scratch:
+                source = to[branch.trunk] if branch.trunk else None
+                self._open(sequence, branch.anchor, source, paged)
+                self._check(sequence)
+            else:
+                raise NoRoom
+            to[branch] = sequence
+            if paged:
+                self._last_paged = sequence
+
+    def _ending_at(self, node: Node) -> int | None:
+        sequence = self._holders.get(node)
+        return sequence if sequence is not None and self._paths[sequence][-1] is node else None
+
+    def _require(self, cells: int) -> None:
+        if self._used_cells + cells + self._headroom > self.decoder.cells:
+            raise NoRoom
+
+    def _is_intact(self, sequence: int) -> bool:
+        """libllama can drop cells without an error. A recurrent state reports only its end."""
+        held, length = self.decoder.positions(sequence), len(self._paths[sequence])
+        return held.stop == length and (self.decoder.is_recurrent or not held.start)
+
+    def _check(self, sequence: int) -> None:
+        if not self._is_intact(sequence):
+            held, length = self.decoder.positions(sequence), len(self._paths[sequence])
+            raise ScorerError(f"the KV cache holds positions {held} for a sequence of {length}")
+
+    def _continue(self, sequence: int) -> None:
+        """Readies an existing sequence for more tokens."""
+        self._require(0)
+
+    @abstractmethod
+    def _open(self, sequence: int, anchor: Node, source: int | None, paged: bool) -> None:
+        """Fills a new sequence with the prefix that ends at `anchor`, from `source` if given."""
+
+    @abstractmethod
+    def _extend(self, sequence: int, branch: Branch) -> None:
+        """Records which nodes can be resumed, now that this branch is decoded."""
+
+    @abstractmethod
+    def _save(self, live: Iterable[Job], failed: Collection[Node]) -> None:
+        """Copies to the prefix tree what the live jobs still need, and what else is worth it."""

@@ -9,7 +9,7 @@ import llama_cpp as llama
 import numpy as np
 from numpy.typing import NDArray
 
-from scorer.engine.decoder import Feed, State
+from scorer.engine.decoder import BatchToken, State
 from scorer.engine.rows import numpy_sum_of_exps
 from scorer.errors import LoadError, ScorerError
 from scorer.identity import Adapter
@@ -20,12 +20,12 @@ from scorer.options import ScorerOptions
 from scorer.scores import Floats
 
 _ROPE_SCALING = {None: -1, "none": 0, "linear": 1, "yarn": 2}
-_SAME_NAMES = (
+_ROPE_SETTINGS = (  # these have the same names in libllama
     *("rope_freq_base", "rope_freq_scale", "yarn_orig_ctx", "yarn_ext_factor"),
     *("yarn_attn_factor", "yarn_beta_fast", "yarn_beta_slow"),
 )
 _MAX_SEQUENCES = 128
-_RECURRENT_SEQUENCES = 5  # each holds a whole state
+_RECURRENT_SEQUENCES = 5  # libllama allocates a whole recurrent state for each sequence id
 _WINDOWED_LAYERS_ONLY = 1  # LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 _BYTES = ctypes.POINTER(ctypes.c_uint8)
 _FLOATS = ctypes.POINTER(ctypes.c_float)
@@ -36,12 +36,12 @@ class LlamaDecoder:
         handle = model.handle
         self.vocabulary: int = llama.llama_vocab_n_tokens(model.vocab)
         self.batch_size = batch_size
-        self.rewinds = not model.is_recurrent
+        self.is_recurrent = model.is_recurrent
         self.window: int = llama.llama_model_n_swa(handle)
-        # More sequences than tokens in a batch abort the process.
-        self.sequences = min(batch_size, _MAX_SEQUENCES if self.rewinds else _RECURRENT_SEQUENCES)
+        most = _RECURRENT_SEQUENCES if self.is_recurrent else _MAX_SEQUENCES
+        self.sequences = min(batch_size, most)  # libllama aborts if they outnumber a batch's tokens
         self.cells = 0
-        self._keeps_past_windows = True
+        self._swa_full = True  # windowed layers keep every cell, so any position can be resumed
         self._model = model
         self._settings = settings = options.settings
         self._threads = options.threads
@@ -83,12 +83,12 @@ class LlamaDecoder:
         params.n_seq_max = self.sequences
         params.n_threads = params.n_threads_batch = self._threads
         params.kv_unified = params.no_perf = True
-        params.swa_full = self._keeps_past_windows
+        params.swa_full = self._swa_full
         params.type_k, params.type_v = (ggml.TYPES[kind] for kind in settings.cache_types)
         params.rope_scaling_type = _ROPE_SCALING[settings.rope_scaling]
         if longrope := self._model.longrope:
-            params.yarn_orig_ctx = longrope.switch  # the model was loaded with another value
-        for name in _SAME_NAMES:
+            params.yarn_orig_ctx = longrope.switch  # `LlamaModel` overrode the GGUF's value
+        for name in _ROPE_SETTINGS:
             if (value := getattr(settings, name)) is not None:
                 setattr(params, name, value)
         return params
@@ -107,15 +107,16 @@ class LlamaDecoder:
     def grow(self, cells: int) -> None:
         before = self.cells
         self.close()
-        if not (self._allocate(max(cells, before * 3 // 2)) and (reason := self._allocate(cells))):
-            return
+        for size in (max(cells, before * 3 // 2), cells):  # room to spare makes growing rare
+            if not (reason := self._allocate(size)):
+                return
         if self._allocate(before):
-            raise MemoryError(reason)  # ends the process, which is started again
+            raise MemoryError(reason)  # with no context left, the process must be restarted
         raise self._no_room(cells, reason)
 
     def with_small_window_cache(self, cells: int, sequences: int) -> "LlamaDecoder":
         other = copy.copy(self)
-        other.sequences, other._keeps_past_windows = sequences, False
+        other.sequences, other._swa_full = sequences, False
         if reason := other._allocate(cells):
             raise self._no_room(cells, reason)
         return other
@@ -146,11 +147,11 @@ class LlamaDecoder:
             raise LoadError(f"could not apply the LoRA adapters: {last_errors()}")
         self._adapters = adapters
 
-    def decode(self, batch: Sequence[Feed]) -> Floats:
+    def decode(self, batch: Sequence[BatchToken]) -> Floats:
         if code := llama.llama_decode(self._handle, self._batch.fill(batch)):
             raise ScorerError(f"llama_decode failed with code {code}: {last_errors()}")
-        llama.llama_synchronize(self._handle)  # so that a device's work counts as decoding
-        shape = (sum(feed.wants_row for feed in batch), self.vocabulary)
+        llama.llama_synchronize(self._handle)  # waits for a GPU, so its time counts as decoding
+        shape = (sum(token.wants_row for token in batch), self.vocabulary)
         if not shape[0]:
             return np.empty(shape, np.float32)
         return np.ctypeslib.as_array(llama.llama_get_logits(self._handle), shape)
@@ -185,7 +186,7 @@ class LlamaDecoder:
         if not llama.llama_state_seq_set_data_ext(self._handle, source, len(data), sequence, flags):
             raise ScorerError(f"could not restore a sequence: {last_errors()}")
 
-    def rewrite_window(self, sequence: int) -> None:
+    def compact_window(self, sequence: int) -> None:
         self.restore(sequence, self.save(sequence, _WINDOWED_LAYERS_ONLY), _WINDOWED_LAYERS_ONLY)
 
     def positions(self, sequence: int) -> range:
@@ -194,7 +195,7 @@ class LlamaDecoder:
 
 
 class _Batch:
-    """A `llama_batch` over numpy arrays, whose bounds are checked."""
+    """A `llama_batch` that points into numpy arrays, so that an overflow raises an error."""
 
     def __init__(self, size: int, sequences: int) -> None:
         self._columns: dict[str, NDArray[Any]] = {
@@ -209,7 +210,7 @@ class _Batch:
         for name, array in (*self._columns.items(), ("seq_id", self._pointers)):
             setattr(self._struct, name, array.ctypes.data_as(type(getattr(self._struct, name))))
 
-    def fill(self, batch: Sequence[Feed]) -> Any:
+    def fill(self, batch: Sequence[BatchToken]) -> Any:
         tokens, positions, sequences, wants_rows = zip(*batch, strict=True)
         values = (tokens, positions, [len(ids) for ids in sequences], wants_rows)
         for array, column in zip(self._columns.values(), values, strict=True):

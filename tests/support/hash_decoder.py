@@ -1,6 +1,6 @@
-"""A context whose logits are a hash of all that a token can see: wrong sharing changes a number.
+"""A decoder whose logits are a hash of a token's prefix, so any wrong sharing changes a score.
 
-It keeps the rules of libllama's memory, and fails where libllama would go silently wrong.
+It follows the rules of libllama's KV cache, and asserts where libllama would be silently wrong.
 """
 
 import pickle
@@ -13,7 +13,7 @@ from scorer.engine.shapes import PAGE
 from scorer.errors import LoadError, ScorerError
 
 VOCABULARY = 48
-POISON = VOCABULARY - 1  # feeding it gives NaN
+POISON = VOCABULARY - 1  # every row of logits after this token is NaN
 
 
 def logits_after(prefix, adapters=()):
@@ -34,20 +34,20 @@ class HashDecoder:
     sum_of_exps = staticmethod(numpy_sum_of_exps)
 
     def __init__(
-        self, batch_size=8, sequences=4, rewinds=True, window=0, max_cells=10**6, is_device=False
+        self, batch_size=8, sequences=4, recurrent=False, window=0, max_cells=10**6, is_device=False
     ):
         self.batch_size, self.sequences = batch_size, sequences
-        self.rewinds, self.window, self.max_cells = rewinds, window, max_cells
+        self.is_recurrent, self.window, self.max_cells = recurrent, window, max_cells
         self.is_device = is_device
         self.cells = 2 * batch_size
         self.memory = []  # in cell order; a cell in no sequence is a hole
         self.adapters = ()
         self.batches = []
         self.fail_next_decode = False
-        self.failed = []  # what each sequence of a failed batch had come to
-        self.misaligned = 0  # sequences that the tiled kernel would have rounded otherwise
+        self.failed = []  # the tokens of each sequence of the batches that failed
+        self.misaligned = 0  # counts the sequences whose cells were not in their tiles
         self.cells_saved = 0
-        self.small_ones = []
+        self.small_decoders = []
         self.is_closed = False
         self._logits = np.empty((batch_size, VOCABULARY), np.float32)
 
@@ -64,7 +64,7 @@ class HashDecoder:
     def with_small_window_cache(self, cells, sequences):
         small = SmallWindowDecoder(self, sequences)
         small.grow(cells)
-        self.small_ones.append(small)
+        self.small_decoders.append(small)
         return small
 
     def close(self):
@@ -81,7 +81,7 @@ class HashDecoder:
         return [cell for cell in self.memory if sequence in cell.sequences]
 
     def _add(self, cells):
-        """Into the first free cells."""
+        """Puts these cells in the first free places, as libllama does."""
         holes = [index for index, cell in enumerate(self.memory) if not cell.sequences]
         assert len(holes) <= len(cells), "a hole is left, which later tokens would fill"
         for index, cell in zip(holes, cells, strict=False):
@@ -91,12 +91,12 @@ class HashDecoder:
 
     def decode(self, batch):
         assert not self.is_closed and 0 < len(batch) <= self.batch_size
-        for feed in batch:
-            assert self.rewinds or len(feed.sequences) == 1
-        named = {sequence for feed in batch for sequence in feed.sequences}
+        for entry in batch:
+            assert not self.is_recurrent or len(entry.sequences) == 1
+        named = {sequence for entry in batch for sequence in entry.sequences}
         before = {sequence: self.positions(sequence) for sequence in named}
-        assert all(len({before[s] for s in feed.sequences}) == 1 for feed in batch)
-        cells = [Cell(f.position, f.token, self.adapters, set(f.sequences)) for f in batch]
+        assert all(len({before[s] for s in entry.sequences}) == 1 for entry in batch)
+        cells = [Cell(e.position, e.token, self.adapters, set(e.sequences)) for e in batch]
         self._add(cells)
         listed = [cell for cell in self.memory if cell.sequences & named]
         seen = {s: self._tokens(s, listed, len(batch) >= PAGE) for s in named}
@@ -105,17 +105,17 @@ class HashDecoder:
             self.failed += filter(None, seen.values())
             raise ScorerError("decode failed")
         self.batches.append(batch)
-        self._logits.fill(np.nan)  # as libllama, it overwrites what it last returned
-        wanting = [feed for feed in batch if feed.wants_row]
-        for row, feed in zip(self._logits, wanting, strict=False):
-            (prefix,) = {seen[sequence][: feed.position + 1] for sequence in feed.sequences}
+        self._logits.fill(np.nan)  # like libllama, it overwrites the rows that it last returned
+        wanting = [entry for entry in batch if entry.wants_row]
+        for row, entry in zip(self._logits, wanting, strict=False):
+            (prefix,) = {seen[sequence][: entry.position + 1] for sequence in entry.sequences}
             row[:] = logits_after(prefix, self.adapters)
         return self._logits[: len(wanting)]
 
     def _tokens(self, sequence, listed, is_tiled):
         held = [(place, cell) for place, cell in enumerate(listed) if sequence in cell.sequences]
         if self.padding <= held[-1][1].sequences and is_tiled:
-            return ()  # the padding of a tiled batch, behind the filler
+            return ()  # this sequence holds only a tiled batch's filler and padding
         assert [cell.position for _, cell in held] == list(range(len(held))), "cell order"
         assert all(cell.adapters == self.adapters for _, cell in held)
         starts = {place - cell.position % PAGE for place, cell in held}
@@ -124,7 +124,7 @@ class HashDecoder:
         return tuple(cell.token for _, cell in held)
 
     def copy(self, source, target, start, stop):
-        assert self.rewinds, "a recurrent state ignores the range"
+        assert not self.is_recurrent, "a recurrent state ignores the range"
         for cell in self._held(source):
             if start <= cell.position < stop:
                 cell.sequences.add(target)
@@ -137,7 +137,7 @@ class HashDecoder:
 
     def _savable(self, sequence):
         held = self._held(sequence)
-        if self.window and self.rewinds:
+        if self.window and not self.is_recurrent:
             return [cell for cell in held if held[-1].position - cell.position < self.window]
         return held
 
@@ -160,18 +160,18 @@ class HashDecoder:
 
 
 class SmallWindowDecoder(HashDecoder):
-    """It counts the cells of the windowed layers, and shares its parent's faults."""
+    """Notices if its windowed layers would wrap around. It fails when its parent is told to."""
 
     padding = frozenset({1, 2})
 
     def __init__(self, parent, sequences):
-        shape = parent.batch_size, sequences, True, parent.window
+        shape = parent.batch_size, sequences, False, parent.window
         super().__init__(*shape, parent.max_cells, parent.is_device)
         self.parent, self.failed = parent, parent.failed
         self.freed = 0
         self.has_wrapped = False
 
-    def rewrite_window(self, sequence):
+    def compact_window(self, sequence):
         self.freed = len(self._held(sequence)) - self.window
 
     def decode(self, batch):
