@@ -1,4 +1,4 @@
-"""Prompt scores against Transformers, however they were come by."""
+"""Prompt scores match Transformers, whether they are fresh, cached or batched with others."""
 
 import numpy as np
 import psutil
@@ -92,3 +92,20 @@ def test_the_context_grows_and_logits_take_memory_for_one_batch_only():
     assert (len(scores), scores[:199]) == (7999, before)
     assert resident < 8000 * 49152 * 4 / 3
     oracle.assert_close(scores[-20:], oracle.scores("tiny", ids)[-20:])
+
+
+def test_the_garbage_collector_never_walks_a_growing_prefix_tree(tmp_path):
+    log = tmp_path / "generations"
+    spy = f"""
+import gc
+log = open({str(log)!r}, "a", buffering=1)
+gc.callbacks.append(lambda phase, info: print(info["generation"], file=log))
+gc.set_threshold(100, 2, 2)  # so that a small tree would be enough for a full collection
+"""
+    env = servers.preloaded(tmp_path, spy, "scorer.worker.scoring")
+    with servers.scorer_alone(models.path("tiny"), "--fast", env=env) as proxy:
+        proxy.scores("a b")
+        start_up = len(log.read_text())
+        for number in range(16):
+            proxy.scores(random_ids(number, 400))
+    assert set(log.read_text()[start_up:].split()) == {"0", "1"}

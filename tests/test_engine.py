@@ -1,5 +1,8 @@
 """The planner, tree, scheduler and workspace, on a decoder that exposes any wrong sharing."""
 
+import gc
+from contextlib import contextmanager
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -7,7 +10,9 @@ from hypothesis import strategies as st
 
 from scorer.engine import repeatability
 from scorer.engine.engine import Engine
+from scorer.engine.jobs import Job, Request
 from scorer.engine.shapes import PAGE, Shape, Shapes
+from scorer.engine.tree import Node
 from scorer.errors import LoadError, ScorerError
 from scorer.identity import Adapter, FileVersion
 from scorer.work import Draws, Work
@@ -23,6 +28,22 @@ def assert_nothing_pinned(engine):
     engine.tree.budget = 0
     engine.tree.evict()
     assert engine.tree.bytes == 0
+
+
+@contextmanager
+def no_reference_cycles():
+    """The scoring process never collects old cycles, so a node or a job in one would leak."""
+    gc.collect(0)
+    gc.disable()  # everything made from here on stays in the youngest generation
+    try:
+        yield
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        gc.collect(0)
+        assert not {Node, Job, Request} & set(map(type, gc.garbage))
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+        gc.enable()
 
 
 def read_row(index, logits, normaliser):
@@ -60,6 +81,7 @@ def was_in_a_failed_batch(work, decoder):
     return any(text[: len(failed)] == failed for text in texts for failed in decoder.failed)
 
 
+@no_reference_cycles()
 def play_and_check(events, engine, decoder):
     submitted, replies = {}, {}
     for id, event in enumerate([*events, "drain"]):
@@ -209,6 +231,7 @@ def test_a_stream_of_short_requests_does_not_starve_a_long_one():
 
 
 @pytest.mark.parametrize("is_device", [False, True])
+@no_reference_cycles()
 def test_nan_fails_its_own_request_only(is_device):
     engine = engine_on(HashDecoder(batch_size=32, is_device=is_device))
     good = Work([span([1, 2, 3, 4])])
@@ -220,6 +243,7 @@ def test_nan_fails_its_own_request_only(is_device):
     assert_nothing_pinned(engine)
 
 
+@no_reference_cycles()
 def test_a_kv_cache_that_cannot_grow_fails_the_long_request_only():
     engine = engine_on(HashDecoder(max_cells=40 + 2 * PAGE))
     good = Work([span([1] * 30)])
@@ -229,6 +253,7 @@ def test_a_kv_cache_that_cannot_grow_fails_the_long_request_only():
     replies = drain(engine)
     assert isinstance(replies[2], LoadError)
     assert_right(good, replies[1])
+    assert_nothing_pinned(engine)
 
 
 def test_lost_cells_are_an_error_and_not_a_score():

@@ -164,6 +164,8 @@ class Engine:
 
     def _fail(self, error: ScorerError, suspects: set[Request], *discarded: Batch) -> None:
         """Discards the KV of these batches, and retries each suspect without the others."""
+        # A traceback would tie the failed jobs into a reference cycle; see `stop_full_collections`.
+        error.__traceback__ = error.__context__ = None
         for request in suspects:
             self._scheduler.isolate_or_fail(request, error)
         self._close_sliding(suspects.union(*(batch.requests for batch in discarded)))

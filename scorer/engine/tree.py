@@ -7,6 +7,7 @@ Eviction removes the least recently used prompt, back to where it forks from ano
 as long as any of its descendants, so pinning a prompt's last node pins the whole prompt.
 """
 
+import gc
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
@@ -18,6 +19,16 @@ from scorer.engine.rows import Summary
 
 # The sizes of the Python objects, as tracemalloc counts them, without the data of their arrays.
 _NODE_BYTES, _SUMMARY_BYTES, _SCORE_BYTES = 350, 700, 150
+
+
+def stop_full_collections() -> None:
+    """Keeps this process's garbage collector from walking the tree, which can take seconds.
+
+    Young objects are still collected. Old ones are freed only by their reference counts, so the
+    engine breaks each cycle itself when it drops a node, a job or an error.
+    """
+    gc.collect()
+    gc.set_threshold(*gc.get_threshold()[:2], 2**31 - 1)
 
 
 @dataclass(eq=False, slots=True)

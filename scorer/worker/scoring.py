@@ -2,6 +2,7 @@
 
 import sys
 
+from scorer.engine.tree import stop_full_collections
 from scorer.errors import ScorerError
 from scorer.llama.loading import LoadedScorer
 from scorer.options import ScorerOptions
@@ -53,6 +54,7 @@ def main() -> None:
         channel.send(Reply(0, error))
         return
     channel.send(Reply(0, scorer.info))
+    stop_full_collections()
     serve(channel, scorer)
 
 
