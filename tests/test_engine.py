@@ -256,6 +256,18 @@ def test_a_kv_cache_that_cannot_grow_fails_the_long_request_only():
     assert_nothing_pinned(engine)
 
 
+def test_kv_that_cannot_be_saved_is_decoded_again():
+    def fail(sequence):
+        raise ScorerError("could not save a sequence")
+
+    decoder = HashDecoder()
+    engine, decoder.save = engine_on(decoder), fail
+    for length in (10, 200):  # the KV cache must be cleared to grow for the second
+        work = Work([span([1] * length)])
+        assert_right(work, engine.run(work))
+    assert engine.tokens_decoded == 9 + 199
+
+
 def test_lost_cells_are_an_error_and_not_a_score():
     decoder = HashDecoder(window=3)
     engine = engine_on(decoder)

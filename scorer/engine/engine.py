@@ -7,6 +7,7 @@ another thread, while the next batch is being decoded.
 import time
 from collections.abc import Container
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from scorer.engine.attention import AttentionWorkspace
 from scorer.engine.batch import Batch, Workspace
@@ -84,8 +85,8 @@ class Engine:
         while jobs := self._scheduler.batchable():
             try:
                 workspace, jobs = self._choose_workspace(jobs)
-                return workspace.prepare(jobs, self._unreduced.rows if self._unreduced else ())
-            except NoRoom:
+                with suppress(NoRoom):
+                    return workspace.prepare(jobs, self._unreduced.rows if self._unreduced else ())
                 self._postprocess()  # KV may only be saved once its logits have proved finite
                 self._shared.clear(self._scheduler.jobs())
             except ScorerError as error:
