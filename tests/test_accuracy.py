@@ -94,18 +94,27 @@ def test_the_context_grows_and_logits_take_memory_for_one_batch_only():
     oracle.assert_close(scores[-20:], oracle.scores("tiny", ids)[-20:])
 
 
-def test_the_garbage_collector_never_walks_a_growing_prefix_tree(tmp_path):
-    log = tmp_path / "generations"
-    spy = f"""
+COUNT_COLLECTED_OBJECTS = """
 import gc
-log = open({str(log)!r}, "a", buffering=1)
-gc.callbacks.append(lambda phase, info: print(info["generation"], file=log))
+
+def count(phase, info, log=open({log!r}, "a", buffering=1)):
+    if phase == "start":
+        print(sum(len(gc.get_objects(n)) for n in range(info["generation"] + 1)), file=log)
+
+gc.callbacks.append(count)
 gc.set_threshold(100, 2, 2)  # so that a small tree would be enough for a full collection
 """
+
+
+def test_no_garbage_collection_walks_the_whole_prefix_tree(tmp_path):
+    log, prompts = tmp_path / "counts", [random_ids(number, 400) for number in range(16)]
+    spy = COUNT_COLLECTED_OBJECTS.format(log=str(log))
     env = servers.preloaded(tmp_path, spy, "scorer.worker.scoring")
     with servers.scorer_alone(models.path("tiny"), "--fast", env=env) as proxy:
         proxy.scores("a b")
-        start_up = len(log.read_text())
-        for number in range(16):
-            proxy.scores(random_ids(number, 400))
-    assert set(log.read_text()[start_up:].split()) == {"0", "1"}
+        at_start_up = len(log.read_text().split())
+        for ids in prompts:
+            proxy.scores(ids)
+    counts = [int(count) for count in log.read_text().split()[at_start_up:]]
+    assert counts, "young objects must still be collected"
+    assert max(counts) < distinct_prefixes(prompts) / 2

@@ -22,7 +22,7 @@ _NODE_BYTES, _SUMMARY_BYTES, _SCORE_BYTES = 350, 700, 150
 
 
 def stop_full_collections() -> None:
-    """Keeps this process's garbage collector from walking the tree, which can take seconds.
+    """Keeps this process's garbage collector from walking the tree while every client waits.
 
     Young objects are still collected. Old ones are freed only by their reference counts, so the
     engine breaks each cycle itself when it drops a node, a job or an error.
