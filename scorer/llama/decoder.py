@@ -86,7 +86,7 @@ class LlamaDecoder:
         params.swa_full = self._swa_full
         params.type_k, params.type_v = (ggml.TYPES[kind] for kind in settings.cache_types)
         params.rope_scaling_type = _ROPE_SCALING[settings.rope_scaling]
-        if longrope := self._model.longrope:
+        if longrope := self._model.header.longrope:
             params.yarn_orig_ctx = longrope.switch  # `LlamaModel` overrode the GGUF's value
         for name in _ROPE_SETTINGS:
             if (value := getattr(settings, name)) is not None:

@@ -2,18 +2,7 @@
 
 import contextlib
 import ctypes
-from ctypes import (
-    POINTER,
-    c_bool,
-    c_char_p,
-    c_double,
-    c_float,
-    c_int,
-    c_int64,
-    c_size_t,
-    c_uint32,
-    c_void_p,
-)
+from ctypes import POINTER, c_bool, c_char_p, c_double, c_float, c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
 import llama_cpp
@@ -55,7 +44,7 @@ gguf_key_count = _bind("gguf_get_n_kv", c_int64, c_void_p)
 gguf_key = _bind("gguf_get_key", c_char_p, c_void_p, c_int64)
 gguf_value_type = _bind("gguf_get_kv_type", c_int, c_void_p, c_int64)
 gguf_string = _bind("gguf_get_val_str", c_char_p, c_void_p, c_int64)
-gguf_uint32 = _bind("gguf_get_val_u32", c_uint32, c_void_p, c_int64)
+gguf_value_address = _bind("gguf_get_val_data", c_void_p, c_void_p, c_int64)
 gguf_array_length = _bind("gguf_get_arr_n", c_size_t, c_void_p, c_int64)
 gguf_data_offset = _bind("gguf_get_data_offset", c_size_t, c_void_p)
 gguf_tensor_count = _bind("gguf_get_n_tensors", c_int64, c_void_p)

@@ -1,8 +1,9 @@
-"""Reads a GGUF's metadata and tensor sizes, which are needed to decide how to load it."""
+"""Reads a GGUF's metadata and tensor sizes, without loading the model."""
 
+import ctypes
 import os
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from scorer.errors import LoadError
 from scorer.identity import FileVersion
@@ -11,7 +12,9 @@ from scorer.llama.log import last_errors
 from scorer.options import KvOverride, ScorerOptions
 from scorer.text.vocabulary import LongRope
 
-_UINT32, _STRING, _ARRAY = 4, 8, 9
+_STRING, _ARRAY = 8, 9
+# libllama requires one of these types for each scalar that we read.
+_SCALARS: dict[int, Any] = {4: ctypes.c_uint32, 6: ctypes.c_float, 7: ctypes.c_bool}
 
 
 class Tensor(NamedTuple):
@@ -24,10 +27,10 @@ class GgufHeader:
     def __init__(self, files: Sequence[FileVersion], overrides: Sequence[KvOverride] = ()) -> None:
         self.tensors: dict[str, Tensor] = {}
         self.array_lengths: dict[str, int] = {}
-        self._values: dict[str, object] = {}
+        self.values: dict[str, Any] = {}  # the metadata, without its arrays
         for file in files:
             self._read(file.path)
-        self._values |= dict(reversed(overrides))  # as in libllama, a key's first override wins
+        self.values |= dict(reversed(overrides))  # as in libllama, a key's first override wins
 
     @classmethod
     def of_model(cls, options: ScorerOptions) -> "GgufHeader":
@@ -40,12 +43,12 @@ class GgufHeader:
         for index in range(ggml.gguf_key_count(handle)):
             key = ggml.gguf_key(handle, index).decode(errors="replace")
             kind = ggml.gguf_value_type(handle, index)
-            if kind == _UINT32:
-                self._values[key] = ggml.gguf_uint32(handle, index)
-            elif kind == _STRING:
-                self._values[key] = ggml.gguf_string(handle, index).decode(errors="replace")
+            if kind == _STRING:
+                self.values[key] = ggml.gguf_string(handle, index).decode(errors="replace")
             elif kind == _ARRAY:
                 self.array_lengths[key] = ggml.gguf_array_length(handle, index)
+            elif scalar := _SCALARS.get(kind):
+                self.values[key] = scalar.from_address(ggml.gguf_value_address(handle, index)).value
         start = ggml.gguf_data_offset(handle)
         for index in range(ggml.gguf_tensor_count(handle)):
             self.tensors[ggml.gguf_tensor_name(handle, index).decode(errors="replace")] = Tensor(
@@ -57,11 +60,11 @@ class GgufHeader:
 
     def key(self, name: str) -> str:
         """Adds the architecture to a name, as in "llama.block_count"."""
-        return f"{self._values.get('general.architecture')}.{name}"
+        return f"{self.values.get('general.architecture')}.{name}"
 
     def number(self, name: str) -> int:
         """Returns 0 if the value is absent, or is an array with an entry for each layer."""
-        value = self._values.get(self.key(name))
+        value = self.values.get(self.key(name))
         return value if isinstance(value, int) else 0
 
     @property

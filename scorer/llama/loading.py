@@ -41,11 +41,10 @@ class LoadedScorer:
         self._explain(planned, placement.total_layers(header))
         self.engine = Engine(self.decoder, options.settings.cache_size, options.threads, shapes)
         model = self._model
-        base = model.architecture_metadata("rope.freq_base")
         self.info = ScorerInfo(
             parameters=llama.llama_model_n_params(model.handle),
             tensor_bytes=llama.llama_model_size(model.handle),
-            rope_freq_base=float(base) if base else None,
+            rope_freq_base=header.values.get(header.key("rope.freq_base")),
             repeatable=shapes.repeatable,
             gpu_layers=model.layout.layers,
             devices=tuple(device.name for device in model.layout.devices),
@@ -134,12 +133,12 @@ class LoadedScorer:
 
 
 def _refuse_unscorable(model: LlamaModel) -> None:
-    pooled = model.architecture_metadata("pooling_type") not in (None, "0")
+    is_causal = model.header.values.get(model.header.key("attention.causal"), True)
     if llama.llama_model_is_diffusion(model.handle):
         kind = "a diffusion"
     elif llama.llama_model_has_encoder(model.handle):
         kind = "an encoder"
-    elif pooled or model.architecture_metadata("attention.causal") == "false":
+    elif model.header.number("pooling_type") or not is_causal:
         kind = "an embedding"
     else:
         return

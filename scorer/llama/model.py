@@ -23,18 +23,16 @@ class LlamaModel:
 
     def __init__(self, options: ScorerOptions, header: GgufHeader, layout: Layout | None) -> None:
         self.layout = layout or Layout()
-        self.longrope = header.longrope
-        self._overrides = options.settings.kv_overrides
-        if self.longrope:
+        self.header = header
+        overrides = options.settings.kv_overrides
+        if longrope := header.longrope:
             # libllama picks LongRoPE's factors by the size of the KV cache. Fixing the choice here
             # lets the cache grow without changing the scores.
-            self._overrides.insert(0, self.longrope.forced(options.longrope(self.longrope.switch)))
-        self._params = params = (
-            llama.llama_model_default_params()
-        )  # libllama keeps pointers into it
+            overrides.insert(0, longrope.forced(options.longrope(longrope.switch)))
+        self._params = params = llama.llama_model_default_params()  # keeps its arrays alive
         params.vocab_only = layout is None
         params.use_extra_bufts = options.repacks
-        params.kv_overrides = _override_array(self._overrides)
+        params.kv_overrides = _override_array(overrides)
         self._place(params)
         file = options.files[0]
         self.handle: Any = llama.llama_model_load_from_file(os.fsencode(file.path), params)
@@ -72,21 +70,6 @@ class LlamaModel:
     def close(self) -> None:
         llama.llama_model_free(self.handle)  # it ignores null, so closing twice is safe
         self.handle = None
-
-    def metadata(self, key: str) -> str | None:
-        for override in self._overrides:
-            if override.key == key:
-                value = override.value
-                return str(value).lower() if isinstance(value, bool) else str(value)
-        size = llama.llama_model_meta_val_str(self.handle, key.encode(), None, 0)
-        if size < 0:
-            return None
-        buffer = ctypes.create_string_buffer(size + 1)
-        llama.llama_model_meta_val_str(self.handle, key.encode(), buffer, len(buffer))
-        return buffer.value.decode(errors="replace")
-
-    def architecture_metadata(self, key: str) -> str | None:
-        return self.metadata(f"{self.metadata('general.architecture')}.{key}")
 
     def adapter(self, file: FileVersion) -> Any:
         """Loads a LoRA adapter on first use. It then lives as long as the model."""

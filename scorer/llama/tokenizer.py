@@ -55,7 +55,7 @@ class LlamaTokenizer:
         return tuple(tokens[: count.value]) if count.value else ()
 
     def _read_vocabulary(self) -> Vocabulary:
-        vocab, model = self._vocab, self._model
+        vocab, header = self._vocab, self._model.header
         tokens = range(llama.llama_vocab_n_tokens(vocab))
         pieces = self._pieces(len(tokens))
         attributes = [llama.llama_vocab_get_attr(vocab, token) for token in tokens]
@@ -69,10 +69,10 @@ class LlamaTokenizer:
 
         asks_for_bos = bool(llama.llama_vocab_get_add_bos(vocab)) and find("bos") is not None
         # libllama invents a BOS and an EOS for BPE vocabularies that declare none.
-        has_bos = asks_for_bos or model.metadata("tokenizer.ggml.bos_token_id")
-        has_eos = model.metadata("tokenizer.ggml.eos_token_id") or find("eos") in marked(_SPECIAL)
+        has_bos = asks_for_bos or "tokenizer.ggml.bos_token_id" in header.values
+        has_eos = "tokenizer.ggml.eos_token_id" in header.values or find("eos") in marked(_SPECIAL)
         return Vocabulary(
-            kind=model.metadata("tokenizer.ggml.model") or "",
+            kind=header.values.get("tokenizer.ggml.model", ""),
             pieces=pieces,
             control=marked(_CONTROL),
             special=marked(_SPECIAL),
@@ -86,9 +86,9 @@ class LlamaTokenizer:
             asks_for_bos=asks_for_bos,
             adds_space=b"".join(pieces[token] for token in self.encode("a", False)) == b" a",
             fim=FimTokens(*(find(f"fim_{role}") for role in FimTokens._fields)),
-            chat_template=model.metadata("tokenizer.chat_template"),
-            trained_context=int(model.architecture_metadata("context_length") or 0),
-            longrope=model.longrope,
+            chat_template=header.values.get("tokenizer.chat_template"),
+            trained_context=header.number("context_length"),
+            longrope=header.longrope,
             suppressed=self._suppressed(),
-            is_recurrent=model.is_recurrent,
+            is_recurrent=self._model.is_recurrent,
         )
