@@ -59,8 +59,8 @@ class LlamaDecoder:
                 "lower scorer.initial_context, scorer.batch_size or scorer.gpu_layers"
             )
 
-    def _allocate(self, cells: int) -> str | None:
-        """Makes libllama's context. If that fails, frees what was made and returns the reason."""
+    def _allocate(self, cells: int) -> str:
+        """Makes libllama's context. Returns "", or else frees what was made and returns why."""
         self._handle = llama.llama_init_from_model(self._model.handle, self._params(cells))
         if not self._handle:
             reason = last_errors()
@@ -72,7 +72,7 @@ class LlamaDecoder:
             self._memory = llama.llama_get_memory(self._handle)
             self.cells = llama.llama_n_ctx(self._handle)
             self._adapters = ()
-            return None
+            return ""
         self.close()
         return reason
 

@@ -55,7 +55,7 @@ class LlamaModel:
         # Each array ends with a null. Without an array of devices, libllama would open them all.
         handles = (ctypes.c_void_p * (len(layout.devices) + 1))(*(d.handle for d in layout.devices))
         rules = (ggml.TensorOverride * (len(layout.cpu_tensors) + 1))(
-            *((pattern.encode(), ggml.cpu_buffer_type()) for pattern in layout.cpu_tensors)
+            *(ggml.TensorOverride(p.encode(), ggml.cpu_buffer_type()) for p in layout.cpu_tensors)
         )
         params.devices = ctypes.cast(handles, ctypes.c_void_p)
         params.tensor_buft_overrides = ctypes.cast(rules, ctypes.c_void_p)
