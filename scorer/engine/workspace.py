@@ -1,122 +1,178 @@
-"""Uses a decoder as a workspace: gives each run of a batch a lane."""
+"""The workspace that all requests share: it gives each branch of a batch a sequence of the decoder.
 
+The KV cache is an array of cells. A cell holds one token, and belongs to every sequence whose
+prefix includes that token. Suppose that sequence 0 holds "The sky", and that two requests want
+scores for "very blue" and "not red" after "The sky is":
+
+    prefix tree                                batch
+                                               token       is    very  not   (padding)
+    The -- sky -- is -+- very -- blue          position    2     3     3     0
+    (in the cache)    '- not --- red           sequences   0, 1  0     1     scratch
+
+The planner makes two branches. "is very" continues sequence 0. "not" forks from it, so it gets a
+new sequence that shares the cells of "The sky is". "blue" and "red" are never decoded, because a
+token's score is in the row of logits of the token before it.
+
+Cells are added only at the end of the array, and freed only at the end or all at once, so the array
+has no holes. A sequence's cells therefore lie in position order, and attention sums them in the
+same order whatever else is cached. Nor does libllama ever search among live cells for a free one,
+where it would overwrite those that have left a sliding window. When cells or sequences run out, the
+KV that is worth keeping is copied to the prefix tree on the host, and the cache is cleared.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Container, Iterable
 from contextlib import suppress
 
-from scorer.engine import pages
 from scorer.engine.batch import Batch
-from scorer.engine.decoder import Decoder, Feed
+from scorer.engine.decoder import Decoder
 from scorer.engine.jobs import Job
-from scorer.engine.lanes import AttentionLanes, Lanes, NoRoom, RecurrentLanes
 from scorer.engine.pages import Pages
-from scorer.engine.planner import Planner, Run
+from scorer.engine.planner import Branch, Planner
 from scorer.engine.shapes import PAGE, Shapes
 from scorer.engine.tree import Node, PrefixTree
 from scorer.errors import ScorerError
 
-# Each run adds a page to the cells that its neighbours' queries pay for.
-_PAGED_RUNS = PAGE // 2
+
+class NoRoom(Exception):
+    """The workspace must be cleared before it can take the next batch."""
 
 
-class Workspace:
+class SharedWorkspace(ABC):
+    """A `Workspace`. Its subclasses know how each kind of model saves and restores a prefix."""
+
     def __init__(self, decoder: Decoder, tree: PrefixTree, shapes: Shapes) -> None:
-        is_tiled = (shapes.large or shapes.usual).tiled
-        count = decoder.sequences - 1 - (pages.SEQUENCES if is_tiled else 0)
-        kind = AttentionLanes if decoder.rewinds else RecurrentLanes
-        self._lanes: Lanes = kind(decoder, tree, count)
-        self.resumable = self._lanes.resumable
         self.decoder = decoder
-        self._pages = Pages(decoder, self._lanes.scratch)
-        self._open_page: int | None = None  # the last lane of the last paged batch
-        self._lanes.clear()
+        self._tree = tree
+        # Prompts get the sequence ids below the scratch sequence, which is for padding and copies.
+        is_tiled = (shapes.large or shapes.usual).tiled
+        self._scratch = decoder.sequences - 1 - (Pages.SEQUENCES if is_tiled else 0)
+        self._pages = Pages(decoder, self._scratch)
+        self._last_paged: int | None = None  # the last sequence of the last paged batch
+        self._isolated_job: Job | None = None  # the owner of the last batch, if it had to be alone
+        # These cells stay free for a batch, and for pages that pass through the scratch sequence.
+        self._headroom = decoder.batch_size + 2 * PAGE
+        self._reset()
 
-    @property
-    def is_empty(self) -> bool:
-        return not self._lanes.nodes
+    def _reset(self, wipe: bool = False) -> None:
+        self.decoder.clear(wipe)
+        self._used_cells = 0
+        self._paths: list[list[Node]] = []  # the nodes that each sequence holds
+        self._holders: dict[Node, int] = {}  # the sequence from which a node can be resumed
+
+    def resumable(self, node: Node) -> bool:
+        """Tells whether the token after this node can be decoded without decoding its prefix."""
+        return node in self._holders or node.saved is not None or node.depth == 0
 
     def clear(self, live: Iterable[Job]) -> None:
-        """The KV of these jobs goes to the cache, and so does what else it has room for."""
-        self._lanes.save(live, ())
-        self._lanes.clear()
+        self._save(live, ())
+        self._reset()
 
-    def recover(self, live: Iterable[Job], spoilt: Collection[Node]) -> None:
-        """Clears after a failure."""
-        self.decoder.remove(self._lanes.scratch)
-        with suppress(ScorerError):  # what cannot be saved is decoded again
-            self._lanes.save(live, spoilt)
-        self._lanes.clear(wipe=True)  # a NaN left in a masked cell can still spread
+    def recover(self, live: Iterable[Job], failed: Collection[Node]) -> None:
+        """Clears the KV cache after an error, and saves nothing that follows a failed node."""
+        self.decoder.remove(self._scratch)
+        with suppress(ScorerError):  # whatever cannot be saved will be decoded again
+            self._save(live, failed)
+        self._reset(wipe=True)  # a NaN spreads through attention even from a masked cell
 
-    def can_hold(self, tokens: int) -> bool:
-        return tokens + self._lanes.headroom <= self.decoder.cells
-
-    def grow(self, tokens: int) -> None:
-        """It must be empty."""
-        self.decoder.grow(tokens + self._lanes.headroom)
-
-    def place(self, jobs: list[Job], in_flight: Container[Node]) -> Batch | None:
-        """The next batch for these jobs. Raises `NoRoom` if it takes an empty workspace."""
-        batch, rewinds, was_empty = Batch(jobs), self.decoder.rewinds, self.is_empty
-        shape = batch.shape
-        runs = _PAGED_RUNS if shape.paged else 1 if shape.tiled else shape.size
-        planner = Planner(
-            size=shape.size - shape.tiled,  # a tiled batch always has padding
-            max_runs=min(runs, self._lanes.count),
-            shares_tokens=rewinds and not shape.tiled,
-            rewinds=rewinds,
-            resumable=self.resumable,
-            in_flight=in_flight,
-        )
-        planned = planner.plan(jobs)
-        if planned and not was_empty and (job := planned[0].owners[0]).decoded < shape.size:
-            # To find the room too small halfway would cost a copy of that half.
-            self._lanes.require(len(job.path) - planned[0].anchor.depth)
+    def prepare(self, jobs: list[Job], in_flight: Container[Node]) -> Batch | None:
+        was_empty, shape = not self._paths, jobs[0].shape
+        jobs = self._jobs_that_fit(jobs)
+        self.decoder.use_adapters(jobs[0].request.work.adapters)
+        planner = Planner(shape, self._scratch, self.decoder.is_recurrent, self.resumable)
+        branches = planner.plan(jobs, in_flight)
+        if branches and not was_empty and (job := branches[0].owners[0]).decoded < shape.size:
+            # A prompt only starts if all of it fits. Running out of cells halfway would mean
+            # copying the first half to the host and back.
+            self._require(len(job.path) - branches[0].anchor.depth)
+        sequences: dict[Branch, int] = {}
         try:
-            (self._open_pages if shape.paged else self._open_all)(planned, batch.lanes)
+            self._assign_sequences(branches, shape.paged, sequences)
         except NoRoom:
             if not was_empty:
                 raise
-            if not batch.lanes:
-                raise ScorerError("the context has no room for this prompt") from None
-        return batch if batch.lanes else None
-
-    def feeds(self, batch: Batch, wanted: Container[Node]) -> list[Feed]:
-        start = self._pages.release() if batch.shape.tiled else 0
-        return batch.feeds(wanted, (self._lanes.scratch, self._pages.filler), start)
+            if not sequences:  # otherwise the branches that got a sequence make up the batch
+                raise ScorerError("the scorer's KV cache has no room for this prompt") from None
+        if not sequences:
+            return None
+        start = self._pages.before_decode() if shape.paged else 0
+        return Batch(self, jobs, sequences, (self._scratch, self._pages.filler), start)
 
     def commit(self, batch: Batch) -> None:
-        self.decoder.remove(self._lanes.scratch)
-        if batch.shape.tiled:
-            self._pages.finish()
-        for run, lane in batch.lanes.items():
-            self._lanes.extend(lane, run)
-            self._lanes.check(lane)
+        if batch.shape.paged:
+            self._pages.after_decode()
+        for sequence in batch.padding_sequences:
+            self.decoder.remove(sequence)
+        for branch, sequence in batch.sequences.items():
+            self._paths[sequence] += branch.inherited + branch.nodes
+            self._used_cells += len(branch.nodes)
+            self._extend(sequence, branch)
+            self._check(sequence)
 
-    def _open_all(self, runs: list[Run], taken: dict[Run, int]) -> None:
-        for run in runs:
-            taken[run] = self._open(run, taken, self._lanes.ending_at(run.anchor), False)
-
-    def _open_pages(self, runs: list[Run], taken: dict[Run, int]) -> None:
-        # A lane can go on inside its last page only if no other page can have come in between.
-        open_page = self._open_page
-        runs.sort(
-            key=lambda run: open_page is None or self._lanes.ending_at(run.anchor) != open_page
-        )
-        for run in runs:
-            lane = self._lanes.ending_at(run.anchor)
-            if run.anchor.depth % PAGE and (taken or lane != open_page):
-                lane = None
-            if before := next(reversed(taken), None):
-                self._lanes.used += self._pages.hold(before.anchor.depth, len(before.nodes))
-            taken[run] = self._open_page = self._open(run, taken, lane, True)
-
-    def _open(self, run: Run, taken: dict[Run, int], lane: int | None, copies_page: bool) -> int:
-        lanes = self._lanes
-        if lane is not None and not run.trunk and lane not in taken.values():
-            lanes.require(0)
-            lanes.resume(lane)
-            return lane
-        if len(lanes.nodes) == lanes.count:
+    def _jobs_that_fit(self, jobs: list[Job]) -> list[Job]:
+        """The first job always fits, because the KV cache is grown for it if need be."""
+        first, request = jobs[0], jobs[0].request
+        too_long = len(first.path) + self._headroom > self.decoder.cells
+        if self._paths and (too_long or (request.isolated and first is not self._isolated_job)):
             raise NoRoom
-        lane = lanes.open(run.anchor, taken[run.trunk] if run.trunk else None, copies_page)
-        lanes.check(lane)
-        return lane
+        if too_long:
+            self.decoder.grow(max(len(span.tokens) for span in request.work.spans) + self._headroom)
+        self._isolated_job = first if request.isolated else None
+        return [job for job in jobs if len(job.path) + self._headroom <= self.decoder.cells]
+
+    def _assign_sequences(self, branches: list[Branch], paged: bool, to: dict[Branch, int]) -> None:
+        # In a paged batch only one sequence can continue a partly filled page: the one whose page
+        # is the last in the cache. It must come first, before any other page is added behind it.
+        if paged and self._last_paged is not None:
+            branches.sort(key=lambda branch: self._ending_at(branch.anchor) != self._last_paged)
+        for branch in branches:
+            sequence = self._ending_at(branch.anchor)
+            if paged and branch.anchor.depth % PAGE and (to or sequence != self._last_paged):
+                sequence = None
+            if paged and (previous := next(reversed(to), None)):
+                self._used_cells += self._pages.reserve(previous.anchor.depth, len(previous.nodes))
+            if sequence is not None and not branch.trunk and sequence not in to.values():
+                self._continue(sequence)
+            elif (sequence := len(self._paths)) < self._scratch:
+                source = to[branch.trunk] if branch.trunk else None
+                self._open(sequence, branch.anchor, source, paged)
+                self._check(sequence)
+            else:
+                raise NoRoom
+            to[branch] = sequence
+            if paged:
+                self._last_paged = sequence
+
+    def _ending_at(self, node: Node) -> int | None:
+        sequence = self._holders.get(node)
+        return sequence if sequence is not None and self._paths[sequence][-1] is node else None
+
+    def _require(self, cells: int) -> None:
+        if self._used_cells + cells + self._headroom > self.decoder.cells:
+            raise NoRoom
+
+    def _is_intact(self, sequence: int) -> bool:
+        """libllama can drop cells without an error. A recurrent state reports only its end."""
+        held, length = self.decoder.positions(sequence), len(self._paths[sequence])
+        return held.stop == length and (self.decoder.is_recurrent or not held.start)
+
+    def _check(self, sequence: int) -> None:
+        if not self._is_intact(sequence):
+            held, length = self.decoder.positions(sequence), len(self._paths[sequence])
+            raise ScorerError(f"the KV cache holds positions {held} for a sequence of {length}")
+
+    def _continue(self, sequence: int) -> None:
+        """Readies an existing sequence for more tokens."""
+        self._require(0)
+
+    @abstractmethod
+    def _open(self, sequence: int, anchor: Node, source: int | None, paged: bool) -> None:
+        """Fills a new sequence with the prefix that ends at `anchor`, from `source` if given."""
+
+    @abstractmethod
+    def _extend(self, sequence: int, branch: Branch) -> None:
+        """Records which nodes can be resumed, now that this branch is decoded."""
+
+    @abstractmethod
+    def _save(self, live: Iterable[Job], failed: Collection[Node]) -> None:
+        """Copies to the prefix tree what the live jobs still need, and what else is worth it."""

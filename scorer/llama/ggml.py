@@ -1,19 +1,8 @@
-"""The functions of ggml that the binding leaves out. libllama's handle reaches them."""
+"""Binds the ggml functions that llama-cpp-python leaves out, through its handle on libllama."""
 
 import contextlib
 import ctypes
-from ctypes import (
-    POINTER,
-    c_bool,
-    c_char_p,
-    c_double,
-    c_float,
-    c_int,
-    c_int64,
-    c_size_t,
-    c_uint32,
-    c_void_p,
-)
+from ctypes import POINTER, c_bool, c_char_p, c_double, c_float, c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
 import llama_cpp
@@ -34,7 +23,7 @@ def _bind(name: str, result: Any, *arguments: Any) -> Any:
 row_size = _bind("ggml_row_size", c_size_t, c_int, c_int64)
 cpu_buffer_type = _bind("ggml_backend_cpu_buffer_type", c_void_p)
 
-# It is not public, and is out of reach where the CPU backend is a plug-in.
+# This function is not public, and cannot be found in a build whose CPU backend is a plug-in.
 soft_max: Any = None
 with contextlib.suppress(AttributeError):
     soft_max = _bind("ggml_vec_soft_max_f32", c_double, c_int, c_void_p, c_void_p, c_float)
@@ -55,7 +44,7 @@ gguf_key_count = _bind("gguf_get_n_kv", c_int64, c_void_p)
 gguf_key = _bind("gguf_get_key", c_char_p, c_void_p, c_int64)
 gguf_value_type = _bind("gguf_get_kv_type", c_int, c_void_p, c_int64)
 gguf_string = _bind("gguf_get_val_str", c_char_p, c_void_p, c_int64)
-gguf_uint32 = _bind("gguf_get_val_u32", c_uint32, c_void_p, c_int64)
+gguf_value_address = _bind("gguf_get_val_data", c_void_p, c_void_p, c_int64)
 gguf_array_length = _bind("gguf_get_arr_n", c_size_t, c_void_p, c_int64)
 gguf_data_offset = _bind("gguf_get_data_offset", c_size_t, c_void_p)
 gguf_tensor_count = _bind("gguf_get_n_tensors", c_int64, c_void_p)

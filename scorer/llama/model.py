@@ -1,4 +1,4 @@
-"""Loads a GGUF."""
+"""Loads a GGUF's weights and its LoRA adapters into libllama."""
 
 import ctypes
 import os
@@ -19,23 +19,29 @@ _OVERRIDE_FIELDS = {int: (0, "i64"), float: (1, "f64"), bool: (2, "bool"), str: 
 
 
 class LlamaModel:
-    """With no layout, it holds only the vocabulary."""
+    """With `layout=None`, only the vocabulary is loaded."""
 
     def __init__(self, options: ScorerOptions, header: GgufHeader, layout: Layout | None) -> None:
         self.layout = layout or Layout()
-        self.longrope = header.longrope
-        self._overrides = options.settings.kv_overrides
-        if self.longrope:
-            self._overrides.insert(0, self.longrope.forced(options.longrope(self.longrope.switch)))
-        self._params = params = llama.llama_model_default_params()  # it keeps the arrays alive
+        self.header = header
+        overrides = options.settings.kv_overrides
+        if longrope := header.longrope:
+            # libllama picks LongRoPE's factors by the size of the KV cache. Fixing the choice here
+            # lets the cache grow without changing the scores.
+            overrides.insert(0, longrope.forced(options.longrope(longrope.switch)))
+        self._params = params = llama.llama_model_default_params()  # keeps its arrays alive
         params.vocab_only = layout is None
         params.use_extra_bufts = options.repacks
-        params.kv_overrides = _override_array(self._overrides)
+        params.kv_overrides = _override_array(overrides)
         self._place(params)
         file = options.files[0]
         self.handle: Any = llama.llama_model_load_from_file(os.fsencode(file.path), params)
-        for part in options.files:
-            part.require_current()
+        try:
+            for part in options.files:
+                part.require_current()
+        except LoadError:
+            self.close()
+            raise
         if not self.handle:
             raise LoadError(f"could not load {file.path}: {last_errors()}")
         self._adapters: dict[FileVersion, Any] = {}
@@ -46,51 +52,36 @@ class LlamaModel:
         params.n_gpu_layers = layout.layers
         params.split_mode = _SPLIT_MODES[layout.split_mode]
         params.tensor_split = (ctypes.c_float * llama.llama_max_devices())(*layout.shares)
-        # Each list ends with a null. Given no list of devices, libllama would open them all.
+        # Each array ends with a null. Without an array of devices, libllama would open them all.
         handles = (ctypes.c_void_p * (len(layout.devices) + 1))(*(d.handle for d in layout.devices))
+        rules = (ggml.TensorOverride * (len(layout.cpu_tensors) + 1))(
+            *(ggml.TensorOverride(p.encode(), ggml.cpu_buffer_type()) for p in layout.cpu_tensors)
+        )
         params.devices = ctypes.cast(handles, ctypes.c_void_p)
-        self._arrays: list[object] = [handles]
-        if layout.cpu_tensors:
-            rules = (ggml.TensorOverride * (len(layout.cpu_tensors) + 1))(
-                *(
-                    ggml.TensorOverride(text.encode(), ggml.cpu_buffer_type())
-                    for text in layout.cpu_tensors
-                )
-            )
-            params.tensor_buft_overrides = ctypes.cast(rules, ctypes.c_void_p)
-            self._arrays.append(rules)
+        params.tensor_buft_overrides = ctypes.cast(rules, ctypes.c_void_p)
+        self._arrays = handles, rules  # keeps them alive
 
     @property
     def is_recurrent(self) -> bool:
-        """In any layer."""
+        """Tells whether any layer is recurrent, so it includes hybrid models."""
         handle = self.handle
         return bool(llama.llama_model_is_recurrent(handle) or llama.llama_model_is_hybrid(handle))
 
     def close(self) -> None:
-        llama.llama_model_free(self.handle)
-
-    def metadata(self, key: str) -> str | None:
-        for override in self._overrides:
-            if override.key == key:
-                value = override.value
-                return str(value).lower() if isinstance(value, bool) else str(value)
-        size = llama.llama_model_meta_val_str(self.handle, key.encode(), None, 0)
-        if size < 0:
-            return None
-        buffer = ctypes.create_string_buffer(size + 1)
-        llama.llama_model_meta_val_str(self.handle, key.encode(), buffer, len(buffer))
-        return buffer.value.decode(errors="replace")
-
-    def architecture_metadata(self, key: str) -> str | None:
-        return self.metadata(f"{self.metadata('general.architecture')}.{key}")
+        llama.llama_model_free(self.handle)  # it ignores null, so closing twice is safe
+        self.handle = None
 
     def adapter(self, file: FileVersion) -> Any:
-        """A LoRA adapter, which lives as long as the model."""
+        """Loads a LoRA adapter on first use. It then lives as long as the model."""
         if file not in self._adapters:
             handle = llama.llama_adapter_lora_init(self.handle, os.fsencode(file.path))
             if not handle:
                 raise LoadError(f"could not load the LoRA adapter {file.path}: {last_errors()}")
-            file.require_current()
+            try:
+                file.require_current()
+            except LoadError:
+                llama.llama_adapter_lora_free(handle)
+                raise
             self._adapters[file] = handle
         return self._adapters[file]
 
