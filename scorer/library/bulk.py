@@ -1,25 +1,14 @@
 """More of the library, for this package's own commands. It is not part of the documented API."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Concatenate, ParamSpec, TypeVar
+from collections.abc import Iterable, Iterator
 
 from scorer.errors import Unsupported
 from scorer.library.scorer import Scorer
 from scorer.options import ScorerInfo
-from scorer.text.vocabulary import Tokenizer
 from scorer.work import Scored, Span, Work
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 class BulkScorer(Scorer):
-    def apply(
-        self, rule: Callable[Concatenate[Tokenizer, P], T], *args: P.args, **kwargs: P.kwargs
-    ) -> T:
-        """Runs a module's function in the tokenizing process."""
-        return self._loop.run(self._model.apply(rule, *args, **kwargs))
-
     def load(self) -> ScorerInfo:
         return self._loop.run(self._model.load())
 
