@@ -13,6 +13,7 @@ import urllib.request
 QUESTION = "Question: Which gas do plants take from the air to make their food?\nAnswer:"
 CHOICES = [" oxygen", " carbon dioxide", " nitrogen", " helium"]
 
+# Ignores HTTP_PROXY, which would send our requests for 127.0.0.1 to another machine.
 _loopback = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -40,7 +41,7 @@ def rank(url):
     reply = ask(
         f"{url}/v1/completions", {"prompt": prompts, "echo": True, "logprobs": 0, "max_tokens": 0}
     )
-    scores = []
+    scores = []  # for each choice, the sum over the tokens that come after the question
     for choice in reply["choices"]:
         entries = zip(*map(choice["logprobs"].get, ("text_offset", "token_logprobs")), strict=True)
         scores.append(sum(logprob for offset, logprob in entries if offset >= len(QUESTION)))

@@ -1,4 +1,4 @@
-"""The Python of docs/recipes.md, run as it is written."""
+"""Runs the Python examples of docs/recipes.md unchanged."""
 
 import math
 import re
@@ -30,7 +30,7 @@ def printed(proxy, capsys):
 
 
 @pytest.mark.parametrize("code", [JUDGE, NAMED_JUDGE], ids=["scored", "named"])
-def test_a_judge(proxy, printed, code):
+def test_a_judge_prints_the_share_of_yes(proxy, printed, code):
     chat = [{"role": "user", "content": "Is ice cold? Answer Yes or No."}]
     row = oracle.rows("tiny", proxy.ask("/tokenize", messages=chat)["tokens"])[-1]
     yes, no = (math.exp(row[token]) for word in ("Yes", "No") for token in oracle.encode(word))
@@ -42,7 +42,7 @@ def test_a_confidence_display_joins_a_character_and_marks_a_null(printed):
     assert re.fullmatch(r" *\d+% '🦔'", first) and "   ? ''" in others
 
 
-def test_a_thinking_model(printed):
+def test_a_thinking_model_is_scored_with_and_without_thinking(printed):
     scores, answer = printed(THINKING)
     assert scores.count("logprob") == 2
     assert "".join(re.findall(r"\('(\w*)', -\d", answer)) == "No"
