@@ -1,10 +1,11 @@
 "use strict";
-// Text from users and models reaches the document through textContent only.
+// Text from users and models is always inserted as text, never as HTML, so it cannot run as code.
 
 const ALTERNATIVES = 5;
-const FULL_SURPRISE = 10; // nats at which a token has the strongest colour
+const FULL_SURPRISE = 10; // a token with a log-probability of -10 or less gets the strongest colour
 const $ = (selector, root = document) => root.querySelector(selector);
 const percent = (share) => share < 0.0005 ? "<0.1%" : `${(100 * share).toFixed(1)}%`;
+const showSpaces = (text) => text.replaceAll(" ", "·").replaceAll("\n", "↵").replaceAll("\t", "⇥");
 
 function element(tag, className, ...children) {
   const made = Object.assign(document.createElement(tag), { className });
@@ -16,43 +17,43 @@ function shareRow(name, share, ...more) {
   const bar = element("div", "");
   bar.style.setProperty("--share", share);
   const figures = [percent(share), ...more].map((text) => element("td", "", text));
-  return element("tr", "", element("td", "", name), element("td", "bar", bar), ...figures);
+  return element("tr", "", element("td", "", ...name), element("td", "bar", bar), ...figures);
 }
 
 // Requests
 
-const NO_ANSWER = "scoreproxy does not answer. Check that it is still running.";
-const BROKEN_STREAM = "The connection broke before the text was finished.";
 const LABELS = { max_tokens: "Tokens", temperature: "Temperature", items: "Choices", prompt: "The text" };
 
-/** An error of the API in the words of this page, which lacks most of the API's fields. */
+/** Rewords an API error for the page, whose user cannot set the fields that the API's advice names. */
 function explain({ message, param }) {
   const [, limit, needed] = message.match(/maximum context length is (\d+) tokens.*? needs ([^.]+)\./) ?? [];
-  if (limit) return `This is too long: it needs ${needed} tokens, and the model takes ${limit}.`;
-  if (message.includes("without an upstream")) {
-    return "Generating needs llama-server, and scoreproxy runs without an upstream.";
-  }
+  if (limit) return `This is too long: it needs ${needed} tokens, and the context holds ${limit}.`;
+  if (message.includes("without an upstream")) return "Generating needs llama-server, and scoreproxy was started without one.";
   if (param === "model") return "Choose a model by opening /scoreproxy/models/NAME/scoreproxy/.";
-  return message.replace(/^item \d+: /, "").replace(/^\w+/, (word) => word === param && LABELS[word] || word);
+  return message.replace(/^item \d+: | \(\w+Error\)/, "").replace(/^\w+/, (word) => word === param && LABELS[word] || word);
 }
 
+/** If scoreproxy or llama-server refuses the request, the error's `cause` is the HTTP status. */
 async function request(path, body, signal) {
   const key = sessionStorage.getItem("key");
-  // The page is at BASE/scoreproxy/, and BASE may name a router's model.
+  // The path is relative because the page may be under a prefix, such as /scoreproxy/models/NAME/.
   const response = await fetch(`../${path}`, {
     method: body ? "POST" : "GET",
     body: body && JSON.stringify(body),
     headers: key ? { Authorization: `Bearer ${key}` } : {},
     signal,
   }).catch(() => {
-    throw new Error(NO_ANSWER);
+    throw new Error("scoreproxy does not answer. Check that it is still running.");
   });
-  $("#unlock").hidden = response.status !== 401;
+  // Only these two answers say whether the key is right. After a 502, for example, nobody has checked it.
+  if (response.ok || response.status === 401) $("#unlock").hidden = response.ok;
   if (response.ok) return response;
-  if (response.status === 401) throw new Error(key ? "That key was refused." : "Enter the API key first.");
-  const reply = await response.json().catch(() => null);
-  throw new Error(reply?.error?.message ? explain(reply.error) : `The server answered ${response.status}.`);
+  if (response.status === 401) throw new Error(key ? "That key was refused." : "Enter the API key first.", { cause: 401 });
+  const error = (await response.json().catch(() => null))?.error;
+  throw new Error(error?.message ? explain(error) : `The server answered ${response.status}.`, { cause: error?.code });
 }
+
+const ask = async (...parts) => (await request(...parts)).json();
 
 async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -68,7 +69,7 @@ async function* events(response) {
       yield event;
     }
   }
-  throw new Error(BROKEN_STREAM);
+  throw new Error("The connection broke before the text was finished.");
 }
 
 // Tokens
@@ -76,17 +77,21 @@ async function* events(response) {
 const entriesOf = new WeakMap();
 const continuesCharacter = ({ token }) => /^bytes:\\x[89ab]/.test(token);
 
-/** A text and its entries, which may come in parts. Tokens that share a character share a box. */
+/**
+ * Draws a text with a coloured box for each token. The tokens of one character, such as an emoji,
+ * share a box. A stream may send text before its scores; that text stays grey until they arrive.
+ */
 class ScoredText {
-  constructor(form, ...given) {
-    this.form = form;
-    this.characters = []; // offsets count code points
-    this.boxed = 0;
-    this.open = []; // the entries of a box whose end is not known yet
+  constructor(form, label, ...given) {
+    Object.assign(this, { form, label });
+    this.characters = []; // an array, because the API's offsets count code points and a string does not
+    this.boxed = 0; // how many of the characters are in boxes
+    this.open = []; // the tokens of the next box, which is drawn once we know where its text ends
     this.counts = { scored: 0, unscored: 0, nats: 0 };
     this.waiting = element("span", "given");
     $(".tokens", form).replaceChildren(...given, this.waiting);
     this.summarise();
+    showResult(form);
   }
 
   add({ text, logprobs, finish_reason }) {
@@ -99,7 +104,7 @@ class ScoredText {
       this.counts[logprob === null ? "unscored" : "scored"] += 1;
       this.counts.nats -= logprob;
     });
-    // Entries that come after their text have no text beside them.
+    // Late scores arrive without text. Their last box stays open, since its end is the next token's offset.
     if ((text && logprobs) || finish_reason) this.closeBox(this.characters.length);
     this.waiting.textContent = this.characters.slice(this.boxed).join("");
     this.summarise();
@@ -121,12 +126,9 @@ class ScoredText {
   summarise() {
     const { scored, unscored, nats } = this.counts;
     const perplexity = element("b", "", scored ? Math.exp(nats / scored).toFixed(2) : "–");
-    const details = [
-      `${scored} tokens scored`,
-      unscored && `${unscored} without a score`,
-      scored && `${(nats / scored / Math.LN2).toFixed(2)} bits a token`,
-    ];
-    $(".summary", this.form).replaceChildren("Perplexity ", perplexity, ["", ...details.filter(Boolean)].join(" · "));
+    const missing = unscored ? ` · ${unscored} without a score` : "";
+    const bits = scored ? ` · ${(nats / scored / Math.LN2).toFixed(2)} bits per token` : "";
+    $(".summary", this.form).replaceChildren(this.label, perplexity, ` · ${scored} tokens scored${missing}${bits}`);
   }
 }
 
@@ -134,9 +136,9 @@ class ScoredText {
 
 const WHOLE_CHARACTER_OR_BYTE = /[0-7].|[cd].[89ab].|e.(?:[89ab].){2}|f.(?:[89ab].){3}|../g;
 const MARGIN = 8; // pixels
-let described = null;
+let described = null; // the box whose alternatives are open
 
-/** A token's key with its spaces visible, and with the parts of a character as ‹F0 9F›. */
+/** Spells a token for display. Spaces become visible, and the bytes of a partial character become ‹F0 9F›. */
 function readable(key) {
   let text = key;
   if (key.startsWith("bytes:")) {
@@ -145,7 +147,7 @@ function readable(key) {
       return character.includes("\ufffd") ? hex.toUpperCase().replace(/../g, "‹$&›") : character;
     });
   }
-  return text.replaceAll(" ", "·").replaceAll("\n", "↵").replace(/(?<=‹\w\w)›‹/g, " ");
+  return showSpaces(text).replace(/(?<=‹\w\w)›‹/g, " ");
 }
 
 function alternativesOf({ token, top }, index, parts) {
@@ -157,7 +159,7 @@ function alternativesOf({ token, top }, index, parts) {
     return part;
   }
   const rows = Object.entries(top).sort((a, b) => b[1] - a[1]).map(([key, logprob]) => {
-    const row = shareRow(readable(key), Math.exp(logprob), logprob.toFixed(2));
+    const row = shareRow([readable(key)], Math.exp(logprob), logprob.toFixed(2));
     row.classList.toggle("actual", key === token);
     return row;
   });
@@ -165,21 +167,21 @@ function alternativesOf({ token, top }, index, parts) {
   return part;
 }
 
-/** Shows the alternatives of a token's box, wholly inside the window. Any other target hides them. */
+/** Shows the alternatives next to a token's box, inside the window. Hides them if `target` is no such box. */
 function showAlternatives(target) {
   const tip = $("#alternatives");
   described?.removeAttribute("aria-describedby");
   described = entriesOf.has(target) && target.isConnected ? target : null;
-  tip.hidden = !described;
-  if (!described) return;
+  const { left, top, bottom } = described?.getBoundingClientRect() ?? {};
+  const { clientWidth, clientHeight } = document.documentElement;
+  tip.hidden = !described || bottom <= 0 || top >= clientHeight;
+  if (tip.hidden) return;
   target.setAttribute("aria-describedby", tip.id);
   tip.replaceChildren(...entriesOf.get(target).map(alternativesOf));
   tip.style.left = tip.style.top = "0";
 
-  const { left, top, bottom } = target.getBoundingClientRect();
-  const { clientWidth, clientHeight } = document.documentElement;
   const [above, below] = [top - 2 * MARGIN, clientHeight - bottom - 2 * MARGIN];
-  // Where room is short, the least likely alternatives give way.
+  // If the list fits neither above nor below the token, drop its least likely rows until it does.
   for (let kept = ALTERNATIVES; kept >= 0 && tip.scrollHeight > Math.max(above, below); kept--) {
     for (const table of tip.querySelectorAll("table")) table.querySelectorAll("tr:not(.actual)")[kept]?.remove();
   }
@@ -191,81 +193,88 @@ function showAlternatives(target) {
 
 // The three forms
 
-async function score(form) {
+async function score(form, signal) {
   const body = { prompt: $("#text").value, echo: true, logprobs: ALTERNATIVES, max_tokens: 0 };
-  const reply = await (await request("v1/completions", body)).json();
-  new ScoredText(form).add(reply.choices[0]);
+  const reply = await ask("v1/completions", body, signal);
+  new ScoredText(form, "Perplexity ").add(reply.choices[0]);
 }
 
-async function rank(form) {
-  const context = $("#question").value;
-  const choices = $("#choices").value.split("\n").map((line) => line.trim()).filter(Boolean);
+async function rank(form, signal) {
+  const question = $("#question").value;
+  const choices = [...new Set($("#choices").value.split("\n"))].filter((line) => line.trim());
   if (!choices.length) throw new Error("Write at least one choice.");
-  const continuations = choices.map((choice) => (/\S$/.test(context) ? " " : "") + choice);
-  const reply = await (await request("scoreproxy/score", { items: [{ context, continuations }] })).json();
-  const ranked = reply.results[0].map((result, index) => ({ ...result, choice: choices[index] }));
+  const tokenize = async (prompt) => (await ask("tokenize", { prompt }, signal)).tokens;
+  const [alone, joined] = [await tokenize(question), []];
+  for (const choice of choices) {
+    joined.push(await tokenize(question + choice));
+    const isDropped = joined.at(-1).join() === alone.join();
+    if (isDropped) throw new Error(`The model has no tokens for the choice ${JSON.stringify(choice)}.`);
+  }
+  // Shares mean something only if all choices are scored after the same tokens. "is" + "land" is the
+  // one token "island", so then "is" leaves the context and is scored as part of every choice.
+  const merged = alone.findIndex((token, index) => joined.some((tokens) => tokens[index] !== token));
+  const context = merged < 0 ? alone : alone.slice(0, merged);
+  const items = [{ context, continuations: joined.map((tokens) => tokens.slice(context.length)) }];
+  const [results] = (await ask("scoreproxy/score", { items }, signal)).results;
+  const ranked = results.map((result, index) => ({ ...result, choice: choices[index] }));
   ranked.sort((a, b) => b.logprob - a.logprob);
   const weight = (result) => Math.exp(result.logprob - ranked[0].logprob);
   const total = ranked.reduce((sum, result) => sum + weight(result), 0);
-  $("tbody", form).replaceChildren(...ranked.map((result) =>
-    shareRow(result.choice, weight(result) / total, result.logprob.toFixed(3), result.n_tokens)));
+  const end = showSpaces(question.replace(/^.+(.{8})$/su, "…$1"));
+  $("tbody", form).replaceChildren(...ranked.map((result) => {
+    const text = [element("span", "given", end), showSpaces(result.choice)];
+    return shareRow(text, weight(result) / total, result.logprob.toFixed(3), result.n_tokens);
+  }));
+  $("#merged").hidden = merged < 0;
+  showResult(form);
 }
 
-async function generate(form) {
-  const [prompt, stop] = [$("#prompt").value, new AbortController()];
-  const body = {
-    prompt,
-    stream: true,
-    logprobs: ALTERNATIVES,
-    max_tokens: $("#length").valueAsNumber,
-    temperature: $("#temperature").valueAsNumber,
-  };
-  Object.assign($("#stop"), { disabled: false, onclick: () => stop.abort() });
-  try {
-    const response = await request("v1/completions", body, stop.signal);
-    const text = new ScoredText(form, element("span", "given", prompt));
-    showResult(form, true);
-    for await (const { choices: [choice] } of events(response)) text.add(choice);
-  } catch (error) {
-    if (!stop.signal.aborted) throw error;
-  } finally {
-    $("#stop").disabled = true;
+async function generate(form, signal) {
+  const [prompt, max_tokens] = [$("#prompt").value, $("#length").valueAsNumber];
+  const body = { prompt, max_tokens, temperature: $("#temperature").valueAsNumber, stream: true, logprobs: ALTERNATIVES };
+  const response = await request("v1/completions", body, signal);
+  const text = new ScoredText(form, "Perplexity of the generated tokens only ", element("span", "given", prompt));
+  $("#ending").textContent = "";
+  signal.onabort = () => $("#ending").append("You stopped it.");
+  for await (const { choices: [choice] } of events(response)) {
+    text.add(choice);
+    const isShort = text.counts.scored + text.counts.unscored < max_tokens;
+    const reason = {
+      stop: "the model chose its end token, shown as ∎",
+      length: isShort ? "the context is full" : "it has as many tokens as you asked for",
+    }[choice.finish_reason];
+    if (reason) $("#ending").textContent = `It ended because ${reason}.`;
   }
 }
 
-function showResult(form, shown) {
-  $("section", form).hidden = !shown;
-  showLegend();
+function showResult(form) {
+  Object.assign($("section", form), { hidden: false, className: "" });
 }
 
 function clearErrors() {
   for (const error of document.querySelectorAll(".error")) error.textContent = "";
 }
 
-function showLegend() {
-  $("#legend").hidden = !$("form:not([hidden]) section:not([hidden]) .tokens");
-}
-
 for (const [name, action] of Object.entries({ score, rank, generate })) {
-  const form = $(`#${name}`);
-  form.addEventListener("submit", async (event) => {
+  const [form, result] = [$(`#${name}`), $(`#${name} section`)];
+  // A result is dimmed as soon as it may not belong to the input above it.
+  form.oninput = () => form.classList.add("edited");
+  form.onsubmit = async (event) => {
     event.preventDefault();
     if (form.ariaBusy === "true") return;
-    form.ariaBusy = "true";
+    const stop = new AbortController();
+    $(".working button", form).onclick = () => stop.abort();
+    Object.assign(form, { ariaBusy: "true", className: "" });
+    result.className = "old";
     $(".error", form).textContent = "";
     showAlternatives(null);
-    const shownBefore = $(".tokens, tbody", form).lastChild;
-    try {
-      await action(form);
-      clearErrors();
-      showResult(form, true);
-    } catch (error) {
-      $(".error", form).textContent = error.message;
-      // An older result would pass for this one's. What a broken stream did bring stays.
-      showResult(form, $(".tokens, tbody", form).lastChild !== shownBefore);
-    }
+    await action(form, stop.signal).then(clearErrors, (error) => {
+      if (!stop.signal.aborted) $(".error", form).textContent = error.message;
+    });
+    // After an error or Stop, the old result is hidden. Text that a stream has already sent stays.
+    result.hidden = result.className === "old";
     form.ariaBusy = "false";
-  });
+  };
 }
 
 // Tabs and keys
@@ -278,7 +287,6 @@ for (const chosen of tabs) {
       tab.tabIndex = tab === chosen ? 0 : -1;
       $(`#${tab.getAttribute("aria-controls")}`).hidden = tab !== chosen;
     }
-    showLegend();
   };
 }
 
@@ -295,42 +303,54 @@ document.addEventListener("keydown", (event) => {
   [target.tabIndex, next.tabIndex] = [-1, 0];
   next.focus();
 });
-document.addEventListener("focusin", (event) => showAlternatives(event.target));
-// Not mouseover, which also fires when the page moves under a resting pointer.
-document.addEventListener("mousemove", ({ target }) => target === described || showAlternatives(target));
+// We avoid mouseover: it also fires when the page scrolls under a resting pointer, which would take
+// the alternatives away from someone who is using the arrow keys.
+for (const type of ["focusin", "mousemove", "pointerdown"]) {
+  addEventListener(type, ({ target }) => target === described || showAlternatives(target));
+}
 for (const type of ["scroll", "resize"]) addEventListener(type, () => showAlternatives(described));
 
-// The strip
+// The header
 
+// If llama-server needs a key and cannot check it, the status route answers with an error.
+const STATE_BY_ERROR = { 502: "down", 503: "loading", 504: "frozen" };
 let previous = null;
 
-/** Returns the error, if there was one. */
-async function refreshStrip() {
+/** Returns the error if the status could not be read. */
+async function refreshHeader() {
   try {
-    const status = await (await request("scoreproxy/status")).json();
+    const status = await ask("scoreproxy/status");
     const now = { time: performance.now(), decoded: status.tokens_decoded };
     const rate = previous ? 1000 * Math.max(now.decoded - previous.decoded, 0) / (now.time - previous.time) : 0;
     previous = now;
-    $("#model").textContent = status.model?.split("/").pop() ?? "none yet";
+    $("#status").textContent = (status.upstream ?? "up") === "up" ? "running" : `llama-server is ${status.upstream}`;
+    $("#model").textContent = status.model?.split(/[/\\]/).pop() ?? "none yet";
     $("#model").title = status.model_path ?? "";
-    $("#throughput").textContent = `${Math.round(rate)} tokens/s`;
-    $("#hits").textContent = `${Math.round(100 * status.tokens_cached / (status.tokens_requested || 1))}%`;
+    $("#speed").textContent = `${Math.round(rate)} tokens/s`;
+    $("#hits").textContent = `${Math.round(100 * status.tokens_cached / (status.tokens_requested || 1))}% of tokens`;
     $("#queue").textContent = status.queue_depth;
   } catch (error) {
-    $("#model").textContent = $("#unlock").hidden || error.message === NO_ANSWER ? "no connection" : "locked";
+    for (const figure of document.querySelectorAll("dd")) figure.textContent = "–";
+    const state = STATE_BY_ERROR[error.cause];
+    $("#status").textContent = state ? `llama-server is ${state}` : error.cause === 401 ? "locked" : "no connection";
     return error;
+  } finally {
+    $("#status").classList.toggle("alarm", $("#status").textContent !== "running");
   }
 }
 
-$("#unlock").addEventListener("submit", async (event) => {
+$("#unlock").onsubmit = async (event) => {
   event.preventDefault();
-  // fetch refuses a header that is not Latin-1, and a pasted key can bring such a character along.
+  // A pasted key can hold an invisible character, and fetch throws on a header that is not Latin-1.
   sessionStorage.setItem("key", $("#key").value.trim().replace(/[^ -~]/g, "?"));
-  const error = await refreshStrip();
+  const error = await refreshHeader();
   clearErrors();
-  if ($("#unlock").hidden) $("[aria-selected=true]").focus();
-  else $("#unlock .error").textContent = error.message;
-});
+  if (!error) $("[aria-selected=true]").focus();
+  else $("#unlock .error").append(error.cause === 401 ? "" : "The key could not be checked: ", error.message);
+};
 
-refreshStrip();
-setInterval(() => document.hidden || !$("#unlock").hidden || refreshStrip(), 1500);
+// Each poll waits for the last one. Otherwise slow answers would use up the browser's few connections.
+(async function poll() {
+  if (!document.hidden && $("#unlock").hidden) await refreshHeader();
+  setTimeout(poll, 1500);
+})();

@@ -14,7 +14,7 @@ from proxy.routes.monitoring import admit_observer
 
 @functools.cache
 def _document() -> tuple[str, str]:
-    """The HTML, and a content security policy that allows its own script and style only."""
+    """Returns the HTML with its script and style inlined, and a policy that allows no others."""
     folder = files("proxy") / "page"
     html = (folder / "index.html").read_text(encoding="utf-8")
     policy = "default-src 'none'; connect-src 'self'; img-src data:; frame-ancestors 'none'"
@@ -31,10 +31,11 @@ async def page(exchange: Exchange) -> web.Response:
     try:
         await admit_observer(exchange)
     except ApiError as error:
-        # A browser cannot send a key when it opens a page. The page holds no data, and asks for it.
-        if error.status != 401:
+        # A browser cannot send an API key when it opens a page. The page holds no data, so it is
+        # served anyway. It then asks for the key, or says that llama-server is down.
+        if error.status not in (401, 502, 503, 504):
             raise
-        status = 401
+        status = error.status
     html, policy = _document()
     headers = {"Content-Security-Policy": policy, "Cache-Control": "no-cache"}
     return web.Response(status=status, text=html, content_type="text/html", headers=headers)
