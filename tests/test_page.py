@@ -1,7 +1,12 @@
-"""Drives the page at /scoreproxy/ in headless Chromium, against real servers."""
+"""Drives the page at /scoreproxy/ in headless Chromium, against real servers.
+
+To use Firefox, set TEST_BROWSER=firefox. Firefox 157 needs `pip install playwright==1.60.0`,
+because the pinned Playwright sends it a command that it does not know.
+"""
 
 import json
 import math
+import os
 import re
 import shutil
 
@@ -25,10 +30,14 @@ ALTERNATIVES_FIT = """() => {
 
 @pytest.fixture(scope="module")
 def browser():
-    program = shutil.which("chromium")
-    assert program, "chromium is not on PATH"
+    name = os.environ.get("TEST_BROWSER", "chromium")
+    program = shutil.which(name)
+    assert program, f"{name} is not on PATH"
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
+        if "firefox" in name:  # this channel drives an ordinary Firefox, not Playwright's own build
+            yield playwright.firefox.launch(executable_path=program, channel="moz-firefox")
+        else:
+            yield playwright.chromium.launch(executable_path=program)
 
 
 @pytest.fixture
@@ -202,19 +211,23 @@ def test_a_generation_says_which_limit_ended_it(page, tiny):
     expect(page.locator("#ending")).to_contain_text("the context is full")
 
 
-def test_the_end_token_is_explained_and_the_header_follows_llama_server(page):
-    with servers.pair(models.path("ending"), limits_health_timeout=1) as proxy:
+def test_the_end_token_is_explained(page):
+    with servers.pair(models.path("tiny"), "--grammar", 'root ::= "a"') as proxy:
         submit(page, proxy, "generate")
-        expect(page.locator("#generate .token")).to_have_text(["∎"])
+        expect(page.locator("#generate .token")).to_have_text(["a", "∎"])
         expect(page.locator("#ending")).to_contain_text("end token, shown as ∎")
 
+
+def test_the_header_follows_llama_server(page):
+    with servers.pair(models.path("tiny"), limits_health_timeout=1) as proxy:
+        page.goto(f"{proxy.url}/scoreproxy/")
         expect(page.locator("#status:not(.alarm)")).to_have_text("running")
         psutil.Process(proxy.upstream.process.pid).suspend()
         expect(page.locator("#status.alarm")).to_have_text("llama-server is frozen")
         proxy.upstream.stop()
         expect(page.locator("#status.alarm")).to_have_text("llama-server is down")
         submit(page, proxy, "generate")
-        expect(page.locator("#generate .error")).to_contain_text("llama-server")
+        expect(page.locator("#generate .error")).to_contain_text("could not connect")
         assert "Error" not in page.text_content("#generate .error")
     expect(page.locator("dd")).to_have_text(["no connection", "–", "–", "–", "–"])
 
@@ -227,8 +240,20 @@ def test_a_key_that_llama_server_cannot_check_does_not_look_accepted(page):
         enter_key(page, "wrong")
         expect(page.locator("#unlock .error")).to_contain_text("The key could not be checked")
         expect(page.locator("#unlock")).to_be_visible()
+        expect(page.locator("#status")).to_have_text("llama-server is down")
         page.reload()
         expect(page.locator("#status")).to_have_text("llama-server is down")
+
+
+def test_a_key_is_checked_as_soon_as_llama_server_is_back(page):
+    with servers.pair(models.path("tiny"), "--api-key", "k", upstream_api_key="k") as proxy:
+        page.goto(f"{proxy.url}/scoreproxy/")
+        proxy.upstream.stop()
+        enter_key(page, "k")
+        expect(page.locator("#unlock .error")).to_contain_text("could not be checked")
+        with servers.llama_server(models.path("tiny"), "--api-key", "k", port=proxy.upstream.port):
+            expect(page.locator("#unlock")).to_be_hidden()
+            expect(page.locator("#status")).to_have_text("running")
 
 
 def test_a_key_is_asked_for_and_errors_are_shown(page):

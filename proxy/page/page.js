@@ -236,12 +236,11 @@ async function generate(form, signal) {
   const text = new ScoredText(form, "Perplexity of the generated tokens only ", element("span", "given", prompt));
   $("#ending").textContent = "";
   signal.onabort = () => $("#ending").append("You stopped it.");
-  for await (const { choices: [choice] } of events(response)) {
+  for await (const { choices: [choice], timings } of events(response)) {
     text.add(choice);
-    const isShort = text.counts.scored + text.counts.unscored < max_tokens;
     const reason = {
-      stop: "the model chose its end token, shown as ∎",
-      length: isShort ? "the context is full" : "it has as many tokens as you asked for",
+      stop: "the model wrote its end token, shown as ∎, or a stop string",
+      length: timings?.predicted_n < max_tokens ? "the context is full" : "it has as many tokens as you asked for",
     }[choice.finish_reason];
     if (reason) $("#ending").textContent = `It ended because ${reason}.`;
   }
@@ -351,6 +350,7 @@ $("#unlock").onsubmit = async (event) => {
 
 // Each poll waits for the last one. Otherwise slow answers would use up the browser's few connections.
 (async function poll() {
-  if (!document.hidden && $("#unlock").hidden) await refreshHeader();
+  const isLocked = !$("#unlock").hidden && $("#status").textContent === "locked";
+  if (!document.hidden && !isLocked) await refreshHeader();
   setTimeout(poll, 1500);
 })();
