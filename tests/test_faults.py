@@ -74,7 +74,7 @@ def test_a_build_that_crashes_on_repacked_weights_scores_without_them(tmp_path, 
 
 def test_a_dead_tokenizer_is_replaced(tiny):
     children = psutil.Process(tiny.process.pid).children()
-    (tokenizer,) = (child for child in children if child.pid != tiny.status()["scorer_pid"])
+    (tokenizer,) = (child for child in children if "scorer.worker.tokenizing" in child.cmdline())
     tokenizer.kill()
     assert tiny.tokenize("a b") == [81, 278]
 
@@ -121,7 +121,7 @@ def test_no_child_outlives_a_killed_proxy():
     with servers.scorer_alone(models.path("tiny")) as proxy:
         children = [child.pid for child in psutil.Process(proxy.process.pid).children()]
         proxy.process.kill()
-        assert len(children) == 2
+        assert len(children) == 2 and "Warning" not in proxy.log
         wait_until(lambda: not any(map(is_running, children)), 10)
 
 

@@ -5,6 +5,7 @@ import gc
 import math
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -68,6 +69,25 @@ def test_tokens_and_alternatives_against_transformers(scorer):
     assert scorer.score([]) == []
 
 
+@pytest.mark.parametrize("kind", ["ids", "array", "messages", "content"])
+def test_a_pair_is_scored_as_it_was_when_it_was_yielded(scorer, kind):
+    def growing():
+        ids, array, messages, ending = [], np.zeros(3, int), [dict(QUESTION[0])], [5]
+        for n in range(700, 704):
+            ids.append(n)
+            array[1] = ending[0] = n
+            if kind == "messages":
+                messages.append({"role": "user", "content": str(n)})
+            else:
+                messages[0]["content"] = str(n)
+            yield {"ids": ids, "array": array}.get(kind, messages), ending
+
+    expected = [scorer.score([pair])[0] for pair in growing()]
+    assert len(set(expected)) == 4
+    assert scorer.score(growing()) == expected
+    assert dict(scorer.as_scored(growing())) == dict(enumerate(expected))
+
+
 def test_a_chat_is_scored_as_its_text(scorer):
     text = "<|im_start|>user\nWhich gas?<|im_end|>\n<|im_start|>assistant\n"
     assert scorer.apply_chat_template(QUESTION) == text
@@ -115,7 +135,7 @@ def test_shuffled_pairs_decode_each_prefix_once_in_a_small_cache():
     pairs = [(preambles[n % 5] + [700 + n % 100], [500 + n // 100, 9]) for n in range(400)]
     decoded = []
     with opened(cache_size="500 kB", lazy=True) as scorer:
-        scorer._model.scorer.on_progress = lambda progress: decoded.append(progress.decoded)
+        scorer._model._scorer.on_progress = lambda progress: decoded.append(progress.decoded)
         scorer.score(pairs)
     assert 1 <= sum(decoded) / distinct_prefixes([(a + b)[:-1] for a, b in pairs]) <= 1.1
 
@@ -155,9 +175,16 @@ def test_bad_input_names_its_item_before_any_work(scorer, pair, phrase):
     assert scorer.score([("a", " b")])[0].n_tokens == 1
 
 
+def test_a_continuation_without_tokens_is_named(scorer):
+    with pytest.raises(InputError, match="item 2: the continuation has no tokens"):
+        scorer.score([("The sky is", ending) for ending in (" blue", "", "\x04")])
+
+
 def test_truncation_only_on_request(scorer):
     ids = random_ids("long", 3000)
     assert scorer.score([(ids, [5])], truncate=9) == scorer.score([(ids[-8:], [5])])
+    with pytest.raises(TooLong, match=r"alone is too long, and truncation cuts only the context.$"):
+        scorer.score([("a", ids)], truncate=True)
     with pytest.raises(TooLong, match="perplexity"):
         scorer.score_tokens(ids)
     with pytest.raises(InputError, match="window must be"):
@@ -202,7 +229,8 @@ def test_it_works_inside_a_running_event_loop(scorer):
     assert asyncio.run(cell()) == scorer.score([("a", " b")])
 
 
-def test_ctrl_c_drops_the_work_and_leaves_it_usable(scorer, request):
+@pytest.mark.parametrize("thread", [threading.main_thread, threading.current_thread])
+def test_ctrl_c_drops_the_work_and_leaves_it_usable(scorer, request, thread):
     # A shell's background job starts with SIGINT ignored.
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
@@ -211,16 +239,28 @@ def test_ctrl_c_drops_the_work_and_leaves_it_usable(scorer, request):
     def interrupt_once(progress):
         decoded.append(progress.decoded)
         if len(decoded) == 2:
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            signal.pthread_kill(thread().ident, signal.SIGINT)
 
     with opened(lazy=True) as interrupted:
-        interrupted._model.scorer.on_progress = interrupt_once
+        interrupted._model._scorer.on_progress = interrupt_once
         with pytest.raises(KeyboardInterrupt):
             interrupted.score(pairs)
+        assert sum(decoded) < 128 * 200  # it did not wait for the end of the first batch
         assert interrupted.score(pairs[:3]) == scorer.score(pairs[:3])
         before = sum(decoded)
         interrupted.score([("a", " b")])
         assert sum(decoded) == before + 1
+
+
+def test_closing_it_from_another_thread_is_a_scorer_error():
+    scoring = threading.Event()
+    with opened(lazy=True) as scorer, ThreadPoolExecutor() as pool:
+        scorer._model._scorer.on_progress = lambda progress: scoring.set()
+        scores = pool.submit(scorer.score, [([5], random_ids(n, 200)) for n in range(300)])
+        assert scoring.wait(60)
+        scorer.close()
+        with pytest.raises(ScorerError, match="closed"):
+            scores.result()
 
 
 def test_closing_or_dropping_it_frees_processes_threads_and_files():

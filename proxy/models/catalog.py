@@ -1,34 +1,46 @@
 """Follows llama-server: for each request, finds the model that it serves right now."""
 
 import asyncio
+from collections import deque
 
 from proxy.config.settings import Settings
-from proxy.http.errors import UpstreamError
+from proxy.http.errors import ApiError, UpstreamError
 from proxy.metrics import Metrics
 from proxy.models import files
 from proxy.models.mirror import Mirror, read_mirror
-from proxy.models.pool import PooledModel
 from proxy.models.served import ServedModel
 from proxy.models.slots import ScorerSlots
 from proxy.upstream.client import Caller, Upstream
 from proxy.upstream.props import Props
+from scorer import identity
 from scorer.errors import LoadError
 from scorer.identity import FileVersion
+from scorer.model import Model
 from scorer.options import ScorerOptions
 from scorer.tasks import spawn
+from scorer.worker.local import Host, LocalModel
+from scorer.worker.messages import Progress
+from scorer.worker.pool import WorkerPool
+
+_REMEMBERED_RUNS = 16
 
 
 class Catalog:
-    def __init__(self, settings: Settings, upstream: Upstream | None, metrics: Metrics) -> None:
-        self.served: dict[str | None, ServedModel] = {}  # by a router's name; last used last
+    def __init__(
+        self, settings: Settings, upstream: Upstream | None, metrics: Metrics, workers: WorkerPool
+    ) -> None:
+        self.served: dict[str | None, ServedModel] = {}  # by a router's name, oldest use first
         self._settings = settings
         self._upstream = upstream
         self._metrics = metrics
-        self._slots = ScorerSlots(settings.scorer.max_loaded)
-        self._models: list[PooledModel] = []
+        slots = ScorerSlots(settings.scorer.max_loaded)
+        self._host = Host(slots.hold, workers, self._count, metrics.restarts.inc)
+        self._models: list[Model] = []
+        self._runs: deque[tuple[str | None, ServedModel]] = deque(maxlen=_REMEMBERED_RUNS)
         self._reading = asyncio.Lock()
         self._preparing: asyncio.Task[None] | None = None
-        metrics.cache_bytes.set_function(lambda: sum(m.cache_bytes for m in self._models))
+        metrics.cache_bytes.set_function(lambda: sum(m.usage.cache_bytes for m in self._models))
+        metrics.scorer_memory.set_function(lambda: sum(m.usage.memory for m in self._models))
 
     async def props(self, caller: Caller) -> Props:
         if self._upstream:
@@ -38,16 +50,36 @@ class Catalog:
 
     async def find(self, caller: Caller, props: Props) -> ServedModel:
         name = caller.model
-        if (known := self.served.get(name)) and known.is_run(props):
-            path, mirror = known.model.path, known.mirror
-        else:
-            # One at a time, so that the requests which meet a new run share one reading of it.
+        if not (run := self._known_run(name, props)):
+            # After llama-server restarts, the lock lets only one request read its settings.
             async with self._reading:
-                if (known := self.served.get(name)) and known.is_run(props):
-                    return known
+                if run := self._known_run(name, props):
+                    return run
                 path = await self._locate(name, props)
-                mirror = await self._read(caller, props, path)
-        return self._keep(name, props, path, mirror)
+                return self._open(name, props, path, await self._read(caller, props, path))
+        files = run.options.every_file
+        is_same = all(file.is_current() for file in files) and not await identity.overwritten(files)
+        if run is not self._known_run(name, props):  # another request replaced it meanwhile
+            return await self.find(caller, props)
+        if is_same:
+            return self._use(name, run, props)
+        # llama-server probably still holds the file as it was before the change.
+        return self._open(name, props, run.model.path, run.mirror, replaced=True)
+
+    def _known_run(self, name: str | None, props: Props) -> ServedModel | None:
+        """A balancer answers for several llama-servers in turn, so earlier runs can come back."""
+        latest = self.served.get(name)
+        if latest is None or latest.is_run(props):
+            return latest
+        earlier = (run for n, run in self._runs if n == name and props.shows_restarts)
+        run = next((run for run in earlier if run.is_run(props)), None)
+        if run and run.model is not latest.model:
+            raise ApiError(
+                502,
+                "the upstream answers in turn as llama-servers with different models or settings, "
+                "so a score could belong to either; put the balancer in front of scoreproxy",
+            )
+        return run
 
     async def _read(self, caller: Caller, props: Props, path: str) -> Mirror:
         if self._upstream is None:
@@ -56,43 +88,40 @@ class Catalog:
             self._settings, self._upstream, caller, props, FileVersion.of(path)
         )
 
-    def _keep(self, name: str | None, props: Props, path: str, mirror: Mirror) -> ServedModel:
-        settings = self._settings
+    def _open(
+        self, name: str | None, props: Props, path: str, mirror: Mirror, replaced: bool = False
+    ) -> ServedModel:
+        settings, known = self._settings, self.served.get(name)
         options = ScorerOptions.of(path, mirror.settings, settings.add_bos, mirror.server)
-        known = self.served.pop(name, None)
-        same_run = known is not None and known.mirror is mirror
-        if known and same_run and known.options == options:
-            served = known
-        else:
-            model = self._reopen(known.model if known else None, options)
-            # A file that changed under a running llama-server is probably not what it holds.
-            served = ServedModel(
-                settings, self._upstream, props, mirror, model, self._reopen, replaced=same_run
-            )
-        served.model.note_sleep(props.sleeping)
-        self.served[name] = served
-        if name is not None:
-            self._rest_spare_tokenizers()
-        return served
+        old = known.model if known else None
+        is_reusable = known and known.model_options == options
+        model = old if old and is_reusable else self._reopen(old, options)
+        run = ServedModel(
+            settings, self._upstream, props, mirror, options, model, self._reopen, replaced
+        )
+        self._runs.appendleft((name, run))
+        return self._use(name, run, props)
 
-    def _reopen(self, old: PooledModel | None, options: ScorerOptions) -> PooledModel:
-        if old and old.options == options:
-            return old
+    def _use(self, name: str | None, run: ServedModel, props: Props) -> ServedModel:
+        run.model.note_server_sleep(props.sleeping)
+        self.served.pop(name, None)
+        self.served[name] = run
+        recent = list(self.served.values())[-self._settings.scorer.max_loaded :]
+        for other in self.served.values():
+            other.model.note_spare(other not in recent)
+        return run
+
+    def _reopen(self, old: Model | None, options: ScorerOptions) -> Model:
         if old:
             old.retire()
         in_use = [served.model for served in self.served.values()]
-        self._models = [model for model in self._models if model.is_running or model in in_use]
-        self._models.append(PooledModel(options, self._slots, self._metrics))
+        self._models = [m for m in self._models if m.usage.is_running or m in in_use]
+        self._models.append(LocalModel(options, self._host))
         return self._models[-1]
 
-    def _rest_spare_tokenizers(self) -> None:
-        recent = list(self.served.values())[-self._settings.scorer.max_loaded :]
-        for served in self.served.values():
-            tokenizer = served.model.tokenizer
-            timeout = None if served in recent else 30.0
-            if timeout != tokenizer.idle_timeout:
-                tokenizer.idle_timeout = timeout
-                tokenizer.restart_idle_timer()
+    def _count(self, progress: Progress) -> None:
+        self._metrics.tokens_decoded.inc(progress.decoded)
+        self._metrics.decode_seconds.inc(progress.decode_seconds)
 
     async def _locate(self, name: str | None, props: Props) -> str:
         given = self._settings.model
@@ -120,7 +149,7 @@ class Catalog:
         try:
             props = await self.props(caller)
         except UpstreamError as error:
-            # With no key of our own, go by what clients' requests have shown.
+            # We have no key of our own, so we rely on what clients' requests have found.
             known = self.served.get(None)
             if error.status != 401 or known is None or not known.known_vocabulary:
                 raise

@@ -1,6 +1,7 @@
 """Routes each request to a handler of ours, or else to llama-server."""
 
 import asyncio
+import gc
 import logging
 import re
 import time
@@ -18,9 +19,9 @@ from proxy.routes.completions import completions, completions_without_v1
 from proxy.routes.exchange import Exchange
 from proxy.routes.responses import responses
 from proxy.routes.state import ProxyState
-from proxy.server.memory import Sweeper
 from proxy.server.stalls import StallWatch
 from proxy.upstream.passthrough import Relayed
+from scorer import system
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +55,7 @@ _ROUTES_ALONE: dict[tuple[str, str], Handler] = {
 _ENGINE_ROUTE = re.compile(r"(?:/v1)?/engines/(.+)/completions")
 _HEADERS = web.RequestKey("reply_headers", CIMultiDict)
 _CLIENT_LEFT = 499
+_LARGE = 2**20  # bytes of a request and its reply, after which memory is returned to the system
 
 
 class Application:
@@ -61,7 +63,9 @@ class Application:
         self.in_flight: set[asyncio.Task[object]] = set()
         self.stalls = StallWatch(state.settings.limits.client_timeout)
         self._state = state
-        self._sweeper = Sweeper()
+        self._freeing: asyncio.TimerHandle | None = None
+        self._free_memory()
+        gc.freeze()  # the objects made at start-up would only slow each collection
         self.app = web.Application()
         self.app.router.add_route("*", r"/{path:[\s\S]*}", self._handle)
         self.app.on_response_prepare.append(self._finish_headers)
@@ -73,30 +77,37 @@ class Application:
         route, handler = _find_route(exchange)
         task, started, status = asyncio.current_task(), time.monotonic(), _CLIENT_LEFT
         assert task
-        self.in_flight.add(task)  # the task also writes the reply, so it is dropped when done
+        # The task goes on after this handler, to write the reply.
+        self.in_flight.add(task)
         task.add_done_callback(partial(self._note_end, request.content, request.writer))
         try:
             response = await _answer(handler, exchange)
             status = response.status
             return response
         finally:
+            exchange.held.close()
             self._record(exchange, route, status, time.monotonic() - started)
 
     def _note_end(
         self, body: StreamReader, writer: AbstractStreamWriter, task: asyncio.Task[object]
     ) -> None:
         self.in_flight.discard(task)
-        self._sweeper.after_request(body.total_bytes + writer.output_size)
+        if body.total_bytes + writer.output_size > _LARGE and not self._freeing:
+            self._freeing = asyncio.get_running_loop().call_later(1, self._free_memory)
+
+    def _free_memory(self) -> None:
+        self._freeing = None
+        gc.collect()  # a failed or cancelled task is a reference cycle, which holds its request
+        system.return_freed_memory(_LARGE)
 
     def _record(self, exchange: Exchange, route: str, status: int, seconds: float) -> None:
         metrics, binding = self._state.metrics, exchange.binding
         metrics.requests.labels(route, status).inc()
         metrics.latency.labels(route).observe(seconds)
-        if binding and binding.tokens_scored:
-            log.info(
-                "route=%s status=%d tokens=%d cached=%d seconds=%.3f",
-                *(route, status, binding.tokens_scored, binding.tokens_cached, seconds),
-            )
+        tokens, cached = (binding.tokens_scored, binding.tokens_cached) if binding else (0, 0)
+        if tokens or (exchange.has_failed and exchange.request.method == "POST"):
+            line = "route=%s status=%d tokens=%d cached=%d seconds=%.3f"
+            log.info(line, route, status, tokens, cached, seconds)
 
     @staticmethod
     async def _finish_headers(request: web.Request, response: web.StreamResponse) -> None:
@@ -107,7 +118,9 @@ class Application:
 
 
 def _find_route(exchange: Exchange) -> tuple[str, Handler]:
-    """The handler, and its name in logs and metrics, which is never a client's text."""
+    """The route's name for logs and metrics, which is never a client's text, and its handler."""
+    if (upstream := exchange.state.upstream) and upstream.sent(exchange.request.headers):
+        return "loop", _loop
     method = "GET" if exchange.request.method == "HEAD" else exchange.request.method
     if engine := _ENGINE_ROUTE.fullmatch(exchange.path):
         exchange.redirect("/v1/completions", model=engine[1])
@@ -117,6 +130,11 @@ def _find_route(exchange: Exchange) -> tuple[str, Handler]:
     if exchange.path.startswith("/scoreproxy/") and method != "OPTIONS":
         return "unknown", _unknown
     return "passthrough", Exchange.relay
+
+
+async def _loop(exchange: Exchange) -> web.StreamResponse:
+    address = exchange.upstream.address
+    raise ApiError(508, f"the upstream {address} leads back to scoreproxy; name llama-server there")
 
 
 async def _unknown(exchange: Exchange) -> web.StreamResponse:
@@ -130,7 +148,8 @@ async def _answer(handler: Handler, exchange: Exchange) -> web.StreamResponse:
     try:
         return await handler(exchange)
     except FAILURES as failure:
-        # No local may hold the error: with its traceback that is a cycle, which keeps the body.
+        exchange.has_failed = True
+        # Storing the error in a variable would make a reference cycle that keeps the body alive.
         return _refusal(as_api_error(failure, exchange.state.upstream is not None))
     except ConnectionError:
         return web.Response(status=_CLIENT_LEFT)

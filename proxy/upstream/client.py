@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
+import uuid
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import aiohttp
 import orjson
@@ -16,6 +17,7 @@ from yarl import URL
 from proxy.config.addresses import Address
 from proxy.http import bodies
 from proxy.http.errors import ApiError, UpstreamError
+from proxy.http.pacing import paced
 
 log = logging.getLogger(__name__)
 
@@ -35,13 +37,16 @@ _HOP_BY_HOP = frozenset(
         "upgrade",
     }
 )
-# These describe the client's own exchange. A conversation id keeps a stream alive past a hang-up.
+# These headers describe the client's own request, so our calls leave them out. With a conversation
+# id, llama-server would go on generating after we hang up.
 _NOT_FOR_OUR_CALLS = ("content-", "accept", "if-", "range", "x-conversation-id")
-# These wait for a free slot and then for the model, so no time is too long for them.
+# Generation waits for a free slot and then for the model, so it has no timeout.
 _GENERATING = ("/completion", "/infill", "/v1/chat/completions")
 MAX_HEADER_LINE = 2**16
+_CALLER_HEADER = "X-Scoreproxy-Caller"
+_PIECE = 2**18  # bytes; asyncio would copy a large body whole into its send buffer
 
-Payload = bytes | aiohttp.StreamReader | None
+Payload = bodies.Raw | aiohttp.StreamReader | None
 
 
 def end_to_end(headers: MultiMapping[str]) -> CIMultiDict[str]:
@@ -52,7 +57,7 @@ def end_to_end(headers: MultiMapping[str]) -> CIMultiDict[str]:
 
 @dataclass(frozen=True)
 class Caller:
-    """On whose behalf llama-server is asked, so that its guards judge the real client."""
+    """The client for whom we call llama-server, so that it checks that client's key and origin."""
 
     headers: CIMultiDict[str] = field(default_factory=CIMultiDict)
     model: str | None = None  # on a router
@@ -73,9 +78,19 @@ async def _note_reuse(_: object, trace: SimpleNamespace, __: object) -> None:
         trace.trace_request_ctx.is_reused = True
 
 
+def _in_pieces(body: Payload) -> object:
+    async def pieces(view: memoryview) -> AsyncIterator[memoryview]:
+        async for start in paced(range(0, len(view), _PIECE)):
+            yield view[start : start + _PIECE]
+
+    is_large = isinstance(body, bytes | bytearray) and len(body) > _PIECE
+    return pieces(memoryview(cast(bytes, body))) if is_large else body
+
+
 class Upstream:
     def __init__(self, address: Address, timeout: float, load_timeout: float) -> None:
         self.address = address
+        self._id = uuid.uuid4().hex
         self._timeout = timeout
         self._load_timeout = load_timeout
         connector = (
@@ -96,6 +111,10 @@ class Upstream:
             max_field_size=MAX_HEADER_LINE,
         )
 
+    def sent(self, headers: MultiMapping[str]) -> bool:
+        """Whether a request that reached us is a call of our own, so that there is a loop."""
+        return any(self._id in value for value in headers.getall(_CALLER_HEADER, ()))
+
     def url(self, target: str) -> URL:
         """`target` is a path and query, already encoded."""
         path, _, query = target.partition("?")
@@ -111,7 +130,9 @@ class Upstream:
     async def send(
         self, method: str, url: URL, headers: CIMultiDict[str], body: Payload
     ) -> aiohttp.ClientResponse:
-        """Build 9222 closes a connection after each stream, unannounced, and reads no more."""
+        """Sends again if a kept connection was closed, as build 9222 does after each stream."""
+        if isinstance(body, bytes | bytearray):
+            headers["Content-Length"] = str(len(body))
         while True:
             attempt = SimpleNamespace(is_reused=False)
             try:
@@ -119,7 +140,7 @@ class Upstream:
                     method,
                     url,
                     headers=headers,
-                    data=body,
+                    data=_in_pieces(body),
                     allow_redirects=False,
                     trace_request_ctx=attempt,
                 )
@@ -133,12 +154,16 @@ class Upstream:
         try:
             yield
         except (aiohttp.ClientError, TimeoutError) as error:
-            hint = self.address.port_hint if isinstance(error, aiohttp.ClientConnectorError) else ""
-            # Only the kind of error: its text can hold the URL, and so a key.
+            # The error's own text is left out, since it can hold the URL and so a key.
+            cause, hint = "the connection broke", ""
+            if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+                cause, hint = "could not connect", self.address.port_hint
+            if isinstance(error, aiohttp.ClientSSLError):
+                cause = "its TLS certificate or handshake was not accepted"
             raise ApiError(
                 502,
-                f"scoreproxy got no answer from llama-server at {self.address} "
-                f"({type(error).__name__}); check that it runs and that --upstream names it{hint}",
+                f"scoreproxy got no answer from llama-server at {self.address} ({cause}); "
+                f"check that it runs and that --upstream names it{hint}",
             ) from None
 
     @asynccontextmanager
@@ -158,6 +183,7 @@ class Upstream:
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """A GET, or with a body a POST. Leaving early closes the socket, which stops generation."""
         headers, query, data = caller.headers.copy(), dict(caller.query), None
+        headers.add(_CALLER_HEADER, self._id)
         named = {"model": caller.model} if caller.model else {}
         if body is None:
             query |= named
