@@ -30,7 +30,7 @@ function explain({ message, param }) {
   if (limit) return `This is too long: it needs ${needed} tokens, and the context holds ${limit}.`;
   if (message.includes("without an upstream")) return "Generating needs llama-server, and scoreproxy was started without one.";
   if (param === "model") return "Choose a model by opening /scoreproxy/models/NAME/scoreproxy/.";
-  return message.replace(/^item \d+: | \(\w+Error\)/, "").replace(/^\w+/, (word) => word === param && LABELS[word] || word);
+  return message.replace(/^item \d+: /, "").replace(/^\w+/, (word) => word === param && LABELS[word] || word);
 }
 
 /** If scoreproxy or llama-server refuses the request, the error's `cause` is the HTTP status. */
@@ -233,7 +233,7 @@ async function generate(form, signal) {
   const [prompt, max_tokens] = [$("#prompt").value, $("#length").valueAsNumber];
   const body = { prompt, max_tokens, temperature: $("#temperature").valueAsNumber, stream: true, logprobs: ALTERNATIVES };
   const response = await request("v1/completions", body, signal);
-  const text = new ScoredText(form, "Perplexity of the generated tokens only ", element("span", "given", prompt));
+  const text = new ScoredText(form, "Perplexity (generated tokens only) ", element("span", "given", prompt));
   $("#ending").textContent = "";
   signal.onabort = () => $("#ending").append("You stopped it.");
   for await (const { choices: [choice], timings } of events(response)) {
