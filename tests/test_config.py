@@ -10,6 +10,8 @@ from proxy.config.addresses import parse_address
 from proxy.config.settings import Settings
 from proxy.config.sources import ConfigError, load_settings, setting_names
 
+pytestmark = pytest.mark.quick
+
 EXAMPLE = Path(__file__).parents[1] / "config.yaml"
 CLEAN = "upstream: :8080\nscorer:\n  cache_size: 4000000000\n  fast: true\n"
 

@@ -1,4 +1,4 @@
-"""The ways in which people write where a server is."""
+"""Parses a server's address: :PORT, HOST:PORT, a URL, or the path of a unix socket."""
 
 import ipaddress
 import os
@@ -11,7 +11,7 @@ _NEW_DEFAULT_PORT = 9931
 
 @dataclass(frozen=True)
 class Address:
-    url: URL  # for a unix socket, only what requests say
+    url: URL  # with a unix socket, this only gives the Host header
     socket: str | None = None
 
     def __str__(self) -> str:
@@ -19,7 +19,7 @@ class Address:
 
     @property
     def port_hint(self) -> str:
-        """For a message which says that no llama-server answers here."""
+        """Advice to append to a message which says that no llama-server answers here."""
         if self.socket or self.url.port == _NEW_DEFAULT_PORT:
             return ""
         return f" (newer llama-server builds listen on {_NEW_DEFAULT_PORT}, older ones on 8080)"

@@ -5,19 +5,14 @@ import difflib
 import re
 from importlib.metadata import version
 from pathlib import Path
-from typing import NamedTuple
 
 from proxy.config.settings import Settings
 from proxy.config.sources import ConfigError, Value, setting_names, variable_of
 
-_SETTINGS = {
-    "upstream": "upstream",
-    "listen": "listen",
-    "model": "model",
-    "threads": "scorer.threads",
-    "fast": "scorer.fast",
-}
-# llama-server's flags whose setting here has another name.
+# Each flag, with the setting that it sets.
+_SETTINGS = {name: name for name in ("upstream", "listen", "model")}
+_SETTINGS |= {name: f"scorer.{name}" for name in ("threads", "fast")}
+# llama-server's flags that are settings here, under another name.
 _RENAMED = {
     **dict.fromkeys(("ngl", "n-gpu-layers"), "gpu-layers"),
     **dict.fromkeys(("c", "ctx-size"), "max-context"),
@@ -39,17 +34,11 @@ Those two hold many more settings: config.yaml lists them all."""
 _SERVER_FLAGS = "llama-server's own flags go after its name: scoreproxy -- llama-server -m FILE …"
 
 
-class Arguments(NamedTuple):
-    settings: dict[str, Value]
-    config: str | None
-    command: list[str]  # llama-server's
-
-
-def parse_arguments(words: list[str]) -> Arguments:
+def parse_arguments(words: list[str]) -> tuple[dict[str, Value], str | None, list[str]]:
+    """The settings that the flags give, the config file, and llama-server's command."""
     split = words.index("--") if "--" in words else len(words)
     own, command, parser = words[:split], words[split + 1 :], _parser()
-    _refuse_other_commands(own)
-    _refuse_unknown_flags(own, [*parser._option_string_actions])
+    _refuse_mistakes(own, [*parser._option_string_actions])
     options = vars(parser.parse_args(own))
     settings = {name: Value(options[f], f"--{f}") for f, name in _SETTINGS.items() if options[f]}
     if options["file"]:
@@ -61,10 +50,13 @@ def parse_arguments(words: list[str]) -> Arguments:
     if options["host"] or options["port"]:
         if "listen" in settings:
             raise ConfigError("give either --listen, or --host and --port")
-        settings["listen"] = _listen(options["host"], options["port"])
+        default = Settings().listen.url
+        host, port = str(options["host"] or default.host), options["port"] or default.port
+        host = f"[{host.strip('[]')}]" if ":" in host else host
+        settings["listen"] = Value(f"{host}:{port}", "--host and --port")
     if command and "upstream" in settings:
         raise ConfigError("give either --upstream or a llama-server command, not both")
-    return Arguments(settings, options["config"], command)
+    return settings, options["config"], command
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -89,22 +81,13 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _listen(host: str | None, port: str | None) -> Value:
-    default = Settings().listen.url
-    host = f"[{host.strip('[]')}]" if host and ":" in host else host
-    return Value(f"{host or default.host}:{port or default.port}", "--host and --port")
-
-
-def _refuse_other_commands(words: list[str]) -> None:
+def _refuse_mistakes(words: list[str], known: list[str]) -> None:
+    """Runs before argparse, which suggests nothing and reads llama-server's `-ts 3,1` as `-t s`."""
     first = words[0] if words else ""
     if first in ("eval", "compare"):
         raise ConfigError(f"that is a command of its own: scoreproxy-{first}")
     if Path(first).name == "llama-server":
         raise ConfigError(f"put -- before llama-server's command: scoreproxy -- {first} …")
-
-
-def _refuse_unknown_flags(words: list[str], known: list[str]) -> None:
-    """argparse would read llama-server's `-ts 3,1` as `-t s`, and suggests nothing."""
     for word in words:
         flag = word.partition("=")[0]
         is_flag = re.match(r"-+[a-zA-Z]", flag) and not re.fullmatch(r"-t\d+", flag)

@@ -16,7 +16,7 @@ from scorer.options import VARIABLE_PREFIX, comma_separated
 log = logging.getLogger(__name__)
 
 CONFIG_VARIABLE = VARIABLE_PREFIX + "CONFIG"
-_PATH_KEYS = ("model", "api_key_file", "upstream_api_key_file")
+_NULL = "tag:yaml.org,2002:null"
 
 
 class ConfigError(Exception):
@@ -25,7 +25,7 @@ class ConfigError(Exception):
 
 class Value(NamedTuple):
     text: str | None  # None restores the default
-    origin: str
+    origin: str  # for error messages: the flag, the variable, or the file and line
 
 
 def setting_names(section: type[BaseModel] = Settings, prefix: str = "") -> Iterator[str]:
@@ -36,9 +36,6 @@ def setting_names(section: type[BaseModel] = Settings, prefix: str = "") -> Iter
             yield prefix + name
 
 
-_NAMES = list(setting_names())
-
-
 def variable_of(setting: str) -> str:
     return VARIABLE_PREFIX + setting.upper().replace(".", "_")
 
@@ -46,15 +43,15 @@ def variable_of(setting: str) -> str:
 def load_settings(
     file: Path | None, environment: Mapping[str, str], flags: Mapping[str, Value]
 ) -> Settings:
-    values = (_from_file(file) if file else {}) | _from_environment(environment) | dict(flags)
+    values = _from_file(Path(os.path.expanduser(file))) if file else {}
+    values |= dict(_from_environment(environment)) | dict(flags)
     nested: dict[str, Any] = {}
     for name, value in values.items():
         if value.text is not None:
-            *sections, last = name.split(".")
-            target = nested
-            for section in sections:
-                target = target.setdefault(section, {})
-            target[last] = value.text
+            (*sections, last), section = name.split("."), nested
+            for key in sections:
+                section = section.setdefault(key, {})
+            section[last] = value.text
     try:
         return Settings.model_validate(nested)
     except ValidationError as error:
@@ -66,62 +63,56 @@ def load_settings(
         raise ConfigError("\n".join(problems)) from None
 
 
-def _from_environment(environment: Mapping[str, str]) -> dict[str, Value]:
-    names = {variable_of(name): name for name in _NAMES}
-    values = {}
+def _from_environment(environment: Mapping[str, str]) -> Iterator[tuple[str, Value]]:
+    names = {variable_of(name): name for name in setting_names()}
     for variable, text in environment.items():
         if name := names.get(variable.replace("__", "_")):
-            values[name] = Value(text or None, variable)
+            yield name, Value(text or None, variable)
         elif variable.startswith(VARIABLE_PREFIX) and variable != CONFIG_VARIABLE:
-            # Not an error: Kubernetes sets such variables for a service named scoreproxy.
-            hint = did_you_mean(variable, names)
-            log.warning("ignoring %s, which is no setting%s", variable, hint)
-    return values
+            # Not an error, because Kubernetes sets such variables for a service named scoreproxy.
+            log.warning("ignoring unknown variable %s%s", variable, did_you_mean(variable, names))
 
 
 def _from_file(file: Path) -> dict[str, Value]:
-    file = Path(os.path.expanduser(file))
+    """Reads YAML's syntax tree, which keeps line numbers and leaves `api_key: 0123` as text."""
+    names, values = list(setting_names()), dict[str, Value]()
+
+    def read(section: yaml.Node | None, prefix: str) -> None:
+        if section is None or section.tag == _NULL:
+            return
+        if not isinstance(section, yaml.MappingNode):
+            place = f"{file}, line {section.start_mark.line + 1}: {prefix[:-1] or 'the file'}"
+            raise ConfigError(f"{place} must hold lines of `key: value`")
+        for key, node in section.value:
+            name, origin = f"{prefix}{key.value}", f"{file}, line {key.start_mark.line + 1}"
+            if any(known.startswith(name + ".") for known in names):
+                read(node, name + ".")
+            elif name not in names:
+                raise ConfigError(f"{origin}: unknown key {name}{did_you_mean(name, names)}")
+            elif not isinstance(node, yaml.ScalarNode):
+                raise ConfigError(f"{origin}: {name} takes a single value")
+            elif name in values:
+                raise ConfigError(f"{origin}: {name} is set twice")
+            else:
+                is_set = node.value and node.tag != _NULL
+                values[name] = Value(_resolved(name, node.value, file) if is_set else None, origin)
+
     try:
-        document = yaml.compose(file.read_bytes(), yaml.SafeLoader)
+        read(yaml.compose(file.read_bytes(), yaml.SafeLoader), "")
     except OSError as error:
         raise ConfigError(f"cannot read {file}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
-        # Not str(error), which quotes the line: it may hold a key.
+        # str(error) would quote the line, which may hold an API key.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise ConfigError(f"{file}, line {line}: not valid YAML: {error.problem}") from None
     except yaml.YAMLError:
         raise ConfigError(f"{file} is not plain text; save it as UTF-8") from None
-    values: dict[str, Value] = {}
-    for name, value in _walk(document, "", file):
-        if name in values:
-            raise ConfigError(f"{value.origin}: {name} is set twice")
-        if name in _PATH_KEYS and value.text:
-            value = value._replace(text=str(file.parent / os.path.expanduser(value.text)))
-        if name == "scorer.control_vector" and value.text:
-            paths = (file.parent / os.path.expanduser(p) for p in comma_separated(value.text))
-            value = value._replace(text=",".join(f'"{path}"' for path in paths))
-        values[name] = value
     return values
 
 
-def _walk(node: yaml.Node | None, prefix: str, file: Path) -> Iterator[tuple[str, Value]]:
-    """Values stay text, as in the environment, so YAML turns no key or token into a number."""
-    if node is None or _is_null(node):
-        return
-    if not isinstance(node, yaml.MappingNode):
-        place = f"{file}, line {node.start_mark.line + 1}"
-        raise ConfigError(f"{place}: {prefix[:-1] or 'the file'} must hold lines of `key: value`")
-    for key, child in node.value:
-        name, origin = f"{prefix}{key.value}", f"{file}, line {key.start_mark.line + 1}"
-        if any(known.startswith(name + ".") for known in _NAMES):
-            yield from _walk(child, name + ".", file)
-        elif name not in _NAMES:
-            raise ConfigError(f"{origin}: unknown key {name}{did_you_mean(name, _NAMES)}")
-        elif not isinstance(child, yaml.ScalarNode):
-            raise ConfigError(f"{origin}: {name} takes a single value")
-        else:
-            yield name, Value(None if _is_null(child) else child.value or None, origin)
-
-
-def _is_null(node: yaml.Node) -> bool:
-    return node.tag == "tag:yaml.org,2002:null"
+def _resolved(name: str, text: str, file: Path) -> str:
+    """Makes the relative paths in a value start at the config file's folder."""
+    if name == "scorer.control_vector":
+        return ",".join(f'"{file.parent / os.path.expanduser(p)}"' for p in comma_separated(text))
+    is_path = name in ("model", "api_key_file", "upstream_api_key_file")
+    return str(file.parent / os.path.expanduser(text)) if is_path else text
