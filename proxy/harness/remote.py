@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def _root(base_url: str) -> str:
-    """Also takes a port, HOST:PORT, and the URLs that OpenAI's clients are given."""
+    """The proxy's root URL, from a port, HOST:PORT, or a URL that ends in /v1/completions."""
     if base_url.startswith(":") or base_url.isdecimal():
         base_url = f"127.0.0.1:{base_url.removeprefix(':')}"
     url = base_url if "://" in base_url else f"http://{base_url}"
@@ -31,6 +31,7 @@ class RemoteTarget:
         self._concurrency = concurrency
 
         self._served: str = client.ask_model("/scoreproxy/score", {"items": []})["model"]
+        self.fingerprint = client.fingerprint
         self._path: str = client.ask("/scoreproxy/status")["model_path"]
         self._name = self._checked_name(model)
         info = client.ask("/tokenizer_info")
@@ -40,21 +41,13 @@ class RemoteTarget:
         self.longest_window: int = empty["max_model_len"] - empty["count"] - 1
 
     def _checked_name(self, model: str | None) -> str:
-        """Only a router reads `model`. Any other server would let results carry a wrong name."""
-        file = os.path.basename(self._path)
-        if model in (self._served, self._path, file, file.removesuffix(".gguf")):
-            assert model
+        """The name for the results. Only a router reads `model`, so elsewhere it can be wrong."""
+        path, file = self._path, os.path.basename(self._path)
+        if model and model in (self._served, path, file, file.removesuffix(".gguf")):
             return model
         if model:
-            log.warning(
-                "model=%s does not name what is served: these will be the scores of %s",
-                *(model, self._path),
-            )
+            log.warning("model=%s is not served; these will be the scores of %s", model, path)
         return file
-
-    @property
-    def fingerprint(self) -> str:
-        return str(self._client.fingerprint)
 
     def describe(self) -> dict[str, object]:
         status = self._client.ask("/scoreproxy/status")
@@ -75,6 +68,8 @@ class RemoteTarget:
         return str(self._client.ask("/detokenize", {"tokens": ids})["prompt"])
 
     def score(self, pairs: Sequence[Pair], truncate: int) -> Iterator[tuple[int, Likelihood]]:
+        """Yields each pair's index and answer, in any order."""
+
         def ask(batch: PairBatch) -> list[tuple[int, Likelihood]]:
             items = [{"context": i.context, "continuations": i.continuations} for i in batch.items]
             body = {"items": items, "truncate_prompt_tokens": truncate}
