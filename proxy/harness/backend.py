@@ -5,6 +5,8 @@ import importlib
 import json
 import logging
 import os
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,20 +19,18 @@ from proxy.harness import sampling
 from proxy.harness.chat import ChatFormat
 from proxy.harness.local import LocalTarget
 from proxy.harness.remote import RemoteTarget
-from proxy.harness.target import Generation, Likelihood, Target
+from proxy.harness.target import Generation, Likelihood
 from scorer.text import windows
 from scorer.text.templates import Message
 
 log = logging.getLogger(__name__)
 
-NAME = "scoreproxy"
-_DEFAULT_URL = "http://127.0.0.1:8081"
 _MAX_GEN_TOKS = 256
-_TEXTS_AT_ONCE = 32
+_TEXTS_AT_ONCE = 32  # in rolling perplexity, which holds their ids in memory
 
 
 class ScoreproxyLM(LM):  # type: ignore[misc]
-    """docs/clients.md explains the arguments. `settings` are the library's, for `pretrained`."""
+    """docs/clients.md explains the arguments. With `pretrained`, `settings` go to `Scorer`."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class ScoreproxyLM(LM):  # type: ignore[misc]
         super().__init__()
         variables = _template_variables(chat_template_args, enable_thinking)
         template = chat_template and Path(chat_template).expanduser().read_text("utf-8-sig")
-        self._target: Target
+        self._target: LocalTarget | RemoteTarget
         if pretrained and base_url:
             raise ValueError("give either pretrained, to score a file, or base_url, not both")
         if pretrained:
@@ -69,7 +69,7 @@ class ScoreproxyLM(LM):  # type: ignore[misc]
             )
         else:
             key, name = api_key or os.environ.get("OPENAI_API_KEY"), model and str(model)
-            url = str(base_url or _DEFAULT_URL)
+            url = str(base_url or "http://127.0.0.1:8081")
             self._target = RemoteTarget(url, name, key, max_retries, num_concurrent)
         target = self._target
         self._chat = ChatFormat(template or target.chat_template, target.special_tokens, variables)
@@ -77,7 +77,7 @@ class ScoreproxyLM(LM):  # type: ignore[misc]
         by_id = str(think_end_token).isdecimal()
         think_end = target.decode([int(str(think_end_token))]) if by_id else think_end_token
         self._think_end = str(think_end) if think_end else None
-        # As for `hf`, this counts the tokens fed; the last token of a request is only scored.
+        # As for `hf`, this counts the model's input. A request's last token is scored, not input.
         self.max_length = min(max_length or target.longest_window, target.longest_window)
 
     def close(self) -> None:
@@ -97,11 +97,11 @@ class ScoreproxyLM(LM):  # type: ignore[misc]
         super().set_cache_hook(cache_hook)
         if cache_hook.dbdict is None:
             return
-        # lm-eval keys its cache on the request alone, so another model would get these answers.
+        # lm-eval keys its cache on the request alone, and would reuse another model's answers.
         prefix = f"{self._target.fingerprint}:{self.max_length}:"
         arguments = [self._chat.variables, self._think_end, self._max_gen_toks]
         if arguments != [{}, None, _MAX_GEN_TOKS]:
-            prefix += hashlib.sha256(json.dumps(arguments, sort_keys=True).encode()).hexdigest()
+            prefix += _digest(arguments)
         cache_hook.dbdict.encode_key = lambda key: prefix + key
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> list[Likelihood]:
@@ -115,25 +115,24 @@ class ScoreproxyLM(LM):  # type: ignore[misc]
         return [answers[request.args[0], request.args[1]] for request in requests]
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
-        start, answers = self._target.encode(self._start())[-1], []
-        with tqdm(desc="Scoring", total=len(requests), disable=disable_tqdm) as progress:
-            for first in range(0, len(requests), _TEXTS_AT_ONCE):
-                texts = [request.args[0] for request in requests[first : first + _TEXTS_AT_ONCE]]
-                for text, answer in zip(texts, self._rolling(texts, start), strict=True):
-                    self.cache_hook.add_partial("loglikelihood_rolling", (text,), answer)
-                    answers.append(answer)
-                progress.update(len(texts))
+        texts, answers = [request.args[0] for request in requests], []
+        totals = tqdm(self._rolling(texts), "Scoring", len(texts), disable=disable_tqdm)
+        for total, text in zip(totals, texts, strict=True):
+            self.cache_hook.add_partial("loglikelihood_rolling", (text,), total)
+            answers.append(total)
         return answers
 
-    def _rolling(self, texts: list[str], start: int) -> list[float]:
-        length, encode = self.max_length, self._target.encode
-        cuts = [list(windows.rolling(encode(text), start, length, length)) for text in texts]
-        scored = dict(self._target.score([pair for some in cuts for pair in some], length + 1))
-        in_order = (scored[index][0] for index in range(len(scored)))
-        return [float(sum(next(in_order) for _ in some)) for some in cuts]
+    def _rolling(self, texts: list[str]) -> Iterator[float]:
+        length, start = self.max_length, self._target.encode(self._start())[-1]
+        for first in range(0, len(texts), _TEXTS_AT_ONCE):
+            encoded = map(self._target.encode, texts[first : first + _TEXTS_AT_ONCE])
+            cuts = [list(windows.rolling(ids, start, length, length)) for ids in encoded]
+            scored = self._target.score([window for cut in cuts for window in cut], length + 1)
+            in_order = (logprob for _, (logprob, _) in sorted(scored))
+            yield from (float(sum(islice(in_order, len(cut)))) for cut in cuts)
 
     def _start(self) -> str:
-        """What stands before a text that has no context."""
+        """The token that is put before a text with no context."""
         tokens = self._target.special_tokens
         if start := tokens["bos_token"] or tokens["eos_token"]:
             return start
@@ -141,17 +140,13 @@ class ScoreproxyLM(LM):  # type: ignore[misc]
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         think_end, target = self._think_end, self._target
-        # llama-server leaves a special token out of the text, unless it is named.
+        # llama-server leaves a special token out of the text, unless it is in `preserved_tokens`.
         preserved = [target.decode([token]) for token in target.encode(think_end or "")]
-        planned = [self._plan(request.args[0], request.args[1], preserved) for request in requests]
-        texts = target.generate([generation for generation, _ in planned])
+        plans = [self._plan(request.args[0], request.args[1], preserved) for request in requests]
+        texts = target.generate([generation for generation, _ in plans])
+        progress = tqdm(texts, "Generating", len(requests), disable=disable_tqdm)
         answers, unfinished = [], 0
-        for text, request, (_, until) in zip(
-            tqdm(texts, "Generating", len(requests), disable=disable_tqdm),
-            requests,
-            planned,
-            strict=True,
-        ):
+        for text, request, (_, until) in zip(progress, requests, plans, strict=True):
             unfinished += think_end is not None and think_end not in text
             answers.append(str(postprocess_generated_text(text, until, think_end)))
             self.cache_hook.add_partial("generate_until", request.args, answers[-1])
@@ -166,15 +161,15 @@ class ScoreproxyLM(LM):  # type: ignore[misc]
     def _plan(
         self, prompt: str, arguments: dict[str, Any], preserved: list[str]
     ) -> tuple[Generation, list[str]]:
-        """The request, and the strings that end its answer."""
+        """What to ask of llama-server, and the strings at which the answer is cut."""
         options = normalize_gen_kwargs(arguments, self._max_gen_toks)
         until, max_tokens = options.pop("until"), options.pop("max_gen_toks")
         if max_tokens >= self.max_length:
             raise ValueError(f"max_gen_toks leaves no room in a context of {self.max_length}")
         more = options.pop("stop_strings", None) or []
         until = [text for text in (*until, *([more] if isinstance(more, str) else more)) if text]
-        # The server cannot tell thinking from the answer, so then the answer is cut afterwards.
-        # With no stop string at all, it would apply those of its own command line.
+        # Stop strings must not end the thinking, so with a think_end_token we apply them later.
+        # llama-server needs at least one, or it uses those of its own command line.
         stop = [] if self._think_end else until
         stop = stop or [self._target.special_tokens["eos_token"] or self._start()]
         fields = {"preserved_tokens": preserved} | sampling.fields(options, self.max_length + 1)
@@ -183,8 +178,9 @@ class ScoreproxyLM(LM):  # type: ignore[misc]
 
     @property
     def tokenizer_name(self) -> str:
-        """lm-eval's key for the prompts that it caches."""
-        return f"{self._target.fingerprint}-{self._chat.digest()}"
+        """lm-eval caches rendered prompts under this name, so it covers the chat template."""
+        digest = _digest([self._chat.template, self._chat.variables])
+        return f"{self._target.fingerprint}-{digest[:12]}"
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         return self._chat.require() if chat_template else None
@@ -193,6 +189,10 @@ class ScoreproxyLM(LM):  # type: ignore[misc]
         self, chat_history: list[Message], add_generation_prompt: bool = True
     ) -> str:
         return self._chat.render(chat_history, add_generation_prompt)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def _template_variables(given: dict[str, Any] | str | None, thinking: object) -> dict[str, Any]:
@@ -211,7 +211,7 @@ def _template_variables(given: dict[str, Any] | str | None, thinking: object) ->
     return variables
 
 
-# lm-eval lists its own backends only while the registry is empty.
+# lm-eval registers its own backends only while the registry is empty, so they must come first.
 importlib.import_module("lm_eval.models")
-if NAME not in model_registry:
-    register_model(NAME)(ScoreproxyLM)
+if "scoreproxy" not in model_registry:
+    register_model("scoreproxy")(ScoreproxyLM)

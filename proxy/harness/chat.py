@@ -1,7 +1,5 @@
 """A model's chat template, applied as lm-eval's `hf` applies it."""
 
-import hashlib
-import json
 import logging
 import re
 from collections.abc import Iterable, Mapping
@@ -23,7 +21,6 @@ _THINKING_TAGS = {
     "<|channel|>analysis<|message|>": "<|end|>",
 }
 _XML_THINKING_TAG = re.compile(r"</((?:\w+[:|])?think\w*)>")  # </think>, </seed:think>
-_PROBE = [{"role": "user", "content": "?"}]
 
 
 @dataclass
@@ -31,10 +28,6 @@ class ChatFormat:
     template: str | None
     special_tokens: Mapping[str, str | None]
     variables: dict[str, Any]
-
-    def digest(self) -> str:
-        described = json.dumps([self.template, self.variables], sort_keys=True)
-        return hashlib.sha256(described.encode()).hexdigest()[:12]
 
     def require(self) -> str:
         if not self.template:
@@ -45,7 +38,7 @@ class ChatFormat:
         return templates.require(self.template)
 
     def render(self, messages: list[Message], add_generation_prompt: bool) -> str:
-        """Without a generation prompt, the last message is an answer's start, and stays open."""
+        """Without a generation prompt, the last message begins the answer, and is left open."""
         try:
             return self._render(messages, add_generation_prompt)
         except TemplateRefusal as refusal:
@@ -62,17 +55,16 @@ class ChatFormat:
         return templates.render(self.require(), self.special_tokens, chat)
 
     def warn_of_thinking(self, contexts: Iterable[str]) -> None:
-        """Where the model would think first, a choice's score says little of its answer."""
-        try:
-            header = self._render([*_PROBE], True).rpartition("?")[2]
-            direct = self._render([*_PROBE], True, enable_thinking=False).rpartition("?")[2]
+        """Warns once if choices are scored at a point where the model would be thinking."""
+        probe: list[Message] = [{"role": "user", "content": "?"}]
+        try:  # what the template puts after a question, as it is and with thinking turned off
+            header = self._render(probe, True).rpartition("?")[2]
+            direct = self._render(probe, True, enable_thinking=False).rpartition("?")[2]
         except InputError:
             return
-        cure = (
-            "pass enable_thinking=False in --model_args"
-            if direct != header and not self._is_thinking(direct)
-            else "use a task that generates, with think_end_token"
-        )
+        cure = "use a task that generates, with think_end_token"
+        if direct != header and not self._is_thinking(direct):
+            cure = "pass enable_thinking=False in --model_args"
         closes = any(end in direct and end not in header for end in self._tags().values())
         for context in contexts:
             if header in context and self._is_thinking(context):
@@ -85,6 +77,7 @@ class ChatFormat:
             return
 
     def _tags(self) -> dict[str, str]:
+        """The tags that open a thinking block in this template, each with its closing tag."""
         source = self.template or ""
         known = {start: end for start, end in _THINKING_TAGS.items() if start in source}
         return known | {f"<{name}>": f"</{name}>" for name in _XML_THINKING_TAG.findall(source)}

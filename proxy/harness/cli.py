@@ -1,6 +1,5 @@
 """`scoreproxy-eval`: lm-eval's own command line, with our backend registered."""
 
-import importlib
 import importlib.util
 import logging
 import sys
@@ -9,30 +8,12 @@ from typing import Any
 from scorer import ScorerError
 
 
-def register() -> None:
-    importlib.import_module("proxy.harness.backend")
-
-
 def _evaluate(**options: Any) -> Any:
-    """`simple_evaluate`, with the two things that a backend is given no way to do."""
+    """Wraps `simple_evaluate`, for two things that lm-eval gives a backend no hook for."""
     from lm_eval.evaluator import simple_evaluate
     from lm_eval.utils import sanitize_model_name
 
-    if options["model"] == "scoreproxy" and options["model_args"].get("pretrained"):
-        _require_llama_server_for_generation(options["task_manager"])
-    results = simple_evaluate(**options)
-    # lm-eval names the results after the arguments, whatever was served.
-    if name := results and results["config"].get("scored_name"):
-        tracker = options["evaluation_tracker"].general_config_tracker
-        tracker.model_name, tracker.model_name_sanitized = name, sanitize_model_name(name)
-    return results
-
-
-def _require_llama_server_for_generation(task_manager: Any) -> None:
-    """As soon as the tasks are known. The backend would learn of them after all the scoring."""
     from proxy.harness import llama_server
-
-    load = task_manager.load
 
     def load_and_check(names: Any) -> Any:
         loaded = load(names)
@@ -40,7 +21,15 @@ def _require_llama_server_for_generation(task_manager: Any) -> None:
             llama_server.find()
         return loaded
 
-    task_manager.load = load_and_check
+    # A missing llama-server is reported as the tasks load, and not after hours of scoring.
+    if options["model"] == "scoreproxy" and options["model_args"].get("pretrained"):
+        load, options["task_manager"].load = options["task_manager"].load, load_and_check
+    results = simple_evaluate(**options)
+    # lm-eval names the results after the arguments, even if the proxy served another model.
+    if name := results and results["config"].get("scored_name"):
+        tracker = options["evaluation_tracker"].general_config_tracker
+        tracker.model_name, tracker.model_name_sanitized = name, sanitize_model_name(name)
+    return results
 
 
 def main() -> None:
@@ -52,7 +41,7 @@ def main() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("scoreproxy %(levelname)s %(message)s"))
     logging.getLogger("proxy").addHandler(handler)
-    register()
+    importlib.import_module("proxy.harness.backend")  # registers it
     lm_eval.simple_evaluate = _evaluate
     try:
         cli_evaluate()

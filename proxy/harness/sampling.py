@@ -1,4 +1,4 @@
-"""From a task's generation arguments to llama-server's, leaving none to the server's defaults."""
+"""Translates a task's generation arguments for llama-server, overriding all its own samplers."""
 
 import logging
 import random
@@ -8,7 +8,7 @@ from lm_eval.utils import warning_once
 
 log = logging.getLogger(__name__)
 
-# Every sampler, doing nothing. The order is Transformers', which tempers before it cuts.
+# Each sampler, set to do nothing. As in Transformers, temperature comes before top-k and top-p.
 _NEUTRAL: dict[str, Any] = {
     "samplers": [
         *("penalties", "dry", "temperature", "top_n_sigma"),
@@ -21,7 +21,7 @@ _NEUTRAL: dict[str, Any] = {
     "logit_bias": [],
     "ignore_eos": False,
 }
-_ALSO_KNOWN = {
+_ALSO_KNOWN = {  # llama-server's other arguments, which are passed on
     *("seed", "grammar", "json_schema", "repeat_last_n", "min_keep", "cache_prompt", "lora"),
     *("dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"),
     *("xtc_threshold", "dynatemp_exponent", "mirostat_tau", "mirostat_eta", "adaptive_decay"),
@@ -40,10 +40,8 @@ _MISSING = {
 
 
 def fields(options: dict[str, Any], length: int) -> dict[str, Any]:
-    """`options` come from `normalize_gen_kwargs`. `length` is the most that a sequence holds."""
-    given = {
-        _RENAMED.get(name, name): value for name, value in options.items() if value is not None
-    }
+    """`options` come from `normalize_gen_kwargs`. A sequence holds at most `length` tokens."""
+    given = {_RENAMED.get(key, key): value for key, value in options.items() if value is not None}
     samples = given.pop("do_sample")
     if banned := given.pop("suppress_tokens", None):
         given["logit_bias"] = [[token, False] for token in banned]
@@ -57,5 +55,5 @@ def fields(options: dict[str, Any], length: int) -> dict[str, Any]:
     result = _NEUTRAL | {"repeat_last_n": length} | given
     if not samples:
         return result | {"temperature": 0}
-    # The server's --seed would make a task's repeats all alike. lm-eval seeds `random`.
+    # Under the server's --seed, a task's repeats would all be alike. lm-eval has seeded `random`.
     return {"seed": random.getrandbits(31)} | result

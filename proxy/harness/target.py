@@ -1,15 +1,13 @@
-"""What the backend needs of a model, be it a file or a proxy."""
+"""What the backend's two targets share: `LocalTarget` is a file, and `RemoteTarget` a proxy."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, Protocol, TypeVar
-
-from scorer.text.batches import Pair
+from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-Likelihood = tuple[float, bool]
+Likelihood = tuple[float, bool]  # a continuation's log-probability, and whether it is greedy
 
 
 class Generation(NamedTuple):
@@ -18,33 +16,10 @@ class Generation(NamedTuple):
     fields: dict[str, Any]  # for llama-server
 
 
-class Target(Protocol):
-    longest_window: int
-    chat_template: str | None
-    special_tokens: dict[str, str | None]
-
-    @property
-    def fingerprint(self) -> str: ...
-
-    def describe(self) -> dict[str, object]:
-        """What the results record of the model."""
-
-    def encode(self, text: str) -> list[int]: ...
-
-    def decode(self, ids: list[int]) -> str: ...
-
-    def score(self, pairs: Sequence[Pair], truncate: int) -> Iterator[tuple[int, Likelihood]]:
-        """Each pair's index and answer, in any order."""
-
-    def generate(self, generations: Sequence[Generation]) -> Iterator[str]: ...
-
-    def close(self) -> None: ...
-
-
 def concurrently(function: Callable[[T], R], items: Sequence[T], threads: int) -> Iterator[R]:
-    """A few requests at a time, so that the server never waits for the next."""
+    """Keeps a few requests in flight, so that the server is never idle. Results keep the order."""
     pool = ThreadPoolExecutor(threads)
     try:
         yield from pool.map(function, items)
-    finally:
+    finally:  # on Ctrl-C or an error, do not wait for the requests in flight
         pool.shutdown(wait=False, cancel_futures=True)
