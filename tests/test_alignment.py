@@ -1,4 +1,4 @@
-"""The aligner and the readings, without a server."""
+"""Groups of tokens and their candidate tokenizations, without a server."""
 
 import itertools
 import math
@@ -6,11 +6,13 @@ import random
 
 import pytest
 
-from proxy.generation import readings
+from proxy.generation import candidates
 from proxy.generation.alignment import Aligner, ends_inside_character
 from proxy.generation.ending import is_beyond_doubt
-from proxy.routes.chat.chunks import ChunkReader
+from proxy.generation.stream import ChatReader
 from scorer.text.vocabulary import FimTokens, Vocabulary
+
+pytestmark = pytest.mark.quick
 
 TEXT = "aa 🦔 東京é🦔🦔".encode()
 PIECES = sorted({TEXT[start : start + size] for start in range(len(TEXT)) for size in (1, 2, 3)})
@@ -31,22 +33,22 @@ def content(piece, released=b""):
     return entry | {"top_logprobs": [entry]}
 
 
-def run_of(piece, released, count, hides_any_token=False):
-    aligner = Aligner(hides_any_token)
+def group_of(piece, released, count, hides_markup=False):
+    aligner = Aligner(hides_markup)
     aligner.add(PIECES.index(piece), content(piece), released, count)
     return aligner.take()
 
 
-def hidden_pieces(run):
-    found = readings.readings(VOCABULARY, run)
-    return sorted([PIECES[token] for token in reading[0]] for reading in found)
+def hidden_pieces(group):
+    found = candidates.of_group(VOCABULARY, group)
+    return sorted([PIECES[token.id] for token in candidate[:-1]] for candidate in found)
 
 
 @pytest.mark.parametrize("is_counted", [True, False])
-def test_the_true_tokens_are_always_among_the_readings(is_counted):
+def test_the_true_tokens_are_always_among_the_candidates(is_counted):
     generator, ambiguous = random.Random(0), 0
     for _ in range(200):
-        aligner, drawn, sent, end = Aligner(hides_any_token=False), [], 0, 0
+        aligner, drawn, sent, end = Aligner(hides_markup=False), [], 0, 0
         for count in itertools.count(1):
             piece = TEXT[end : end + generator.randint(1, 3)]
             drawn.append(PIECES.index(piece))
@@ -54,9 +56,9 @@ def test_the_true_tokens_are_always_among_the_readings(is_counted):
             if ends_inside_character(TEXT[:end]):
                 continue
             aligner.add(drawn[-1], content(piece), TEXT[sent:end], count if is_counted else None)
-            run = aligner.take()
-            found = [readings.spelled_out(run, r) for r in readings.readings(VOCABULARY, run)]
-            assert drawn in found or len(found) > readings.MOST_READINGS
+            group = aligner.take()
+            found = [[token.id for token in c] for c in candidates.of_group(VOCABULARY, group)]
+            assert drawn in found or len(found) > candidates.MOST_CANDIDATES
             assert all(b"".join(PIECES[t] for t in ids) == TEXT[sent:end] for ids in found)
             assert not is_counted or {len(ids) for ids in found} == {len(drawn)}
             drawn, sent, ambiguous = [], end, ambiguous + (len(found) > 1)
@@ -67,14 +69,14 @@ def test_the_true_tokens_are_always_among_the_readings(is_counted):
 
 def test_in_a_chat_fewer_tokens_may_have_come_after_markup():
     one_by_one = [b"\xf0", b"\x9f", b"\xa6"]
-    assert hidden_pieces(run_of(b"\x94", "🦔".encode(), 4)) == [one_by_one]
-    run = run_of(b"\x94", "🦔".encode(), 4, hides_any_token=True)
-    found = readings.readings(VOCABULARY, run)
-    assert len(found) == 4 and sum(readings.is_complete(run, reading) for reading in found) == 1
+    assert hidden_pieces(group_of(b"\x94", "🦔".encode(), 4)) == [one_by_one]
+    group = group_of(b"\x94", "🦔".encode(), 4, hides_markup=True)
+    found = candidates.of_group(VOCABULARY, group)
+    assert len(found) == 4 and sum(candidates.is_full(group, c) for c in found) == 1
 
 
 def test_a_token_inside_a_stop_string_is_read_from_it():
-    aligner = Aligner(hides_any_token=False)
+    aligner = Aligner(hides_markup=False)
     aligner.add(PIECES.index(b"\x94 "), content(b"\x94 "), b"", 2)
     assert hidden_pieces(aligner.finish(None, "🦔")) == [[b"\xf0\x9f\xa6"]]
 
@@ -82,33 +84,33 @@ def test_a_token_inside_a_stop_string_is_read_from_it():
 @pytest.mark.parametrize(("stop", "hidden"), [(" a", [[b"aa "]]), (None, [])])
 def test_what_a_stop_string_leaves_is_not_taken_for_the_hidden_tokens(stop, hidden):
     """`aa ` and `a` release `aa`, which `a` and `a` would spell too."""
-    aligner = Aligner(hides_any_token=True, stops=[" a"])
+    aligner = Aligner(hides_markup=True, stops=[" a"])
     aligner.add(PIECES.index(b"a"), content(b"a"), b"aa", 2)
     assert aligner.take() is None
-    run = aligner.finish(2, stop)
-    assert [pieces for pieces in hidden_pieces(run) if pieces] == hidden
+    group = aligner.finish(2, stop)
+    assert [pieces for pieces in hidden_pieces(group) if pieces] == hidden
 
 
-def test_a_long_run_has_too_many_readings_to_list():
-    run = run_of(b"\x94", "🦔".encode() * 40, 100, hides_any_token=True)
-    assert len(readings.readings(VOCABULARY, run)) == readings.MOST_READINGS + 1
+def test_a_long_group_has_too_many_candidates_to_list():
+    group = group_of(b"\x94", "🦔".encode() * 40, 100, hides_markup=True)
+    assert len(candidates.of_group(VOCABULARY, group)) == candidates.MOST_CANDIDATES + 1
 
 
 @pytest.mark.parametrize("scale", [1e-4, 1])
-def test_a_reading_must_be_clearly_the_closest_whatever_the_noise(scale):
+def test_a_candidate_must_be_clearly_the_closest_whatever_the_noise(scale):
     def closest(*errors):
-        return readings.closest([-1, -2], [[-1 + scale * e, -2 - scale * e] for e in errors])
+        return candidates.closest([-1, -2], [[-1 + scale * e, -2 - scale * e] for e in errors])
 
     assert (closest(5, 1, 9), closest(2, 1, 9), closest(0, 0)) == (1, None, None)
 
 
 def test_text_that_the_parser_held_back_counts_only_within_one_kind_of_delta():
     def data(first, second):
-        reader = ChunkReader([])
+        reader = ChatReader([])
         for count, delta in ((1, first), (3, second)):
             choice = {"delta": delta, "logprobs": {"content": [content(b"a", b"a")]}}
-            run = reader.take(choice, count)
-        return run.data
+            group = reader.take(choice, count)
+        return group.data
 
     assert data({"content": "a"}, {"content": " a"}) == b" a"
     assert data({"reasoning_content": "a"}, {"content": " a"}) == b"a"

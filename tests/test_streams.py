@@ -9,7 +9,7 @@ import pytest
 from tests.support import models, oracle, servers, wire
 from tests.support.chats import TOOL, calling, sdk, thinking
 from tests.support.forced import count_hidden, plain_and_streamed
-from tests.support.replies import FOREVER, assert_error, chat_entries, events, join, spelled
+from tests.support.replies import FOREVER, E, assert_error, chat_entries, events, join, spelled
 
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -259,3 +259,13 @@ def test_a_hang_up_frees_the_slot_of_a_chat_and_a_busy_server_does_not_hold_up_i
         proxy.upstream.wait_until_idle()
     (choice,) = json.loads(last[6:])["choices"]
     assert choice["finish_reason"] == "stop" and choice["logprobs"]["content"][-1]["id"] is None
+
+
+def test_an_echoed_prompt_does_not_wait_for_text_that_llama_server_holds_back():
+    with servers.pair(models.path("tiny"), "--context-shift") as proxy:
+        word = proxy.upstream.complete("a", max_tokens=1, **FOREVER)["choices"][0]["text"]
+        # All that is generated may begin this stop string, so none of it is released.
+        body = FOREVER | {"prompt": "Z", "stop": word * 50_000, "max_tokens": 50_000}
+        with wire.start_post(proxy, "/v1/completions", body | E | {"stream": True}) as stream:
+            assert b'"text":"Z"' in wire.read_until(stream, b'"text":"Z"')
+            assert proxy.upstream.busy_slots() == 1

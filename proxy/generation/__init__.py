@@ -1,1 +1,1 @@
-"""Generated tokens: from llama-server's one pass, completed only where it leaves something out."""
+"""Gives each token that llama-server generates its log-probabilities. See docs/generation.md."""

@@ -1,21 +1,20 @@
-"""Gives each generated token one entry: llama-server's, else the scorer's, else a null.
+"""Gives each generated token one entry: llama-server's, else the scorer's, else a null one.
 
-One policy holds on every route. If the scorer cannot help, the reply goes on, and the entry's score
-is null. Only a request that is about the scorer's own numbers fails instead.
+A *gap* is a token that llama-server has not scored. If the scorer cannot fill it, the reply goes on
+with a null score, on every route. Only a request that is useless without scores fails instead.
 """
 
 import logging
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from proxy.generation import readings
-from proxy.generation.alignment import Run, Step
-from proxy.generation.readings import Reading
+from proxy.generation import candidates
+from proxy.generation.alignment import Group, Token
 from proxy.http import limits
 from proxy.http.errors import FAILURES, as_api_error
 from proxy.http.schemas import GeneratingRequest
 from proxy.models.binding import Binding
-from proxy.upstream.contents import Content, describe, to_content, unscored
+from proxy.upstream.contents import Content, describe, is_real, to_content, unscored
 from scorer.scores import LOWEST_LOGPROB
 from scorer.text.prompts import Prompt
 from scorer.text.vocabulary import Vocabulary
@@ -23,79 +22,64 @@ from scorer.work import Scored, Span
 
 log = logging.getLogger(__name__)
 
-# A scorer that cannot cache the sequence decodes it again for every call. This many times at most.
+# If the scorer's cache cannot hold the sequence, each test of candidates decodes all of it again.
+# After this many such passes, hidden tokens that are in doubt stay null.
 _MOST_PASSES = 8
 
 
 class GapFiller:
-    """For one sample. Nothing is asked of `bind` or `prompt` until something is missing.
+    """Fills the gaps of one sample. `top` is the number of alternatives; 0 asks for no scores.
 
-    `prompt` gives None if the scorer cannot read it. `top` is 0 if no scores are wanted.
-    `find_end_token` gives the entry of the end token that follows some ids, if it is certain.
+    A chat passes its binding and prompt as functions, since they are costly and only a gap needs
+    them. `end_token` gives the entry of the end token that followed some ids, if that is certain.
     """
 
     def __init__(
         self,
-        bind: Callable[[], Awaitable[Binding]],
-        prompt: Callable[[], Awaitable[Prompt | None]],
+        binding: Binding | Callable[[], Awaitable[Binding]],
+        prompt: Prompt | Callable[[], Awaitable[Prompt]] | None,  # None if it holds media
         request: GeneratingRequest,
         top: int,
-        find_end_token: Callable[[list[int]], Awaitable[Content | None]] | None = None,
+        end_token: Callable[[Binding, list[int]], Awaitable[Content | None]] | None = None,
     ) -> None:
-        self.count = 0
-        self._bind, self._get_prompt, self._find_end_token = bind, prompt, find_end_token
+        self.count = 0  # of the entries made so far
+        self._binding, self._prompt, self._end_token = binding, prompt, end_token
         self._request, self._top = request, top
         self._named = tuple(request.logprob_token_ids)
-        self._known: list[int] = []  # the reply's ids, up to the first that is not known
+        self._known: list[int] = []  # the reply's ids, up to the first unknown one
         self._failed = False
         self._in_parts = request.stream
         self._longest_scored = self._decoded_again = 0
-
-    @classmethod
-    def after(
-        cls, prompt: Prompt, binding: Binding, request: GeneratingRequest, top: int
-    ) -> "GapFiller":
-        async def bound() -> Binding:
-            return binding
-
-        async def known() -> Prompt:
-            return prompt
-
-        return cls(bound, known, request, top)
 
     @property
     def knows_all_ids(self) -> bool:
         return len(self._known) == self.count
 
-    @property
-    def is_wasteful(self) -> bool:
-        """Whether the scorer has lost so much between calls that the next one should wait."""
-        return self._decoded_again > self._longest_scored
+    def has_decoded_again(self, passes: int) -> bool:
+        """Whether cache misses have cost the scorer more than this many passes over the reply."""
+        return self._decoded_again > passes * self._longest_scored
 
-    def take_whole(self, run: Run) -> list[Content] | None:
-        """The run's entries, if they need no work."""
-        if self._named or not run.is_whole or (run.total or 0) > self.count + len(run.steps):
+    def take_complete(self, group: Group) -> list[Content] | None:
+        """The group's entries, if llama-server's own are all that the request needs."""
+        ends_in_hidden = (group.total or 0) > self.count + len(group.tokens)
+        if self._named or ends_in_hidden or not group.is_complete:
             return None
-        return self._note([step.content for step in run.steps if step.content])
+        return self._note([token.content for token in group.tokens if token.content])
 
-    async def fill_reply(self, *runs: Run) -> list[Content]:
-        self._in_parts = len(runs) > 1
-        return [content for contents in await self.fill(list(runs)) for content in contents]
+    async def fill_reply(self, *groups: Group) -> list[Content]:
+        self._in_parts = len(groups) > 1
+        return [content for contents in await self.fill(groups) for content in contents]
 
-    async def fill(self, runs: list[Run]) -> list[list[Content]]:
-        """The entries of each run. The runs follow those of earlier calls."""
+    async def fill(self, groups: Sequence[Group]) -> list[list[Content]]:
+        """The entries of each group. The groups go on from those of the previous call."""
         first = self.count
-        filled = [self.take_whole(run) or await self._identify(run) for run in runs]
-        contents = (content for part in filled for content in part)
-        wanted = {
-            position: content
-            for position, content in enumerate(contents, first)
-            if self._named or content["logprob"] is None
-        }
-        for content in wanted.values():
+        filled = [self.take_complete(group) or await self._identify(group) for group in groups]
+        placed = enumerate((content for contents in filled for content in contents), first)
+        gaps = {at: content for at, content in placed if self._named or content["logprob"] is None}
+        for content in gaps.values():
             content.update(logprob=None, top_logprobs=[])
         with self._failure_leaves_nulls():
-            await self._score(wanted)
+            await self._score({at: gaps[at] for at in gaps if at < len(self._known)})
         return filled
 
     def _note(self, contents: list[Content]) -> list[Content]:
@@ -114,65 +98,68 @@ class GapFiller:
                 raise
             if not self._failed:
                 status = as_api_error(error, has_upstream=True).status
-                log.warning("a reply keeps its gaps: status %d from filling them", status)
+                log.warning("some scores of a reply are null: getting them gave status %d", status)
             self._failed = True
 
-    async def _identify(self, run: Run) -> list[Content]:
-        vocabulary = reading = None
+    async def _identify(self, group: Group) -> list[Content]:
+        """An entry for each token of the group, hidden or shown. The gaps have no scores yet."""
+        vocabulary, tokens = None, group.tokens
         with self._failure_leaves_nulls():
-            if not run.is_whole:
+            if not group.is_complete:
                 vocabulary = (await self._bind()).vocabulary
-                reading = await self._read(vocabulary, run)
-        contents = self._note(_entries(vocabulary, run, reading))
-        missing = (run.total or 0) - self.count
-        if missing == 1 and run.has_end_token and self._find_end_token:
+            if vocabulary and any(token.hidden != 0 for token in tokens):
+                tokens = list(await self._find_hidden(vocabulary, group) or tokens)
+        contents = self._note([c for token in tokens for c in _entries(vocabulary, group, token)])
+        missing = (group.total or 0) - self.count
+        if missing == 1 and group.has_end_token and self._end_token:
             with self._failure_leaves_nulls():
                 before = await self._context(1)
-                if before and (end_token := await self._find_end_token(before)):
-                    return contents + self._note([end_token])
+                if before and (end := await self._end_token(await self._bind(), before)):
+                    return contents + self._note([end])
         return contents + self._note([unscored(None, b"") for _ in range(missing)])
 
-    async def _read(self, vocabulary: Vocabulary, run: Run) -> Reading | None:
-        """The tokens that the run hides, if they are certain."""
-        if not run.hides_tokens:
-            return ((),) * len(run.steps)
-        found = readings.readings(vocabulary, run)
-        if not any(readings.is_complete(run, reading) for reading in found):
+    async def _find_hidden(self, vocabulary: Vocabulary, group: Group) -> Sequence[Token] | None:
+        """All tokens of the group, if it is certain which ones were hidden."""
+        found = candidates.of_group(vocabulary, group)
+        if not any(candidates.is_full(group, candidate) for candidate in found):
             return None
         if len(found) == 1:
             return found[0]
-        witness = run.steps[-1].content
-        affordable = self._decoded_again <= _MOST_PASSES * self._longest_scored
-        if len(found) > readings.MOST_READINGS or not (witness and affordable):
+        # The scorer predicts the last token's top k after each candidate. Only the prediction after
+        # the true one matches the top k that llama-server gave.
+        last = group.tokens[-1].content
+        too_costly = len(found) > candidates.MOST_CANDIDATES or self.has_decoded_again(_MOST_PASSES)
+        if too_costly or not (last and is_real(last)):
             return None
-        rivals = [readings.spelled_out(run, reading) for reading in found]
-        if not (before := await self._context(max(map(len, rivals)))):
+        if not (before := await self._context(max(map(len, found)))):
             return None
-        shown = (witness, *witness["top_logprobs"][: readings.EVIDENCE])
+        shown = (last, *last["top_logprobs"][: candidates.MIN_TOP_K])
         seen = {c["id"]: c["logprob"] for c in shown if c["logprob"] > LOWEST_LOGPROB}
-        results = await self._ask([before + rival for rival in rivals], len(before), tuple(seen))
-        best = readings.closest([*seen.values()], [r.named[-1].tolist() for r in results])
-        return found[best] if best is not None and readings.is_complete(run, found[best]) else None
+        sequences = [before + [token.id for token in candidate] for candidate in found]
+        results = await self._ask(sequences, len(before), tuple(seen))
+        best = candidates.closest([*seen.values()], [r.named[-1].tolist() for r in results])
+        return found[best] if best is not None and candidates.is_full(group, found[best]) else None
 
-    async def _reach(self) -> tuple[list[int], int]:
-        """The prompt, and how many of the reply's tokens the scorer can see after it."""
-        if self._failed or not self._top or (prompt := await self._get_prompt()) is None:
+    async def _bind(self) -> Binding:
+        return await self._binding() if callable(self._binding) else self._binding
+
+    async def _room(self) -> tuple[list[int], int]:
+        """The prompt's ids, and how many tokens of the reply can be scored after them."""
+        if self._failed or not self._top or self._prompt is None:
             return [], 0
-        # Past the context llama-server shifts it, and the model sees tokens that we cannot know.
+        prompt = await self._prompt() if callable(self._prompt) else self._prompt
+        # llama-server shifts a full context, and we cannot know which tokens the model then sees.
         return prompt.ids, (await self._bind()).framing.max_length - prompt.length
 
     async def _context(self, more: int) -> list[int] | None:
-        """All ids so far, if they are known, and `more` tokens after them are in reach."""
-        prompt, reach = await self._reach() if self.knows_all_ids else ([], 0)
-        return prompt + self._known if self.count + more <= reach else None
+        """The prompt and the reply so far, if all ids are known and `more` tokens still fit."""
+        prompt, room = await self._room() if self.knows_all_ids else ([], 0)
+        return prompt + self._known if self.count + more <= room else None
 
-    async def _score(self, wanted: dict[int, Content]) -> None:
-        """Completes these entries, by their positions in the reply, as far as they are in reach."""
-        if not wanted or min(wanted) >= len(self._known):
-            return
-        before, reach = await self._reach()
-        positions = [position for position in wanted if position < min(reach, len(self._known))]
-        if not positions:
+    async def _score(self, gaps: dict[int, Content]) -> None:
+        """Writes the scorer's values into these entries, whose keys are positions in the reply."""
+        before, room = await self._room() if gaps else ([], 0)
+        if not (positions := [position for position in gaps if position < room]):
             return
         vocabulary = (await self._bind()).vocabulary
         first, ids = positions[0], before + self._known[: positions[-1] + 1]
@@ -184,42 +171,29 @@ class GapFiller:
                 named = zip(self._named, result.named[row].tolist(), strict=True)
                 top = {entry.token: float(result.scores.logprobs[row])} | dict(named)
                 entry = entry._replace(top=[*top.items()])
-            wanted[position].update(to_content(vocabulary, entry))
+            gaps[position].update(to_content(vocabulary, entry))
 
-    async def _ask(
-        self, texts: list[list[int]], first: int, named: tuple[int, ...]
-    ) -> list[Scored]:
+    async def _ask(self, ids: list[list[int]], first: int, named: tuple[int, ...]) -> list[Scored]:
+        """Has the scorer score each of these sequences from the position `first` on."""
         binding, top = await self._bind(), 0 if self._named else self._top
         limits.check(binding.queue.limits, "logprobs", top, "top_logprobs")
-        limits.check_reply(binding.queue.limits, len(texts[0]) - first, top + len(named))
-        spans = [Span.of(ids, first) for ids in texts]
+        limits.check_reply(binding.queue.limits, len(ids[0]) - first, top + len(named))
+        spans = [Span.of(sequence, first) for sequence in ids]
         results = await binding.score(spans, top, named, self._in_parts)
         cached = min(result.cached_tokens for result in results)
         self._decoded_again += max(min(self._longest_scored, first) - 1 - cached, 0)
-        self._longest_scored = max(self._longest_scored, len(texts[0]))
+        self._longest_scored = max(self._longest_scored, len(ids[0]))
         return results
 
 
-def _entries(vocabulary: Vocabulary | None, run: Run, reading: Reading | None) -> list[Content]:
-    """One for each token, with llama-server's scores where it gave any."""
-    contents = []
-    for index, step in enumerate(run.steps):
-        if vocabulary and reading is not None:
-            contents += [unscored(t, vocabulary.generated_piece(t)) for t in reading[index]]
-        else:
-            contents += _unknown(vocabulary, run, step)
-        content = dict(step.content or unscored(step.token, b""))
-        if vocabulary:  # llama-server gives it the bytes of the hidden tokens too
-            piece = vocabulary.generated_piece(step.token)
-            content |= describe(step.token, piece, content["logprob"])
-        contents.append(content)
-    return contents
-
-
-def _unknown(vocabulary: Vocabulary | None, run: Run, step: Step) -> list[Content]:
-    """Marks the tokens before a step. The first holds their bytes, so that all spell the text."""
-    piece = vocabulary.generated_piece(step.token) if vocabulary else None
-    is_plain = piece is not None and len(run.steps) == 1 and run.data.endswith(piece)
-    held = run.data.removesuffix(piece or b"") if is_plain else b""
-    count = int(piece is not None) if step.hidden is None else step.hidden
-    return [unscored(None, b"" if index else held) for index in range(count)]
+def _entries(vocabulary: Vocabulary | None, group: Group, token: Token) -> list[Content]:
+    """The token's entry, after a null entry for each hidden token before it that stayed unknown."""
+    content = token.content if token.content and is_real(token.content) else unscored(token.id, b"")
+    if vocabulary is None:  # the GGUF cannot be read, so llama-server's bytes stay as they are
+        return [*(unscored(None, b"") for _ in range(token.hidden or 0)), dict(content)]
+    # llama-server gave this token the hidden tokens' bytes too. They move to the first null entry.
+    piece, count = vocabulary.generated_piece(token.id), 1 if token.hidden is None else token.hidden
+    is_alone = len(group.tokens) == 1 and group.data.endswith(piece)
+    held = group.data.removesuffix(piece) if is_alone else b""
+    unknown = [unscored(None, b"" if index else held) for index in range(count)]
+    return [*unknown, content | describe(token.id, piece, content["logprob"])]

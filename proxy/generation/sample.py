@@ -1,4 +1,4 @@
-"""A generated text, or one event's worth of it."""
+"""A generated text with its entries, or the part of one that goes into one event of a stream."""
 
 import codecs
 from dataclasses import dataclass, field
@@ -14,10 +14,10 @@ from scorer.text.vocabulary import Vocabulary
 class Sample:
     text: str = ""
     contents: list[Content] = field(default_factory=list)
-    offsets: list[int] = field(default_factory=list)  # in the whole generated text
+    offsets: list[int] = field(default_factory=list)  # of each entry, in the whole generated text
+    start: int = 0  # of this part, in the whole generated text
     finish_reason: str | None = None
-    tokens_generated: int = 0  # this and the rest come with the finish reason
-    tokens_cached: int = 0
+    tokens_generated: int = 0  # this and the timings come only with the finish reason
     timings: dict[str, Any] | None = None
 
     @property
@@ -29,31 +29,29 @@ class Sample:
         scores = [c["logprob"] for c in self.contents if c["logprob"] is not None]
         return sum(scores) / len(scores) if scores else float("-inf")
 
-    def finish(self, reply: dict[str, Any], tokens: int) -> "Sample":
-        """Takes the closing fields from llama-server's native reply."""
+    def set_entries(self, vocabulary: Vocabulary, contents: list[Content]) -> None:
+        # llama-server's `bytes` are what it released at that step, and may hold earlier text too.
+        pieces = (
+            bytes(c["bytes"]) if c["id"] is None else vocabulary.pieces[c["id"]] for c in contents
+        )
+        offsets = locate(self.text, pieces, (c["id"] in vocabulary.control for c in contents))
+        self.contents, self.offsets = contents, [self.start + offset for offset in offsets]
+
+    def finish(self, reply: dict[str, Any], tokens: int) -> None:
+        """Takes the closing fields from a reply of llama-server's /completion."""
         self.finish_reason = "stop" if reply["stop_type"] in ("eos", "word") else "length"
-        self.tokens_generated = tokens
-        self.timings = reply.get("timings")
-        self.tokens_cached = (self.timings or {}).get("cache_n", 0)
-        return self
+        self.tokens_generated, self.timings = tokens, reply.get("timings")
 
 
 def from_scorer(vocabulary: Vocabulary, entry: Entry) -> Sample:
     text = whole_characters(vocabulary.generated_piece(entry.token))
     reason = "stop" if entry.token in vocabulary.end_tokens else "length"
-    return Sample(text, [to_content(vocabulary, entry)], [0], reason, tokens_generated=1)
-
-
-def offsets_in(vocabulary: Vocabulary, text: str, contents: list[Content]) -> list[int]:
-    # llama-server's own `bytes` are what it released at that step, which is not always the piece.
-    pieces = (
-        bytes(c["bytes"]) if c["id"] is None else vocabulary.pieces[c["id"]] for c in contents
-    )
-    return locate(text, pieces, (content["id"] in vocabulary.control for content in contents))
+    contents = [to_content(vocabulary, entry)]
+    return Sample(text, contents, [0], finish_reason=reason, tokens_generated=1)
 
 
 def without_cut_character(vocabulary: Vocabulary, text: str, tokens: list[int]) -> str:
-    """A limit can fall inside a character. llama-server shows U+FFFD for it, unless it streams."""
+    """Drops the U+FFFD that llama-server shows if `max_tokens` ends a reply inside a character."""
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     decoder.decode(b"".join(map(vocabulary.generated_piece, tokens[-4:])))
     return text.removesuffix("\ufffd") if decoder.getstate()[0] else text

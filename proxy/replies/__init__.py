@@ -1,1 +1,1 @@
-"""Renderings of entries in the formats that clients read."""
+"""Writes scores in the formats that clients read."""

@@ -1,4 +1,7 @@
-"""The two dialects: OpenAI's four arrays, and vLLM's `prompt_logprobs`."""
+"""Writes scores as OpenAI's four arrays, or as vLLM's `prompt_logprobs`.
+
+A long reply is written in slices of about a millisecond's work, so that it stalls no other client.
+"""
 
 import codecs
 from collections.abc import Callable, Iterable, Iterator
@@ -15,11 +18,11 @@ from scorer.text.vocabulary import Vocabulary
 
 Key = Callable[[int], str]
 Columns = dict[str, list[Any]]
-_VALUES_PER_SLICE = 1024  # about a millisecond of work
+_VALUES_PER_SLICE = 1024
 
 
 def keys(vocabulary: Vocabulary, by_id: bool) -> Key:
-    """What a reply calls each token."""
+    """The function that gives a token's name in a reply."""
     return "token_id:{}".format if by_id else vocabulary.keys.__getitem__
 
 
@@ -28,15 +31,24 @@ def _slices(scores: Scores) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, len(scores), step))
 
 
+def arrays(entries: list[Entry], offsets: list[int], key: Key, top: int) -> Columns:
+    """The four arrays. In `top_logprobs` the actual token comes first, as clients expect."""
+    tokens = ["" if entry.token is None else key(entry.token) for entry in entries]
+    rows = [
+        None if value is None else {name: value} | {key(t): v for t, v in best[:top] if t != token}
+        for name, (token, value, _, best) in zip(tokens, entries, strict=True)
+    ]
+    return _columns(tokens, [entry.logprob for entry in entries], rows, offsets)
+
+
 def scored_arrays(scores: Scores, offsets: list[int], key: Key, top: int) -> Iterator[Columns]:
-    """As `arrays`, a few tokens at a time. Whole columns are several times faster than entries."""
+    """As `arrays`, in slices. It works on whole columns, which is several times faster."""
     for part in _slices(scores):
         tokens = list(map(key, scores.tokens[part].tolist()))
         values = scores.logprobs[part].tolist()
         rows = [{token: value} for token, value in zip(tokens, values, strict=True)]
         ids, others = scores.top_tokens[part, :top], scores.top_logprobs[part, :top]
-        owners = rows * ids.shape[1]
-        names = map(key, ids.T.ravel().tolist())
+        names, owners = map(key, ids.T.ravel().tolist()), rows * ids.shape[1]
         for row, name, value in zip(owners, names, others.T.ravel().tolist(), strict=True):
             row.setdefault(name, value)
         yield _columns(tokens, values, rows, offsets[part])
@@ -47,22 +59,8 @@ def _columns(*columns: list[Any]) -> Columns:
     return dict(zip(names, columns, strict=True))
 
 
-def arrays(entries: list[Entry], offsets: list[int], key: Key, top: int) -> Columns:
-    tops: list[dict[str, float] | None] = []
-    for token, logprob, _, alternatives in entries:
-        if logprob is None:
-            tops.append(None)
-            continue
-        row = {key(token): logprob}
-        for other, value in alternatives[:top]:
-            row.setdefault(key(other), value)
-        tops.append(row)
-    tokens, values = [key(entry.token) for entry in entries], [entry.logprob for entry in entries]
-    return _columns(tokens, values, tops, offsets)
-
-
 async def joined(parts: Iterable[Columns]) -> dict[str, orjson.Fragment]:
-    """Encodes and joins columns part by part, so that a long reply stalls no other client."""
+    """Encodes each slice as JSON, and joins the slices of each array."""
     encoded: dict[str, list[bytes]] = {}
     async for part in paced(parts):
         for name, values in part.items():
@@ -74,16 +72,10 @@ async def joined(parts: Iterable[Columns]) -> dict[str, orjson.Fragment]:
 
 
 class ScoredPrompt:
-    """A prompt as the client sent it, with its scores if they were asked for."""
+    """A prompt with its scores, if they were asked for. Its first token has one only after BOS."""
 
     def __init__(self, vocabulary: Vocabulary, prompt: Prompt, scores: Scores | None) -> None:
-        self.prompt = prompt
-        self._vocabulary = vocabulary
-        self._scores = scores
-
-    @cached_property
-    def _pieces(self) -> list[bytes]:
-        return self._vocabulary.prompt_pieces(self.prompt.sent)
+        self._vocabulary, self.prompt, self._scores = vocabulary, prompt, scores
 
     @cached_property
     def text(self) -> str:
@@ -93,14 +85,6 @@ class ScoredPrompt:
     def offsets(self) -> list[int]:
         return self.prompt.offsets(self._vocabulary)
 
-    def _entries(self) -> Iterator[tuple[int, list[Entry]]]:
-        assert self._scores is not None
-        unscored = 1 - self.prompt.added  # nothing comes before the first token
-        if unscored:
-            yield 0, [Entry(self.prompt.ids[0])]
-        for part in _slices(self._scores):
-            yield part.start + unscored, self._scores.entries(part.start, part.stop)
-
     def arrays(self, key: Key, top: int) -> Iterator[Columns]:
         assert self._scores is not None
         if not self.prompt.added:
@@ -108,20 +92,24 @@ class ScoredPrompt:
         yield from scored_arrays(self._scores, self.offsets[1 - self.prompt.added :], key, top)
 
     async def prompt_logprobs(self, top: int) -> orjson.Fragment:
-        return (await joined(self._prompt_logprobs(top)))["rows"]
+        return (await joined({"rows": rows} for rows in self._rows(top)))["rows"]
 
-    def _prompt_logprobs(self, top: int) -> Iterator[Columns]:
+    def _rows(self, top: int) -> Iterator[list[Any]]:
+        assert self._scores is not None
         decoder, pieces = codecs.getincrementaldecoder("utf-8")("replace"), self._vocabulary.pieces
-        for start, entries in self._entries():
-            rows: list[Any] = []
-            for index, (token, logprob, rank, alternatives) in enumerate(entries, start):
-                unfinished = decoder.getstate()[0]
-                text = decoder.decode(self._pieces[index])
-                row = {str(token): {"logprob": logprob, "rank": rank, "decoded_token": text}}
-                for place, (other, value) in enumerate(alternatives[:top], 1):
-                    text = whole_characters(unfinished + pieces[other])
-                    row.setdefault(
-                        str(other), {"logprob": value, "rank": place, "decoded_token": text}
-                    )
-                rows.append(None if logprob is None else row)
-            yield {"rows": rows}
+        sent = iter(self._vocabulary.prompt_pieces(self.prompt.sent))
+
+        def row(entry: Entry) -> dict[str, Any]:
+            unfinished, text = decoder.getstate()[0], decoder.decode(next(sent))
+            own = {"logprob": entry.logprob, "rank": entry.rank, "decoded_token": text}
+            row = {str(entry.token): own}
+            for rank, (other, value) in enumerate(entry.top[:top], 1):
+                text = whole_characters(unfinished + pieces[other])
+                row.setdefault(str(other), {"logprob": value, "rank": rank, "decoded_token": text})
+            return row
+
+        if not self.prompt.added:
+            decoder.decode(next(sent))
+            yield [None]
+        for part in _slices(self._scores):
+            yield [row(entry) for entry in self._scores.entries(part.start, part.stop)]

@@ -8,7 +8,7 @@ from proxy.http.bodies import Json
 from proxy.http.pacing import paced
 from proxy.http.schemas import ScoreRequest
 from proxy.replies import logprobs
-from proxy.replies.listing import listing_response
+from proxy.replies.envelope import listing_response
 from proxy.replies.logprobs import Key
 from proxy.routes import rendering
 from proxy.routes.exchange import Exchange

@@ -13,10 +13,10 @@ from multidict import CIMultiDict
 
 from proxy.http.errors import FAILURES, ApiError, UpstreamError, as_api_error
 from proxy.routes import monitoring, page, score, tokenizer, unanswered
-from proxy.routes.chat import chat
-from proxy.routes.completions import completions, completions_without_v1
+from proxy.routes.chat.route import chat
+from proxy.routes.completions.route import completions, completions_without_v1
 from proxy.routes.exchange import Exchange
-from proxy.routes.responses import responses
+from proxy.routes.responses.route import responses
 from proxy.routes.state import ProxyState
 from proxy.server.memory import Sweeper
 from proxy.server.stalls import StallWatch

@@ -1,4 +1,4 @@
-"""Probability entries in llama-server's shape."""
+"""A token's entry in llama-server's shape, which is that of a chat's `logprobs.content`."""
 
 from typing import Any
 
@@ -6,15 +6,14 @@ from scorer.scores import LOWEST_LOGPROB, Entry
 from scorer.text.offsets import whole_characters
 from scorer.text.vocabulary import Vocabulary
 
-# One token in the shape of a chat reply's `logprobs.content`.
 Content = dict[str, Any]
 
 
 def is_real(content: Content | None) -> bool:
-    """Some builds give a drafted token a probability of one, and no alternatives."""
+    """False for a placeholder, such as some builds give a token under speculative decoding."""
     if not content or not content.get("top_logprobs") or content.get("logprob") is None:
         return False
-    return bool(content["logprob"] > LOWEST_LOGPROB)  # else llama-server's float underflowed
+    return bool(content["logprob"] > LOWEST_LOGPROB)  # a lower one has underflowed
 
 
 def to_entry(content: Content) -> Entry:
@@ -27,7 +26,7 @@ def describe(token: int | None, piece: bytes, logprob: float | None) -> Content:
 
 
 def unscored(token: int | None, piece: bytes) -> Content:
-    """The mark of a gap. Its id is None too if the token is not known."""
+    """An entry with a null score. Its id is null too if the token is unknown."""
     return describe(token, piece, None) | {"top_logprobs": []}
 
 

@@ -1,8 +1,8 @@
 """A chat request, and the prompt that llama-server makes of it."""
 
-from dataclasses import dataclass
+from functools import partial
 
-from proxy.generation import ending
+from proxy.generation.ending import find_end_token
 from proxy.generation.gaps import GapFiller
 from proxy.http import limits
 from proxy.http.bodies import Json
@@ -14,56 +14,55 @@ from proxy.upstream.contents import Content
 from scorer.tasks import Once
 from scorer.text.prompts import Prompt
 
+# Asked for `verbose`, newer builds add /completion's form of the reply under this key. Only there
+# does a chat list all its token ids, and the stop string that ended it.
 VERBOSE = "__verbose"
 
 
-@dataclass
 class Conversation:
-    exchange: Exchange
-    request: ChatRequest
-    fields: Json
-    prompt_tokens: int | None = None  # as llama-server counted them, once it has answered
-
-    def __post_init__(self) -> None:
-        request = self.request
+    def __init__(self, exchange: Exchange, request: ChatRequest, fields: Json) -> None:
+        self.exchange, self.request = exchange, request
+        # llama-server refuses these two in a stream with tools, so we ask by `n_probs` instead.
+        self.fields = {k: v for k, v in fields.items() if k not in ("logprobs", "top_logprobs")}
         is_listed = request.logprobs and not request.logprob_token_ids
         self.top = max(request.top_logprobs, 1) if is_listed else 1
-        # llama-server refuses these beside tools on a stream. We ask by `n_probs`.
-        self.fields = {
-            k: v for k, v in self.fields.items() if k not in ("logprobs", "top_logprobs")
-        }
+        self.prompt_tokens: int | None = None  # as llama-server counted them, once it has answered
         self._binding: Once[Binding] = Once()
         self._prompt: Once[Prompt] = Once()
 
     async def check(self) -> None:
-        """Refuses, before anything is generated, what is past a limit."""
+        """Refuses a request that is past a limit, before anything is generated."""
         request, bounds = self.request, self.exchange.state.settings.limits
         limits.check(bounds, "samples", request.n, "n")
         if request.logprob_token_ids or request.prompt_logprobs is not None:
             limits.check_scores(bounds, request, (await self.binding()).vocabulary)
 
     def asking_for(self, top: int) -> Json:
-        """The body for llama-server. `verbose` appends its native reply, where it is honoured."""
+        """The body that asks llama-server for this chat, with `top` alternatives for each token."""
         return self.fields | {"n_probs": top, "post_sampling_probs": False, "verbose": True}
 
+    def take_verbose(self, reply: Json) -> Json:
+        """Takes the `VERBOSE` part out of a reply or chunk. It stays if the client asked for it."""
+        return (reply.get if self.fields.get("verbose") else reply.pop)(VERBOSE, None) or {}
+
     async def binding(self) -> Binding:
-        """Opened late, since a reply with nothing missing needs no model on our side."""
+        """Made on first use, since a reply without gaps needs no model on our side."""
         return await self._binding.get(lambda: self.exchange.bind(self.request))
 
     async def served_prompt(self) -> Prompt:
+        """The messages as llama-server renders and tokenizes them."""
         return await self._prompt.get(self._render)
 
     async def _render(self) -> Prompt:
-        binding = await self.binding()
-        reply = await self.exchange.upstream.json("/apply-template", binding.caller, self.fields)
-        text, vocabulary = reply["prompt"], binding.vocabulary
-        body = {"content": text, "add_special": True}
-        ids = (await self.exchange.upstream.json("/tokenize", binding.caller, body))["tokens"]
-        spelled = text.startswith(vocabulary.spelling(vocabulary.bos) or "")
-        return Prompt(ids, added=int(ids[:1] == [vocabulary.bos] and not spelled))
+        binding, upstream = await self.binding(), self.exchange.upstream
+        text = (await upstream.json("/apply-template", binding.caller, self.fields))["prompt"]
+        body, bos = {"content": text, "add_special": True}, binding.vocabulary.bos
+        ids = (await upstream.json("/tokenize", binding.caller, body))["tokens"]
+        spells_bos = text.startswith(binding.vocabulary.spelling(bos) or "")
+        return Prompt(ids, added=int(ids[:1] == [bos] and not spells_bos))
 
     async def checked_prompt(self) -> Prompt:
-        """The served prompt, checked against the count in llama-server's reply."""
+        """The served prompt, after a check of its length against that in llama-server's reply."""
         prompt = await self.served_prompt()
         if self.prompt_tokens != prompt.length:
             raise ApiError(
@@ -74,33 +73,22 @@ class Conversation:
         return prompt
 
     def filler(self) -> GapFiller:
-        async def prompt() -> Prompt | None:
-            return None if self.request.has_media else await self.checked_prompt()
-
-        async def find_end_token(ids: list[int]) -> Content | None:
-            upstream, binding = self.exchange.upstream, await self.binding()
-            return await ending.find_end_token(upstream, binding, self.fields, self.top, ids)
-
-        return GapFiller(self.binding, prompt, self.request, self.top, find_end_token)
+        end_token = partial(find_end_token, self.exchange.upstream, self.fields, self.top)
+        prompt = None if self.request.has_media else self.checked_prompt
+        return GapFiller(self.binding, prompt, self.request, self.top, end_token)
 
     def describe(self, choice: Json, contents: list[Content]) -> None:
-        """Gives a choice what the request asks to know about its tokens."""
-        request = self.request
-        shown = None if request.logprob_token_ids else request.top_logprobs
-
-        if request.logprobs:
-            entries = [c | {"top_logprobs": c["top_logprobs"][:shown]} for c in contents]
-            if request.return_tokens_as_token_ids:
-                entries = [_called_by_id(entry) for entry in entries]
-            choice["logprobs"] = {"content": entries}
+        """Sets a choice's `logprobs` and `token_ids`, as far as the request asks for them."""
+        if self.request.logprobs:
+            choice["logprobs"] = {"content": [self._as_asked(content) for content in contents]}
         else:
             choice.pop("logprobs", None)
-        if request.return_token_ids:
+        if self.request.return_token_ids:
             choice["token_ids"] = [content["id"] for content in contents]
 
-
-def _called_by_id(content: Content) -> Content:
-    changes: Content = {} if content["id"] is None else {"token": f"token_id:{content['id']}"}
-    if "top_logprobs" in content:
-        changes["top_logprobs"] = [_called_by_id(other) for other in content["top_logprobs"]]
-    return content | changes
+    def _as_asked(self, content: Content) -> Content:
+        shown = None if self.request.logprob_token_ids else self.request.top_logprobs
+        entries = [content, *content["top_logprobs"][:shown]]
+        if self.request.return_tokens_as_token_ids and content["id"] is not None:
+            entries = [entry | {"token": f"token_id:{entry['id']}"} for entry in entries]
+        return dict(entries[0], top_logprobs=entries[1:])

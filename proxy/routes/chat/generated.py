@@ -1,4 +1,4 @@
-"""Gets llama-server's own chat reply, with one true entry for each generated token."""
+"""Gets llama-server's own chat reply, and gives it one true entry for each generated token."""
 
 import contextlib
 import json
@@ -8,7 +8,6 @@ from typing import NamedTuple
 from aiohttp import web
 
 from proxy.generation import alignment
-from proxy.generation.alignment import Run
 from proxy.generation.generator import Generator
 from proxy.http.bodies import Json
 from proxy.http.errors import FAILURES, ApiError
@@ -24,17 +23,15 @@ class ChatReply(NamedTuple):
 
 
 async def ask(chat: Conversation) -> ChatReply:
-    request = chat.request
-    if not (request.logprobs or request.return_token_ids):
+    if not (chat.request.logprobs or chat.request.return_token_ids):
         return await _post(chat, chat.fields)
-    # One request for each sample, since only the first one's ids are shown.
-    first, *others = await together(_ask_for_sample(chat, n) for n in range(request.n))
-    reply = first.reply
-    for other, _ in others:
-        reply["choices"].append(other["choices"][0] | {"index": len(reply["choices"])})
+    # Each sample is a request of its own, since llama-server lists the ids of only the first.
+    first, *others = await together(_ask_for_sample(chat, n) for n in range(chat.request.n))
+    for index, (other, _) in enumerate(others, 1):
+        first.reply["choices"].append(other["choices"][0] | {"index": index})
         for name in ("completion_tokens", "total_tokens"):
-            reply["usage"][name] += other["usage"]["completion_tokens"]
-    return ChatReply(reply, None) if others else first
+            first.reply["usage"][name] += other["usage"]["completion_tokens"]
+    return ChatReply(first.reply, None) if others else first
 
 
 async def _post(chat: Conversation, body: Json) -> ChatReply:
@@ -45,74 +42,56 @@ async def _post(chat: Conversation, body: Json) -> ChatReply:
     reply = upstream.parse(raw)
     chat.prompt_tokens = reply["usage"]["prompt_tokens"]
     if VERBOSE in reply and not chat.fields.get("verbose"):
-        raw = _without_verbose(raw)
+        # Cut from the bytes, since encoding the reply again would respell llama-server's numbers.
+        before, _, rest = raw.decode().partition(f',"{VERBOSE}":')
+        raw = (before + rest[json.JSONDecoder().raw_decode(rest)[1] :]).encode()
     return ChatReply(reply, web.Response(body=raw, headers=headers))
 
 
-def _without_verbose(raw: bytes) -> bytes:
-    start = raw.index(b',"%b":' % VERBOSE.encode())
-    text = raw[start:].decode()
-    _, end = json.JSONDecoder().raw_decode(text, text.index(":") + 1)
-    return raw[:start] + text[end:].encode()
-
-
 async def _ask_for_sample(chat: Conversation, sample: int) -> ChatReply:
-    request = chat.request
-    seed = request.seed_of(sample)
-    if seed is None:  # known to us, so that the sample can be drawn again
+    request, seed = chat.request, chat.request.seed_of(sample)
+    if seed is None:  # we choose one, so that `_recover_ids` can generate the same sample again
         default = (await chat.exchange.admit()).seed
         seed = random.getrandbits(31) if default is None else default + sample
     one = {"n": 1, "n_cmpl": 1, "seed": seed, "return_tokens": True}
     reply, untouched = await _post(chat, chat.asking_for(chat.top) | one)
-    # The native reply is the only place where a chat shows all its ids.
-    native = reply.get(VERBOSE, {}) if chat.fields.get("verbose") else reply.pop(VERBOSE, {})
-
-    (choice,), usage = reply["choices"], reply["usage"]
+    (choice,), usage, ids = reply["choices"], reply["usage"], chat.take_verbose(reply).get("tokens")
     given = (choice.get("logprobs") or {}).get("content", [])
-    runs = await _runs(chat, given, native.get("tokens"), usage["completion_tokens"], seed)
+    groups = await _groups(chat, given, ids, len(ids) if ids else usage["completion_tokens"], seed)
     if request.logprobs:
-        contents = await chat.filler().fill_reply(*runs)
+        contents = await chat.filler().fill_reply(*groups)
         chat.exchange.mark_gaps(contents)
     else:
-        contents = [unscored(step.token, b"") for run in runs for step in run.steps]
-    # Some builds count drafted tokens that came after the end.
-    count = len(contents)
+        contents = [unscored(token.id, b"") for group in groups for token in group.tokens]
+    count = len(contents)  # some builds also count drafted tokens that came after the end
     usage.update(completion_tokens=count, total_tokens=usage["prompt_tokens"] + count)
     chat.describe(choice, contents)
     same = not request.return_token_ids and choice["logprobs"]["content"] == given
     return ChatReply(reply, untouched if same else None)
 
 
-async def _runs(
-    chat: Conversation, given: list[Content], tokens: list[int] | None, count: int, seed: int
-) -> list[Run]:
-    if len(given) == (len(tokens) if tokens else count):
+async def _groups(
+    chat: Conversation, given: list[Content], ids: list[int] | None, count: int, seed: int
+) -> list[alignment.Group]:
+    if len(given) == count:
         return [alignment.of_contents(given)]
-    # The reply is sound and paid for. Without us the client would have had it as it is.
+    # Unless the client asked for the ids, a failure to get them must not cost it a finished reply.
     with contextlib.suppress(*() if chat.request.return_token_ids else FAILURES):
-        tokens = tokens or await _recover_ids(chat, given, count, seed)
-        return [alignment.of_reply((await chat.binding()).vocabulary, tokens, given)]
-    return alignment.of_reply_without_ids(given, len(tokens) if tokens else count)
+        ids = ids or await _recover_ids(chat, given, count, seed)
+        return [alignment.of_reply((await chat.binding()).vocabulary, ids, given)]
+    return alignment.of_reply_without_ids(given, count)
 
 
-async def _recover_ids(
-    chat: Conversation, given: list[Content], count: int, seed: int
-) -> list[int]:
-    """For builds that ignore `verbose`: the native route's ids, if it draws the very same text."""
-    unknown = ApiError(501, "this llama-server did not reveal the chat's token ids; update it")
-    if chat.request.has_media:
-        raise unknown
-    request = chat.request.model_copy(update={"seed": seed, "max_tokens": count})
-    binding, fields = await chat.binding(), chat.fields
-    if count == 1 and binding.vocabulary.is_recurrent:
-        fields = fields | {"cache_prompt": False}  # a prompt equal to its slot's aborts build 9222
-    generator = Generator(chat.exchange.upstream, binding, request, fields, top=1, fim=False)
-    again = await generator.native_reply(await chat.checked_prompt(), 0)
-
-    def shown(contents: list[Json]) -> list[object]:
-        return [(content["id"], content["bytes"]) for content in contents]
-
-    same = shown(again.get("completion_probabilities", [])) == shown(given)
-    if not same or again["tokens_predicted"] != count:
-        raise unknown
-    return list(again["tokens"])
+async def _recover_ids(chat: Conversation, given: list[Json], count: int, seed: int) -> list[int]:
+    """For builds that ignore `verbose`: generates the sample again on /completion, for its ids."""
+    if not chat.request.has_media:
+        request = chat.request.model_copy(update={"seed": seed, "max_tokens": count})
+        binding, fields = await chat.binding(), chat.fields
+        if count == 1 and binding.vocabulary.is_recurrent:
+            fields = fields | {"cache_prompt": False}  # build 9222 aborts if all of it is cached
+        generator = Generator(chat.exchange.upstream, binding, request, fields, top=1, fim=False)
+        again = await generator.native_reply(await chat.checked_prompt(), 0)
+        shown = [(c["id"], c["bytes"]) for c in again.get("completion_probabilities", [])]
+        if shown == [(c["id"], c["bytes"]) for c in given] and again["tokens_predicted"] == count:
+            return list(again["tokens"])
+    raise ApiError(501, "this llama-server did not reveal the chat's token ids; update it")

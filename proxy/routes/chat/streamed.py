@@ -1,52 +1,42 @@
-"""llama-server's own chat stream, with one entry for each generated token."""
+"""Relays llama-server's own chat stream, with one entry for each generated token."""
 
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack, closing
 from dataclasses import replace
 
 import orjson
 from aiohttp import web
 
-from proxy.generation.alignment import Run
+from proxy.generation.alignment import Group
 from proxy.generation.backlog import Backlog
-from proxy.generation.readings import EVIDENCE
+from proxy.generation.candidates import MIN_TOP_K
+from proxy.generation.generator import ENDED_EARLY
+from proxy.generation.stream import ChatReader, kind_of
 from proxy.http.bodies import Json
-from proxy.http.errors import FAILURES, ApiError, as_api_error
+from proxy.http.errors import ApiError
 from proxy.replies.events import EventStream
-from proxy.routes.chat.chunks import ChunkReader, kind_of
-from proxy.routes.chat.conversation import VERBOSE, Conversation
+from proxy.routes.chat.conversation import Conversation
 from proxy.upstream.client import end_to_end
 
-# Takes a chunk, and the kind of delta that its entries belong to.
-Send = Callable[[Json, str | None], Awaitable[None]]
+Send = Callable[[Json, str | None], Awaitable[None]]  # a chunk, and its entries' kind of delta
 
-_RESUMABLE = "X-Conversation-Id"
+_RESUMABLE = "X-Conversation-Id"  # with this header, llama-server goes on after a hang-up
 _ENVELOPE = ("created", "id", "model", "system_fingerprint", "object")
 
 
 async def answer(chat: Conversation) -> web.StreamResponse:
     events = EventStream(chat.exchange.request)
-
-    async def send(chunk: Json, _: str | None) -> None:
-        await events.send(orjson.dumps(chunk))
-
-    try:
-        await Relay(chat, events, send).run()
-        await events.send(b"[DONE]")
-    except FAILURES as error:
-        await events.fail(as_api_error(error, has_upstream=True))
-    return events.response
+    relay = Relay(chat, events, lambda chunk, _: events.send(orjson.dumps(chunk)))
+    return await events.run(relay.run())
 
 
 class Relay:
     def __init__(self, chat: Conversation, events: EventStream, send: Send) -> None:
         self._chat, self._events, self._send = chat, events, send
-        choices = range(chat.request.n)
-        self._readers = [ChunkReader(chat.request.stop) for _ in choices]
-        self._backlogs = [Backlog[str | None](chat.filler()) for _ in choices]
-        self._unfinished = len(choices)
-        self._finishing: Json | None = None  # a last chunk, whose count comes with the usage
-        self._first_fields: Json = {}
+        self._unfinished = chat.request.n
+        self._readers = [ChatReader(chat.request.stop) for _ in range(chat.request.n)]
+        self._backlogs = [Backlog[Json](chat.filler()) for _ in self._readers]
+        self._finishing: Json | None = None  # a choice's last chunk, until its count is known
+        self._first_fields: Json = {}  # added to the first chunk
 
     async def run(self) -> None:
         chat, exchange = self._chat, self._chat.exchange
@@ -56,29 +46,30 @@ class Relay:
             caller.headers[_RESUMABLE] = resumable
         if chat.request.return_token_ids and not chat.request.has_media:
             self._first_fields = {"prompt_token_ids": (await chat.served_prompt()).sent}
-        body = chat.asking_for(max(chat.top, EVIDENCE)) | {"timings_per_token": True}
+        # The timings hold the running count of tokens, which tells how many were hidden.
+        body = chat.asking_for(max(chat.top, MIN_TOP_K)) | {"timings_per_token": True}
         async with exchange.upstream.call("/v1/chat/completions", caller, body) as response:
             await self._events.start(end_to_end(response.headers))
-            with ExitStack() as stack:
+            try:
+                async for chunk in exchange.upstream.events(response):  # None is a keep-alive
+                    await (self._events.write(b":\n\n") if chunk is None else self._take(chunk))
+            finally:
                 for backlog in self._backlogs:
-                    stack.enter_context(closing(backlog))
-                async for chunk in exchange.upstream.events(response):
-                    await (self._events.keep_alive() if chunk is None else self._take(chunk))
+                    backlog.close()
         if self._unfinished:
-            raise ApiError(502, "llama-server ended its stream before the text was finished")
+            raise ApiError(502, ENDED_EARLY)
 
     async def _take(self, chunk: Json) -> None:
         chat, timings = self._chat, chunk.get("timings")
         if timings and "prompt_progress" not in chunk and chat.prompt_tokens is None:
             chat.prompt_tokens = timings["prompt_n"] + timings.get("cache_n", 0)
-        if not chunk["choices"]:
+        if not chunk["choices"]:  # the usage, which then has the count that the last chunk lacked
             await self._finish(chunk["usage"]["completion_tokens"])
             await self._send(chunk, None)
             return
         (choice,) = chunk["choices"]
         reader = self._readers[choice["index"]]
-        if native := chunk.get(VERBOSE) if chat.fields.get("verbose") else chunk.pop(VERBOSE, None):
-            reader.native = native
+        reader.stop = chat.take_verbose(chunk).get("stopping_word", reader.stop)
         if choice["finish_reason"]:
             self._finishing = chunk
             if timings:
@@ -92,22 +83,21 @@ class Relay:
         chunk, self._finishing = self._finishing, None
         if chunk:
             (choice,) = chunk["choices"]
-            run = self._readers[choice["index"]].finish(choice["finish_reason"], total)
-            await self._pass_on(chunk, run)
+            reader = self._readers[choice["index"]]
+            await self._pass_on(chunk, reader.finish(choice["finish_reason"], total))
             self._unfinished -= 1
 
-    async def _pass_on(self, chunk: Json, run: Run | None) -> None:
+    async def _pass_on(self, chunk: Json, group: Group | None) -> None:
+        """Sends the chunk. Late entries of earlier chunks go first, in chunks with no delta."""
         (choice,) = chunk["choices"]
-        kind = kind_of(choice["delta"])
-        if run:
-            late, contents = await self._backlogs[choice["index"]].push(run, kind)
-            for late_kind, entries in late:
-                alone: Json = {"finish_reason": None, "index": choice["index"], "delta": {}}
-                self._chat.describe(alone, entries)
+        backlog = self._backlogs[choice["index"]]
+        for owner, contents in await backlog.push(group, choice) if group else ():
+            if owner is not choice:
+                late: Json = {"finish_reason": None, "index": choice["index"], "delta": {}}
+                self._chat.describe(late, contents)
                 envelope = {name: chunk[name] for name in _ENVELOPE if name in chunk}
-                await self._send({"choices": [alone]} | envelope, late_kind)
-            if contents:
+                await self._send({"choices": [late]} | envelope, kind_of(owner["delta"]))
+            elif contents:
                 self._chat.describe(choice, contents)
-        chunk |= self._first_fields
-        self._first_fields = {}
-        await self._send(chunk, kind)
+        fields, self._first_fields = self._first_fields, {}
+        await self._send(chunk | fields, kind_of(choice["delta"]))

@@ -1,14 +1,13 @@
-"""What plain and streamed completions share: the prompts, and who scores and who generates."""
+"""What whole and streamed completions share: the prompts, and who scores and who generates."""
 
 import random
 from dataclasses import dataclass
 from typing import Any
 
-from proxy.generation import alignment
-from proxy.generation import sample as samples
+from proxy.generation.alignment import of_contents
 from proxy.generation.gaps import GapFiller
 from proxy.generation.generator import Generator
-from proxy.generation.sample import Sample
+from proxy.generation.sample import Sample, from_scorer
 from proxy.http import limits
 from proxy.http.bodies import Json
 from proxy.http.pacing import paced
@@ -22,7 +21,8 @@ from scorer.text import fim, prompts
 from scorer.text.prompts import Prompt
 from scorer.work import Draws
 
-# Each sampling field, with the values at which it does nothing.
+# The scorer can sample one token with a temperature. These are llama-server's other sampling
+# fields, each with the values at which it does nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("top_p", "typical_p", "repeat_penalty", "repetition_penalty"), (1,)),
     **dict.fromkeys(("min_p", "frequency_penalty", "presence_penalty", "mirostat"), (0,)),
@@ -34,17 +34,15 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 }
 
 
-def _samples_plainly(fields: Json) -> bool:
-    return all(fields.get(name) in (None, *neutral) for name, neutral in _NEUTRAL.items())
-
-
 @dataclass
 class Completion:
     binding: Binding
     request: CompletionRequest
     prompts: list[Prompt]
     head: Json
-    generator: Generator | None  # None where the scorer answers alone
+    generator: Generator | None  # None if the scorer answers alone
+    key: Key
+    top: int  # the number of alternatives that the scorer is asked for
     scorer_cached: int = 0
 
     @classmethod
@@ -55,62 +53,49 @@ class Completion:
         limits.check(bounds, "logprobs", request.logprobs, "logprobs")
         binding = await exchange.bind(request)
         limits.check_scores(bounds, request, binding.vocabulary)
-        fields = (await exchange.body()).fields
+        top = max(request.logprobs or 0, request.prompt_top(len(binding.vocabulary)) or 0)
 
-        model, framing, reserved = binding.model, binding.framing, int(request.max_tokens != 0)
-        if request.echo or request.prompt_logprobs is not None:
-            quota = limits.echoed_tokens(bounds, request.samples, _top(request, binding))
-            framing = framing._replace(tokens=quota)
+        apply, framing = binding.model.apply, binding.framing
+        reserved = int(request.max_tokens != 0)
+        if lists_prompt := request.echo or request.prompt_logprobs is not None:
+            framing = framing._replace(tokens=limits.echoed_tokens(bounds, request.samples, top))
         if infill := await exchange.infill(binding, request):
-            prepared = await model.apply(
-                fim.prepare, framing, request.prompt, infill, reserved, "prompt"
-            )
+            ready = await apply(fim.prepare, framing, request.prompt, infill, reserved, "prompt")
         else:
-            prepared = await model.apply(
-                prompts.prepare, framing, request.prompt, reserved, "prompt"
-            )
+            ready = await apply(prompts.prepare, framing, request.prompt, reserved, "prompt")
 
-        tokens = min(max(request.max_tokens or 0, 1), framing.max_length) * len(prepared)
-        if request.echo or request.prompt_logprobs is not None:
-            tokens += sum(prompt.length for prompt in prepared)
-        widest = max(_top(request, binding), len(request.logprob_token_ids))
+        tokens = min(max(request.max_tokens or 0, 1), framing.max_length) * len(ready)
+        tokens += sum(prompt.length for prompt in ready) if lists_prompt else 0
+        widest = max(top, len(request.logprob_token_ids))
         limits.check_reply(bounds, tokens * request.samples, widest)
+        generator = await _generator(exchange, binding, request, bool(infill))
+        key = logprobs.keys(binding.vocabulary, request.return_tokens_as_token_ids)
+        return cls(binding, request, ready, await envelope.head(binding), generator, key, top)
 
-        one_plain_token = request.max_tokens == 1 and _samples_plainly(fields)
-        names_alone = request.logprob_token_ids and exchange.state.upstream is None
-        generator = None
-        if request.max_tokens != 0 and not (
-            one_plain_token and (request.scores_prompt or names_alone)
-        ):
-            scored = request.logprobs is not None or request.samples > request.n
-            # The hidden ids of a stream are told by their scores.
-            scored = scored or (request.stream and request.return_token_ids)
-            top = max(request.logprobs or 0, 1) if scored else 0
-            generator = Generator(exchange.upstream, binding, request, fields, top, bool(infill))
-        return cls(binding, request, prepared, await envelope.head(binding), generator)
-
-    async def score(self) -> list[tuple[ScoredPrompt, list[Sample]]]:
-        """The scorer's part: each prompt, with its samples unless llama-server makes them."""
+    async def score(self) -> tuple[list[ScoredPrompt], list[Sample]]:
+        """The scorer's part: each prompt, and all samples unless llama-server generates them."""
         request, vocabulary = self.request, self.binding.vocabulary
-        nothing = [Sample(finish_reason="length")] * request.samples
-        if not request.scores_prompt and (self.generator or request.max_tokens == 0):
-            return [(ScoredPrompt(vocabulary, prompt, None), nothing) for prompt in self.prompts]
+        empty = [Sample(finish_reason="length")] * (len(self.prompts) * request.samples)
+        if not (request.scores_prompt or self._draws()):
+            return [ScoredPrompt(vocabulary, prompt, None) for prompt in self.prompts], empty
         spans = [
             prompt.span(1 if request.scores_prompt else prompt.length)._replace(draws=self._draws())
             async for prompt in paced(self.prompts)
         ]
-        results = await self.binding.score(spans, _top(request, self.binding))
+        results = await self.binding.score(spans, self.top)
         self.scorer_cached = sum(result.cached_tokens for result in results)
-        scored = []
+        scored, drawn = [], []
         async for prompt, result in paced(zip(self.prompts, results, strict=True)):
-            drawn = [samples.from_scorer(vocabulary, entry) for entry in result.drawn.entries()]
-            for sample in drawn if request.logprob_token_ids else ():
-                filler = GapFiller.after(prompt, self.binding, request, top=1)
-                sample.contents = await filler.fill_reply(alignment.of_contents(sample.contents))
-            scored.append((ScoredPrompt(vocabulary, prompt, result.scores), drawn or nothing))
-        return scored
+            scored.append(ScoredPrompt(vocabulary, prompt, result.scores))
+            for entry in result.drawn.entries():
+                drawn.append(sample := from_scorer(vocabulary, entry))
+                if request.logprob_token_ids:
+                    filler = GapFiller(self.binding, prompt, request, top=1)
+                    sample.contents = await filler.fill_reply(of_contents(sample.contents))
+        return scored, drawn or empty
 
     def _draws(self) -> Draws | None:
+        """The random numbers with which the scorer samples one prompt's next token, if it does."""
         request = self.request
         if self.generator or request.max_tokens == 0:
             return None
@@ -118,41 +103,36 @@ class Completion:
         temperature = 1.0 if request.temperature is None else request.temperature
         return Draws(temperature, tuple(uniforms), self.binding.vocabulary.suppressed)
 
-    @property
-    def key(self) -> Key:
-        return logprobs.keys(self.binding.vocabulary, self.request.return_tokens_as_token_ids)
-
-    @property
-    def has_content(self) -> bool:
-        return self.request.logprobs is not None and not self.request.echo
-
-    def arrays(self, sample: Sample, shift: int) -> Columns:
-        named, key = self.request.logprob_token_ids, self.key
+    def arrays(self, sample: Sample, prompt: ScoredPrompt) -> Columns:
+        """The `logprobs` of generated tokens. With `echo`, their offsets follow the prompt's."""
+        named, contents = self.request.logprob_token_ids, sample.contents
         top = len(named) + 1 if named else self.request.logprobs or 0
-
-        def key_if_known(token: int | None) -> str:
-            return "" if token is None else key(token)
-
-        entries = [to_entry(content) for content in sample.contents]
-        offsets = [shift + offset for offset in sample.offsets]
-        columns = logprobs.arrays(entries, offsets, key_if_known, top)
-        if self.has_content:
-            columns["content"] = [
-                content | {"top_logprobs": content["top_logprobs"][:top]}
-                for content in sample.contents
-            ]
+        start = len(prompt.text) if self.request.echo else 0
+        offsets = [start + offset for offset in sample.offsets]
+        columns = logprobs.arrays(list(map(to_entry, contents)), offsets, self.key, top)
+        if not self.request.echo:  # clients of llama-server read this instead of the arrays
+            columns["content"] = [c | {"top_logprobs": c["top_logprobs"][:top]} for c in contents]
         return columns
 
-    def usage(self, by_prompt: list[list[Sample]]) -> Json:
-        generated = sum(sample.tokens_generated for group in by_prompt for sample in group)
-        upstream_cached = sum(group[0].tokens_cached for group in by_prompt)
-        cached = (
-            self.scorer_cached
-            if self.request.scores_prompt or not self.generator
-            else upstream_cached
-        )
+    def usage(self, samples: list[Sample]) -> Json:
+        cached = self.scorer_cached
+        if self.generator and not self.request.scores_prompt:
+            firsts = samples[:: self.request.samples]
+            cached = sum((sample.timings or {}).get("cache_n", 0) for sample in firsts)
+        generated = sum(sample.tokens_generated for sample in samples)
         return envelope.usage(sum(prompt.length for prompt in self.prompts), generated, cached)
 
 
-def _top(request: CompletionRequest, binding: Binding) -> int:
-    return max(request.logprobs or 0, request.prompt_top(len(binding.vocabulary)) or 0)
+async def _generator(
+    exchange: Exchange, binding: Binding, request: CompletionRequest, is_fim: bool
+) -> Generator | None:
+    """None if nothing is generated, or only one token after a prompt that the scorer decodes."""
+    fields = (await exchange.body()).fields
+    is_plain = all(fields.get(name) in (None, *neutral) for name, neutral in _NEUTRAL.items())
+    decodes = request.scores_prompt or (request.logprob_token_ids and not exchange.state.upstream)
+    if request.max_tokens == 0 or (request.max_tokens == 1 and is_plain and decodes):
+        return None
+    # best_of ranks the samples by their scores, and a stream needs scores to find its hidden ids.
+    needs_scores = request.samples > request.n or (request.stream and request.return_token_ids)
+    top = max(request.logprobs or 0, 1) if request.logprobs is not None or needs_scores else 0
+    return Generator(exchange.upstream, binding, request, fields, top, is_fim)

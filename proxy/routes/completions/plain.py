@@ -1,65 +1,50 @@
-"""A completion in one reply: scored and generated at once, then merged."""
+"""A completion as one reply. Its prompts are scored while llama-server generates."""
 
 from itertools import chain
-from typing import Any
 
 import orjson
 from aiohttp import web
 
 from proxy.generation.sample import Sample
+from proxy.http.bodies import Json
 from proxy.http.pacing import paced
-from proxy.replies import logprobs
-from proxy.replies.listing import listing_response
-from proxy.replies.logprobs import ScoredPrompt
+from proxy.replies.envelope import listing_response
+from proxy.replies.logprobs import ScoredPrompt, joined
 from proxy.routes.completions.completion import Completion
 from proxy.routes.exchange import Exchange
 from scorer.tasks import both, together
 
 
 async def answer(exchange: Exchange, completion: Completion) -> web.Response:
-    request = completion.request
-    scored, generated = await both(completion.score(), _generate(completion))
-    by_prompt = generated or [drawn for _, drawn in scored]
+    request, generator, count = completion.request, completion.generator, completion.request.samples
+    jobs = (generator.generate(p, n) for p in completion.prompts for n in range(count) if generator)
+    (prompts, drawn), generated = await both(completion.score(), together(jobs))
+    samples = generated or drawn
     choices: list[bytes] = []
-    async for (prompt, _), group in paced(zip(scored, by_prompt, strict=True)):
-        if request.samples > request.n:
-            group = sorted(group, key=lambda sample: -sample.mean_logprob)[: request.n]
-        async for sample in paced(group):
+    async for place, prompt in paced(enumerate(prompts)):
+        kept = samples[place * count : (place + 1) * count]
+        if count > request.n:
+            kept = sorted(kept, key=lambda sample: -sample.mean_logprob)[: request.n]
+        async for sample in paced(kept):
             if request.logprobs is not None:
                 exchange.mark_gaps(sample.contents)
             choice = await _choice(completion, prompt, sample)
             choices.append(orjson.dumps({"index": len(choices)} | choice))
-    closing = {"usage": completion.usage(by_prompt)}
-    if timings := by_prompt[0][0].timings:
+    closing = {"usage": completion.usage(samples)}
+    if timings := samples[0].timings:
         closing["timings"] = timings
     return listing_response(completion.head, "choices", choices, closing)
 
 
-async def _generate(completion: Completion) -> list[list[Sample]]:
-    generator, count = completion.generator, completion.request.samples
-    if generator is None:
-        return []
-    samples = await together(
-        generator.generate(prompt, n) for prompt in completion.prompts for n in range(count)
-    )
-    return [samples[start : start + count] for start in range(0, len(samples), count)]
-
-
-async def _choice(completion: Completion, prompt: ScoredPrompt, sample: Sample) -> dict[str, Any]:
+async def _choice(completion: Completion, prompt: ScoredPrompt, sample: Sample) -> Json:
     request = completion.request
-    echoed = prompt.text if request.echo else ""
-    choice: dict[str, Any] = {
-        "text": echoed + sample.text,
-        "logprobs": None,
-        "finish_reason": sample.finish_reason,
-    }
+    text = prompt.text + sample.text if request.echo else sample.text
+    choice: Json = {"text": text, "logprobs": None, "finish_reason": sample.finish_reason}
     if request.logprobs is not None:
         before = prompt.arrays(completion.key, request.logprobs) if request.echo else ()
-        after = completion.arrays(sample, len(echoed))
-        choice["logprobs"] = await logprobs.joined(chain(before, [after]))
+        choice["logprobs"] = await joined(chain(before, [completion.arrays(sample, prompt)]))
     if (top := request.prompt_top(len(completion.binding.vocabulary))) is not None:
         choice["prompt_logprobs"] = await prompt.prompt_logprobs(top)
     if request.return_token_ids:
-        choice["prompt_token_ids"] = prompt.prompt.sent
-        choice["token_ids"] = sample.tokens
+        choice |= {"prompt_token_ids": prompt.prompt.sent, "token_ids": sample.tokens}
     return choice

@@ -1,20 +1,16 @@
 """A Response and its items, in OpenAI's shapes."""
 
 import time
-import uuid
 from itertools import accumulate
+from uuid import uuid4
 
 from proxy.http.bodies import Json
 from proxy.upstream.contents import Content, unscored
 
 
-def _new_id(prefix: str) -> str:
-    return f"{prefix}_{uuid.uuid4().hex}"
-
-
 def started(model: str) -> Json:
     return {
-        "id": _new_id("resp"),
+        "id": f"resp_{uuid4().hex}",
         "object": "response",
         "created_at": int(time.time()),
         "model": model,
@@ -42,13 +38,13 @@ def finished(response: Json, items: list[Json], finish_reason: str, usage: Json)
 def reasoning(text: str) -> Json:
     content = [{"type": "reasoning_text", "text": text}]
     own = {"summary": [], "content": content, "encrypted_content": ""}
-    return {"id": _new_id("rs"), "type": "reasoning", "status": "completed"} | own
+    return {"id": f"rs_{uuid4().hex}", "type": "reasoning", "status": "completed"} | own
 
 
 def message(text: str, logprobs: list[Content]) -> Json:
     part = {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
     own = {"role": "assistant", "content": [part]}
-    return {"id": _new_id("msg"), "type": "message", "status": "completed"} | own
+    return {"id": f"msg_{uuid4().hex}", "type": "message", "status": "completed"} | own
 
 
 def function_call(id: str, name: str, arguments: str) -> Json:
@@ -61,7 +57,7 @@ def of_chat(reply: Json) -> Json:
     said, contents = choice["message"], choice["logprobs"]["content"]
     thought, calls = said.get("reasoning_content"), said.get("tool_calls", [])
     items = [reasoning(thought)] if thought else []
-    # Even a message with no text has its entries, unless they belong to other items.
+    # A reply with no output at all still gets a message, which holds the end token's entry.
     if said.get("content") or not (thought or calls):
         items.append(message(said.get("content") or "", entries_of_text(said, contents)))
     for call in calls:
@@ -71,7 +67,7 @@ def of_chat(reply: Json) -> Json:
 
 
 def entries_of_text(said: Json, contents: list[Content]) -> list[Content]:
-    """Of a chat's entries, those after its reasoning and before its tool calls."""
+    """Picks the entries of a message's text: those after its reasoning and before its calls."""
     thought, has_calls = said.get("reasoning_content", "").strip().encode(), "tool_calls" in said
     if not (thought or has_calls):
         return contents
@@ -79,7 +75,7 @@ def entries_of_text(said: Json, contents: list[Content]) -> list[Content]:
     data, text = b"".join(pieces), said["content"].encode()
     bounds = list(accumulate(map(len, pieces), initial=0))
     after = data.find(thought) + len(thought)
-    # A short text can also occur inside the markup before it, but there it starts no token.
+    # A short text such as "in" also occurs inside `</think>`, so prefer where a token starts.
     starts = (bound for bound in bounds if bound >= after and data.startswith(text, bound))
     start = next(starts, data.find(text, after))
     if start < 0:

@@ -1,8 +1,8 @@
-"""A Responses request, and the chat that llama-server would take it for."""
+"""A Responses request, and its translation into a chat request, as llama-server does it."""
 
 from typing import Literal, Self
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from proxy.http.bodies import Json
 from proxy.http.schemas import Count, Fields
@@ -52,11 +52,24 @@ class InputItem(Fields):
             return [{"type": "text", "text": source}]
         return [part.as_chat() for part in source or ()]
 
+    def add_to(self, message: Json) -> None:
+        if self.type == "message":
+            message["content"] += self.parts
+        elif self.type == "reasoning":
+            message["reasoning_content"] = "".join(part.get("text", "") for part in self.parts)
+        else:
+            function = {"arguments": self.arguments, "name": self.name}
+            call = {"function": function, "id": self.call_id, "type": "function"}
+            message.setdefault("tool_calls", []).append(call)
 
-class Tool(Fields):
-    model_config = ConfigDict(extra="allow")
 
+class Tool(Fields, extra="allow"):
     type: str
+
+    def as_chat(self) -> Json:
+        function = dict(self.model_extra or {})
+        function.setdefault("strict", True)  # the default of a Response, but not of a chat
+        return {"type": "function", "function": function}
 
 
 class ResponsesRequest(Fields):
@@ -84,12 +97,11 @@ class ResponsesRequest(Fields):
         return value
 
     def as_chat(self, fields: Json) -> Json:
-        """`fields` are all that were sent. Those that a chat shares stay as they are."""
+        """`fields` is the whole body. Those that this class does not read are passed on."""
         chat = {k: v for k, v in fields.items() if k not in ResponsesRequest.model_fields}
         chat["messages"] = self._messages()
-        functions = [tool.model_extra or {} for tool in self.tools if tool.type == "function"]
-        if functions:
-            chat["tools"] = [{"type": "function", "function": _strict(f)} for f in functions]
+        if functions := [tool.as_chat() for tool in self.tools if tool.type == "function"]:
+            chat["tools"] = functions
         if self.max_output_tokens is not None:
             chat["max_tokens"] = self.max_output_tokens
         if self.reasoning.get("effort"):
@@ -111,24 +123,8 @@ class ResponsesRequest(Fields):
                 messages.append({"role": "tool", "tool_call_id": item.call_id, "content": result})
             elif item.type == "message" and item.role != "assistant":
                 messages.append({"role": item.role, "content": item.parts})
-            else:  # a turn's reasoning, text and calls are items of their own, and one message
+            else:  # the assistant's reasoning, text and calls are separate items, but one message
                 if not messages or messages[-1]["role"] != "assistant":
                     messages.append({"role": "assistant", "content": []})
-                _add_to_turn(messages[-1], item)
+                item.add_to(messages[-1])
         return messages
-
-
-def _strict(function: Json) -> Json:
-    """Unlike a chat's, a Response's functions are strict by default."""
-    return function if "strict" in function else function | {"strict": True}
-
-
-def _add_to_turn(turn: Json, item: InputItem) -> None:
-    if item.type == "message":
-        turn["content"] += item.parts
-    elif item.type == "reasoning":
-        turn["reasoning_content"] = "".join(part.get("text", "") for part in item.parts)
-    else:
-        function = {"arguments": item.arguments, "name": item.name}
-        call = {"function": function, "id": item.call_id, "type": "function"}
-        turn.setdefault("tool_calls", []).append(call)
