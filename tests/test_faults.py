@@ -72,6 +72,15 @@ def test_a_build_that_crashes_on_repacked_weights_scores_without_them(tmp_path, 
         assert proxy.log.count("they are not repacked") == 1
 
 
+def test_a_message_that_cannot_be_read_is_an_error_and_no_hang(tmp_path):
+    code = "from scorer.worker import messages\nmessages.Phase.__qualname__ = 'Renamed'\n"
+    code += "messages.Renamed = messages.Phase"
+    env = servers.preloaded(tmp_path, code, "scorer.worker.scoring")
+    with servers.scorer_alone(models.path("tiny"), env=env, wait=None) as proxy:
+        assert_error(proxy.post("/v1/completions", SCORING), 503, "while loading")
+        assert "cannot read a message" in proxy.log
+
+
 def test_a_dead_tokenizer_is_replaced(tiny):
     children = psutil.Process(tiny.process.pid).children()
     (tokenizer,) = (child for child in children if "scorer.worker.tokenizing" in child.cmdline())

@@ -117,11 +117,16 @@ class Process:
         return value
 
     async def _listen(self, reader: asyncio.StreamReader) -> None:
-        with contextlib.suppress(asyncio.IncompleteReadError, OSError):
+        try:
             await reader.readuntil(GREETING)
             while True:
                 (size,) = HEADER.unpack(await reader.readexactly(HEADER.size))
                 self._take(pickle.loads(await reader.readexactly(size)))
+        except (asyncio.IncompleteReadError, OSError):
+            pass
+        except Exception:  # as when the package was upgraded while we run
+            log.exception("cannot read a message from process %d", self.pid)
+            self._writer.close()  # the child then exits
         status = await self._process.wait()
         self._writer.close()
         if self._stalled:
