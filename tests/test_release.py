@@ -203,7 +203,7 @@ def test_settings_keep_their_part_of_the_fingerprint():
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("config", map(config_of, RELEASES), ids=RELEASES)
+@pytest.mark.parametrize("config", [*map(config_of, RELEASES)], ids=RELEASES)
 def test_every_setting_keeps_its_variable(config):
     def variables(section, prefix=""):
         for key, value in section.items():
@@ -218,7 +218,7 @@ def test_every_setting_keeps_its_variable(config):
     assert load_settings(None, environment, {}) == load_settings(config, {}, {})
 
 
-@pytest.mark.parametrize("config", map(config_of, RELEASES), ids=RELEASES)
+@pytest.mark.parametrize("config", [*map(config_of, RELEASES)], ids=RELEASES)
 def test_the_flags_beside_the_config_file(config):
     flags = ["--upstream", ":1", "--listen", ":2", "--fast", "--config", str(config)]
     settings, _ = configure([*flags, "--model", str(models.path("tiny"))])
