@@ -22,7 +22,7 @@ if sys.platform == "win32":
     OWN_PROCESS_GROUP = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
 
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 # prctl(PR_SET_PDEATHSIG, SIGKILL) outlasts exec. Python's ignoring of SIGPIPE would too.
 _END_WITH_PARENT = (
     "import ctypes, os, signal, sys; ctypes.CDLL(None).prctl(1, signal.SIGKILL); "
@@ -81,6 +81,7 @@ def return_freed_memory(block_size: int) -> None:
     if _libc and hasattr(_libc, "malloc_trim"):
         _libc.mallopt(_M_MMAP_THRESHOLD, block_size)
         _libc.mallopt(_M_TRIM_THRESHOLD, 2 * block_size)
+        _libc.mallopt(_M_ARENA_MAX, 1)  # a thread's own arena is never trimmed at its top
         _libc.malloc_trim(0)
 
 

@@ -7,15 +7,17 @@ are needed, and killing one cannot leave a half-written message in another's pip
 
 import asyncio
 import contextlib
+import io
 import multiprocessing
 import os
+import pickle
 import signal
 import threading
 import traceback
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
-from concurrent.futures import BrokenExecutor
-from typing import Any, TypeVar, cast
+from concurrent.futures import BrokenExecutor, Future
+from typing import Any, NamedTuple, TypeVar, cast
 
 from pebble import ProcessExpired, ProcessPool
 
@@ -28,6 +30,7 @@ T = TypeVar("T")
 
 _JOBS_OF_ONE_SIZE = 2
 _IDLE_SECONDS = 30.0
+_PIECE = 2**17  # bytes
 
 
 class WorkerPool:
@@ -46,8 +49,8 @@ class WorkerPool:
             worker = self._take()
             try:
                 async with asyncio.timeout(self._timeout):
-                    job = await in_thread(worker.schedule, _outcome, (function, *args))
-                    outcome = await asyncio.wrap_future(job)
+                    job = await in_thread(_submit, worker, (function, args))
+                    outcome = await in_thread(_unpickled, await asyncio.wrap_future(job))
                 # pebble keeps a job's arguments and result until the next job.
                 worker.schedule(int)
             except BaseException as error:
@@ -89,13 +92,57 @@ def _kill(worker: ProcessPool) -> None:
     worker.join()
 
 
-def _outcome(function: Callable[..., object], *args: Any) -> object:
+class _Piece(NamedTuple):
+    """Pickling one runs Python code, so the event loop gets the GIL between two of them."""
+
+    data: bytes
+
+
+class _Pickle(deque[_Piece]):
+    """A file that holds a pickle in pieces. pebble would copy a large one whole, with the GIL."""
+
+    def write(self, data: Any) -> None:
+        view = memoryview(data)
+        self.extend(_Piece(bytes(view[at : at + _PIECE])) for at in range(0, len(view), _PIECE))
+
+
+class _Reader(io.RawIOBase):
+    def __init__(self, pieces: _Pickle) -> None:
+        self._pieces = pieces
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._pieces.popleft().data if self._pieces else b""
+        size = min(len(data), len(buffer))
+        buffer[:size] = data[:size]
+        if size < len(data):
+            self._pieces.appendleft(_Piece(data[size:]))
+        return size
+
+
+def _pickled(value: object) -> _Pickle:
+    pickle.dump(value, pieces := _Pickle(), pickle.HIGHEST_PROTOCOL)
+    return pieces
+
+
+def _unpickled(pieces: _Pickle) -> Any:
+    return pickle.load(io.BufferedReader(_Reader(pieces), _PIECE))
+
+
+def _submit(worker: ProcessPool, call: object) -> Future[_Pickle]:
+    return worker.schedule(_outcome, [_pickled(call)])
+
+
+def _outcome(call: _Pickle) -> _Pickle:
     """An error is returned and not raised, so that it cannot be taken for a worker's death."""
+    function, args = _unpickled(call)
     try:
-        return function(*args)
+        return _pickled(function(*args))
     except Exception as error:
         error.add_note(traceback.format_exc())
-        return error
+        return _pickled(error)
 
 
 def _set_up_worker() -> None:
