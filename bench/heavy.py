@@ -41,6 +41,7 @@ _BODIES = {
     "cut ids": lambda: ECHO | _CUT | {"prompt": _many_ids()},
     "wide": lambda: ECHO | {"prompt": [random_ids(0, 100)] * 256, "logprobs": 32},
     "book": lambda: {"prompt": STORY * 5000},
+    "other book": lambda: {"prompt": STORY[1:] * 5000},
 }
 
 
@@ -64,7 +65,7 @@ class Heavy:
             "Refused bodies of 24 MB": self._expecting("refused", 400),
             "85 MB of ids, refused": self._expecting("ids", 400),
             "85 MB of ids, truncated": self._expecting("cut ids", 200),
-            "A 3 MB book to `/tokenize`": self._expecting("book", 200),
+            "Two 3 MB books to `/tokenize`": self.books,
             f"{unread} never read 20 MB, 6 send half of 50 MB": self.stalled_clients,
         }
 
@@ -75,7 +76,7 @@ class Heavy:
         path = "/v1/completions"
         if name in ("overlong", "multiplied"):
             path = "/scoreproxy/score"
-        elif name in ("uncut markers", "book"):
+        elif name in ("uncut markers", "book", "other book"):
             path = "/tokenize"
         for _ in range(5):  # the soak kills scorers
             async with self._session.post(path, data=io.BytesIO(body(name))) as response:
@@ -84,6 +85,11 @@ class Heavy:
                 break
             await asyncio.sleep(int(response.headers["Retry-After"]))
         assert response.status == status, (name, response.status, reply[:200])
+
+    async def books(self):
+        """Two in turn, since a worker remembers the tokens of its last text."""
+        for name in ("book", "other book"):
+            await self._post(name, 200)
 
     async def cut_markers(self):
         await asyncio.gather(*(self._post("markers", 200) for _ in range(4)))

@@ -14,10 +14,11 @@ from tests.support import servers
 
 BACKEND, FAST, FORCED = "backend", "backend --fast", "forced tokens"
 DROP_IN, ONE_BY_ONE = "local-completions", "local-completions, batch 1"
+OLD_BACKEND = "backend, baseline"
 BASELINE, PERPLEXITY, HF = "the same, baseline", "llama-perplexity", "hf, float32"
 RATIOS = [
     *((BACKEND, FAST), (FORCED, BACKEND), (FORCED, DROP_IN), (BACKEND, PERPLEXITY)),
-    *((ONE_BY_ONE, BASELINE), (HF, BACKEND)),
+    *((BACKEND, OLD_BACKEND), (ONE_BY_ONE, BASELINE), (HF, BACKEND)),
 ]
 _FEW_NEW_TOKENS = ("mmlu", "truthfulqa")  # where a request of one choice costs most
 _ROUNDING = 0.25  # SmolLM2-1.7B in Q4_K_M moves by half of this, at the median on MMLU
@@ -50,6 +51,8 @@ class Race:
         backend, drop_in = workloads.backend, workloads.drop_in
         yield BACKEND, partial(self.ours, BACKEND, backend)
         yield FAST, partial(self.ours, FAST, backend, flags=["--fast"])
+        if checkout := self.options.baseline:
+            yield OLD_BACKEND, partial(self.ours, OLD_BACKEND, backend, checkout=checkout)
         if name == "long prompt":
             return
         if name == "hellaswag":
@@ -61,7 +64,7 @@ class Race:
         if self.upstream and name in _FEW_NEW_TOKENS:
             one_by_one = partial(drop_in, batch_size=1)
             yield ONE_BY_ONE, partial(self.ours, ONE_BY_ONE, one_by_one)
-            if checkout := self.options.baseline:
+            if checkout:
                 yield BASELINE, partial(self.ours, BASELINE, one_by_one, checkout=checkout)
         # It is far behind on multiple choice, where one round says enough.
         if self.hf and (workload.rolling or name not in self.seconds[HF]):
@@ -133,7 +136,7 @@ def main():
     parser.add_argument("--only", nargs="+", metavar="TASK", help="mmlu, 'long prompt', …")
     parser.add_argument("--hf", help="the same model for Transformers, to time lm-eval's hf")
     parser.add_argument("--llama-cpp-server", action="store_true", help="estimate its time too")
-    parser.add_argument("--baseline", help="another checkout, to time at batch 1")
+    parser.add_argument("--baseline", help="another checkout, to time beside this one")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", help="an SVG file to write")
     options = parser.parse_args()
