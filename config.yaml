@@ -14,6 +14,9 @@ verify_model: true           # compare the scorer's model with llama-server's
 log_level: info              # debug, info, warning or error
 
 scorer:
+  engine: auto               # local; server scores on llama-server itself; auto prefers local
+  server_slots: null         # of llama-server's that the server engine may use; null takes all
+
   # What changes scores. Null mirrors llama-server's flag of that name, or keeps the GGUF's value.
   rope_scaling: null         # none, linear or yarn
   rope_freq_base: null

@@ -50,6 +50,10 @@ class ModelMismatch(ScorerError):
     """Two models that must be the same are not."""
 
 
+class OtherModel(ModelMismatch):
+    """The files differ, and not only the settings."""
+
+
 class Unavailable(ScorerError):
     """The work may succeed if it is tried again after `retry_after` seconds."""
 
@@ -80,3 +84,11 @@ def about_item(index: int | None) -> Iterator[None]:
     except InputError as error:
         error.item = index
         raise
+
+
+@contextmanager
+def importing_libllama() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a missing package, library or symbol each raises another kind
+        raise LoadError(f"llama-cpp-python cannot be imported: {error}") from None

@@ -84,6 +84,11 @@ class Adapter(NamedTuple):
         # Rounded to float32 as in libllama, so that 0.1 equals the value that llama-server lists.
         return cls(FileVersion.of(absolute(path)), float(np.float32(scale)))
 
+    @classmethod
+    def on_server(cls, id: int, path: str, scale: float) -> "Adapter":
+        """An adapter that only llama-server can read. Its id there stands in for the inode."""
+        return cls(FileVersion(path, id, 0, 0), float(np.float32(scale)))
+
 
 def absolute(path: str | os.PathLike[str]) -> str:
     """Child processes have another working directory."""

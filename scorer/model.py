@@ -1,6 +1,7 @@
 """What the routes, the library, lm-eval and compare know about the engine that scores for them.
 
-`scorer.worker.local.LocalModel` is the engine that runs libllama on this machine.
+`scorer.worker.local.LocalModel` runs libllama on this machine. `scorer.server.model.ServerModel`
+scores on a llama-server, through its HTTP API.
 """
 
 import contextlib
@@ -26,11 +27,20 @@ class Capabilities(NamedTuple):
     repeatable: bool | None  # the same input gives the same bits; None until the weights load
 
 
+class Progress(NamedTuple):
+    """The work of one step. The scoring process sends it after each, so it is also a heartbeat."""
+
+    decoded: int
+    decode_seconds: float
+    cache_bytes: int
+
+
 class Usage(NamedTuple):
     """What an engine holds at the moment."""
 
     is_running: bool = False  # it holds something that `close` must free
     is_unloaded: bool = False  # on purpose, so a health check must not load it again
+    is_outdated: bool = False  # its llama-server runs another model now
     pid: int | None = None  # of the process that holds the weights
     cache_bytes: int = 0
     load_seconds: float | None = None  # of the latest load
@@ -46,6 +56,7 @@ class Usage(NamedTuple):
 class Model(Protocol):
     """One model with fixed settings. Whatever it needs is loaded on first use."""
 
+    engine: str  # "local" or "server", to show to users
     path: str
     info: ScorerInfo | None  # None until the weights have loaded once
 
@@ -84,6 +95,8 @@ class Model(Protocol):
 
     def note_spare(self, is_spare: bool) -> None:
         """A model that a router has not used lately frees its tokenizer when that is idle."""
+        return
 
     def note_server_sleep(self, is_asleep: bool) -> None:
         """A sleeping llama-server will need its GPU memory back, so a load must leave it free."""
+        return

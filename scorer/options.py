@@ -171,6 +171,7 @@ class ScorerSettings(Placement, Overrides):
     initial_context: Count = 4096
     max_context: Count | None = None
     repack: bool = True
+    server_slots: Count | None = None
     idle_timeout: Positive | None = None
     load_timeout: Positive = 1800
     stall_timeout: Positive = 600
@@ -193,7 +194,7 @@ class UpstreamServer(NamedTuple):
 class ScorerOptions:
     """Everything that a scorer's processes need to load a model."""
 
-    files: tuple[FileVersion, ...]
+    files: tuple[FileVersion, ...]  # none for the server engine
     settings: ScorerSettings
     add_bos: bool | None = None  # None follows the GGUF
     server: UpstreamServer | None = None
@@ -236,8 +237,7 @@ class ScorerInfo:
 
     parameters: int
     tensor_bytes: int
-    rope_freq_base: float | None
     repeatable: bool
-    gpu_layers: int
+    gpu_layers: int | None  # None if they are llama-server's
     devices: tuple[str, ...]
     warnings: tuple[str, ...]

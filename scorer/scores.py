@@ -12,6 +12,7 @@ Floats = NDArray[np.float32]
 
 # Stands for the logarithm of zero, which JSON cannot hold.
 LOWEST_LOGPROB = -9999.0
+UNKNOWN_RANK = 0  # llama-server shows the ranks of the likeliest tokens only
 
 
 class Entry(NamedTuple):
@@ -33,6 +34,12 @@ class Scores:
     top_tokens: Ids
     top_logprobs: Floats
 
+    @classmethod
+    def blank(cls, tokens: Ids, top: int) -> "Scores":
+        ids = np.zeros((len(tokens), top), np.int32)
+        values = ids.astype(np.float32)
+        return cls(tokens.copy(), np.zeros(len(tokens), np.float32), tokens * 0, ids, values)
+
     def __len__(self) -> int:
         return len(self.tokens)
 
@@ -48,7 +55,7 @@ class Scores:
         part = slice(start, stop)
         columns = (self.tokens, self.logprobs, self.ranks, self.top_tokens, self.top_logprobs)
         return [
-            Entry(token, logprob, rank, list(zip(ids, values, strict=True)))
+            Entry(token, logprob, rank or None, list(zip(ids, values, strict=True)))
             for token, logprob, rank, ids, values in zip(
                 *(column[part].tolist() for column in columns), strict=True
             )

@@ -4,9 +4,9 @@ import pytest
 
 from proxy.models.mirror import mirror_of
 from proxy.upstream.flags import Flags
-from proxy.upstream.props import Props
 from scorer.errors import Unsupported
 from scorer.options import Placement, ScorerSettings
+from scorer.server.props import Props
 
 pytestmark = pytest.mark.quick
 

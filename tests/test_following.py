@@ -29,7 +29,7 @@ def assert_serves(proxy, name, path="/v1/completions", **fields):
 def test_a_restart_with_another_file_or_a_replaced_one(tmp_path):
     file = tmp_path / "model.gguf"
     shutil.copy(models.path("other"), file)
-    with servers.pair(models.path("tiny")) as proxy:
+    with servers.pair(models.path("tiny"), scorer_engine="local") as proxy:
         port, first = proxy.upstream.port, proxy.status()["scorer_pid"]
         assert_serves(proxy, "tiny")
         proxy.upstream.stop()
@@ -41,6 +41,14 @@ def test_a_restart_with_another_file_or_a_replaced_one(tmp_path):
             assert_error(proxy.post("/v1/completions", SCORING), 409, "file was replaced")
         with servers.llama_server(file, port=port):
             assert_serves(proxy, "tiny")
+
+
+def test_a_file_replaced_under_a_running_server_leaves_its_own_scores(tmp_path):
+    file = shutil.copy(models.path("tiny"), tmp_path / "model.gguf")
+    with servers.pair(file) as proxy:
+        shutil.copy(models.path("other"), tmp_path / "new").replace(file)
+        oracle.assert_close(proxy.scores(IDS), oracle.scores("tiny", IDS))
+        assert proxy.status()["engine"] == "server"
 
 
 def test_a_split_gguf(tmp_path):
@@ -55,7 +63,7 @@ def test_a_relative_path_is_found_and_a_lost_one_names_the_flag(tmp_path):
         with servers.proxy(upstream) as proxy:
             assert proxy.status()["model_path"] == str((tmp_path / "relative.gguf").resolve())
         (tmp_path / "relative.gguf").unlink()
-        with servers.proxy(upstream, wait=None) as proxy:
+        with servers.proxy(upstream, "--engine", "local", wait=None) as proxy:
             assert_error(proxy.post("/v1/completions", SCORING), 503, "relative.gguf", "--model")
             assert_error(proxy.get("/health"), 503, "--model")
         with servers.proxy(upstream, "--model", models.path("tiny")) as proxy:

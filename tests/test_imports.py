@@ -59,9 +59,10 @@ def test_no_cycle_between_folders():
     assert order.index("scorer.text") < order.index("proxy.routes") < order.index("proxy.cli")
 
 
-@pytest.mark.parametrize("module", ["proxy", "aiohttp"])
-def test_the_core_knows_nothing_of_the_proxy(module):
-    assert {name.partition(".")[0] for name in importers_of(module)} == {"proxy"}
+def test_the_core_knows_nothing_of_the_proxy():
+    assert {name.partition(".")[0] for name in importers_of("proxy")} == {"proxy"}
+    core = {file for file in files_matching("import aiohttp|from aiohttp") if "scorer/" in file}
+    assert core == {"scorer/server/client.py"}
 
 
 def test_only_the_child_processes_reach_libllama():
@@ -74,10 +75,10 @@ def files_matching(pattern):
     return {file.relative_to(ROOT).as_posix() for file in found}
 
 
-def test_the_local_engine_is_named_only_where_a_model_is_made():
-    assert files_matching(r"import .*LocalModel") == {
+def test_an_engine_is_named_only_where_a_model_is_made():
+    assert files_matching(r"import .*(Local|Server)Model") == {
         "proxy/models/catalog.py",
-        "scorer/library/scorer.py",
+        "scorer/library/opening.py",
     }
 
 

@@ -91,6 +91,27 @@ def test_our_backend(smol):
     oracle.assert_close(rolling, hf("smol", "own_rolling", WINDOW))
 
 
+def test_our_backend_on_a_bare_llama_server_with_a_key():
+    with servers.llama_server(models.path("tiny"), "--api-key", "hush") as server:
+        lm = ScoreproxyLM(
+            f"{server.url}/v1/completions", api_key="hush", max_length=WINDOW, server_slots=2
+        )
+        assert_same_choices(responses(lm, None, "own_choice"), hf("tiny", "own_choice", WINDOW))
+        oracle.assert_close(responses(lm, None, "own_rolling"), hf("tiny", "own_rolling", WINDOW))
+        assert lm.get_model_info()["engine"] == "server"
+
+
+def test_our_backend_generates_on_a_bare_llama_server(smol):
+    generated = responses("scoreproxy", f"base_url={smol.upstream.url}", "own_generate")
+    assert generated == hf("smol", "own_generate")
+
+
+def test_local_completions_on_the_server_engine(tiny):
+    with servers.proxy(tiny.upstream, "--engine", "server") as proxy:
+        actual = responses("local-completions", completions(proxy, "batch_size=8"), "own_choice")
+    assert_same_choices(actual, hf("tiny", "own_choice"))
+
+
 def test_our_backend_truncates_as_hf_does(tiny):
     actual = responses("scoreproxy", f"base_url={tiny.url},max_length=12", "own_choice")
     assert_same_choices(actual, hf("tiny", "own_choice", 12))
@@ -160,12 +181,10 @@ def test_the_command_records_what_it_really_scored(tiny, tmp_path):
     assert f"these will be the scores of {models.path('tiny')}" in done.stderr
 
 
-def test_a_wrong_port_is_named_at_once(tiny, caplog, monkeypatch):
+def test_a_wrong_port_is_named_at_once(caplog, monkeypatch):
     def give_up(seconds):
         raise KeyboardInterrupt
 
-    with pytest.raises(RuntimeError, match="is llama-server itself"):
-        ScoreproxyLM(tiny.upstream.url)
     url = f"http://127.0.0.1:{servers.free_port()}"
     with pytest.raises(OSError, match=f"nothing answers at {url}"):
         ScoreproxyLM(url, max_retries=0)

@@ -35,12 +35,14 @@ def test_the_servers_scales_and_a_requests_own():
         assert fingerprint_if_right(proxy, ((2, 0.5),)) == prints[1]
 
 
-def test_an_adapter_that_cannot_be_found_is_refused(tmp_path):
+def test_an_adapter_that_cannot_be_found_is_refused_or_left_to_llama_server(tmp_path):
     file = shutil.copy(models.path("lora1"), tmp_path / "gone.gguf")
     with servers.llama_server(models.path("tiny"), "--lora", file) as upstream:
         file.unlink()
-        with servers.proxy(upstream, wait=None) as proxy:
+        with servers.proxy(upstream, "--engine", "local", wait=None) as proxy:
             assert_error(proxy.post("/v1/completions", SCORING), 501, "gone.gguf")
+        with servers.proxy(upstream) as proxy:
+            assert fingerprint_if_right(proxy, ((1, 1.0),)).startswith("sp-server-")
 
 
 def test_an_adapter_rewritten_under_a_running_server_is_a_409(tmp_path):

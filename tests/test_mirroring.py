@@ -155,7 +155,10 @@ def test_what_cannot_be_mirrored_is_refused_and_the_rest_goes_on(tmp_path):
     vector.write_bytes(models.path("control").read_bytes())
     with servers.llama_server(models.path("tiny"), "--control-vector", vector) as upstream:
         vector.unlink()
-        with servers.proxy(upstream, wait=None) as proxy:
+        with servers.proxy(upstream) as proxy:
+            oracle.assert_close(proxy.scores(IDS), oracle.changed_scores(IDS, steering=1.0))
+            assert proxy.status()["engine"] == "server"
+        with servers.proxy(upstream, "--engine", "local", wait=None) as proxy:
             assert_error(proxy.post("/v1/completions", SCORING), 501, "control vector", "gone.gguf")
             assert proxy.tokenize("a") and proxy.complete("a", max_tokens=1)
 

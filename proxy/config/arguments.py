@@ -11,7 +11,7 @@ from proxy.config.sources import ConfigError, Value, setting_names, variable_of
 
 # Each flag, with the setting that it sets.
 _SETTINGS = {name: name for name in ("upstream", "listen", "model")}
-_SETTINGS |= {name: f"scorer.{name}" for name in ("threads", "fast")}
+_SETTINGS |= {name: f"scorer.{name}" for name in ("engine", "threads", "fast")}
 # llama-server's flags that are settings here, under another name.
 _RENAMED = {
     **dict.fromkeys(("ngl", "n-gpu-layers"), "gpu-layers"),
@@ -74,6 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--listen", metavar="ADDRESS", help="where clients connect (default: 127.0.0.1:8081)")
     add("--host", help="with --port, another way to write --listen")
     add("--port")
+    add("--engine", help="local, server (score on llama-server itself), or auto (the default)")
     add("-t", "--threads", metavar="N", help="for scoring (default: the physical cores)")
     add("--fast", action="store_const", const="true", help="give up repeatable scores for speed")
     add("--config", metavar="YAML", help="a file of settings")

@@ -26,6 +26,7 @@ UserPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(p
 
 
 class PooledScorerSettings(ScorerSettings):
+    engine: Literal["auto", "local", "server"] = "auto"
     max_loaded: PositiveInt = 1
 
 
@@ -105,6 +106,13 @@ class Settings(Section):
             raise ValueError(
                 "api_key is for running without an upstream; with one, clients need "
                 "llama-server's own key (--api-key), and scoreproxy takes it as upstream_api_key"
+            )
+        if self.scorer.engine == "server" and not self.upstream:
+            raise ValueError("the server engine scores on llama-server; name it with --upstream")
+        if self.scorer.engine == "server" and (changed := self.scorer.overrides()):
+            raise ValueError(
+                f"scorer.{next(iter(changed))} applies only to the local engine; the server engine "
+                "scores with llama-server's own settings"
             )
         if self.upstream == self.listen:
             raise ValueError("upstream and listen are the same address")

@@ -17,14 +17,20 @@ from tqdm import tqdm
 
 from proxy.harness import sampling
 from proxy.harness.chat import ChatFormat
+from proxy.harness.client import BareLlamaServer, root_url
 from proxy.harness.local import LocalTarget
 from proxy.harness.remote import RemoteTarget
 from proxy.harness.target import Generation, Likelihood
+from scorer.library.opening import SERVER_SETTINGS
 from scorer.text import windows
 from scorer.text.templates import Message
 
 log = logging.getLogger(__name__)
 
+_MISPLACED = (
+    "unknown model argument {}; the scorer's settings apply only with pretrained=MODEL.gguf, and a "
+    "running scoreproxy has its own"
+)
 _MAX_GEN_TOKS = 256
 _TEXTS_AT_ONCE = 32  # in rolling perplexity, which holds their ids in memory
 
@@ -62,15 +68,18 @@ class ScoreproxyLM(LM):  # type: ignore[misc]
         if pretrained:
             on_cpu = {"gpu_layers": 0} if device == "cpu" else {}
             self._target = LocalTarget(str(pretrained), num_concurrent, on_cpu | settings)
-        elif settings:
-            raise TypeError(
-                f"unknown model argument {', '.join(settings)}; the scorer's settings apply only "
-                "with pretrained=MODEL.gguf, and a running scoreproxy has its own"
-            )
         else:
             key, name = api_key or os.environ.get("OPENAI_API_KEY"), model and str(model)
-            url = str(base_url or "http://127.0.0.1:8081")
-            self._target = RemoteTarget(url, name, key, max_retries, num_concurrent)
+            url = root_url(str(base_url or "http://127.0.0.1:8081"))
+            if unknown := settings.keys() - SERVER_SETTINGS:
+                raise TypeError(_MISPLACED.format(", ".join(unknown)))
+            try:
+                self._target = RemoteTarget(url, name, key, max_retries, num_concurrent)
+                if settings:
+                    raise TypeError(_MISPLACED.format(", ".join(settings)))
+            except BareLlamaServer:
+                access = {"api_key": key, "name": name}
+                self._target = LocalTarget(url, num_concurrent, settings | access)
         target = self._target
         self._chat = ChatFormat(template or target.chat_template, target.special_tokens, variables)
         self._max_gen_toks = max_gen_toks

@@ -16,10 +16,22 @@ class ModelChanged(RuntimeError):
     pass
 
 
+class BareLlamaServer(RuntimeError):
+    """The address is a llama-server's, with no proxy in front of it."""
+
+
 class _Busy(RuntimeError):
     def __init__(self, message: str, retry_after: str) -> None:
         super().__init__(message)
         self.retry_after = int(retry_after) if retry_after.isdecimal() else 0
+
+
+def root_url(base_url: str) -> str:
+    """A server's root URL, from a port, HOST:PORT, or a URL that ends in /v1/completions."""
+    if base_url.startswith(":") or base_url.isdecimal():
+        base_url = f"127.0.0.1:{base_url.removeprefix(':')}"
+    url = base_url if "://" in base_url else f"http://{base_url}"
+    return url.rstrip("/").removesuffix("/completions").removesuffix("/chat").removesuffix("/v1")
 
 
 class Client:
@@ -68,17 +80,17 @@ class Client:
             response = self._session.request(method, self._base + path, json=body, timeout=_TIMEOUT)
         except (requests.ConnectionError, requests.exceptions.ChunkedEncodingError):
             raise requests.ConnectionError(
-                f"nothing answers at {self._origin}: start scoreproxy there, correct base_url, "
+                f"nothing answers at {self._origin}: start a server there, correct base_url, "
                 "or score a file with no server through pretrained=MODEL.gguf"
             ) from None
         if response.ok:
             return response.json()
         if response.status_code == 404 and path.startswith("/scoreproxy/"):
-            is_llama_server = response.headers.get("Server") == "llama.cpp"
-            found = "llama-server itself" if is_llama_server else "another server"
+            if response.headers.get("Server") == "llama.cpp":
+                raise BareLlamaServer
             raise RuntimeError(
-                f"{self._origin} is {found}, and not scoreproxy. Set base_url to scoreproxy's own "
-                "address (127.0.0.1:8081 unless --listen names another), or score the file with "
+                f"{self._origin} is not scoreproxy or llama-server. Correct base_url (scoreproxy "
+                "is at 127.0.0.1:8081 unless --listen names another), or score the file with "
                 "no server: --model_args pretrained=MODEL.gguf"
             )
         message = f"{path} answered {response.status_code}: {response.text[:2000]}"

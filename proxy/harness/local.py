@@ -1,12 +1,14 @@
-"""A GGUF on this machine: the library scores it, and a llama-server of our own generates."""
+"""A GGUF or a bare llama-server. The library scores, and a llama-server generates."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, closing
 from typing import Any
 
 from proxy.generation.sample import without_cut_character
 from proxy.harness import llama_server
+from proxy.harness.client import Client, root_url
 from proxy.harness.target import Generation, Likelihood, concurrently
-from scorer import Scorer
+from scorer.library.bulk import BulkScorer
 from scorer.text import prompts, templates, windows
 from scorer.text.batches import Pair
 
@@ -14,8 +16,9 @@ from scorer.text.batches import Pair
 class LocalTarget:
     def __init__(self, path: str, concurrency: int, settings: dict[str, Any]) -> None:
         # Lazy, since a run that only generates never needs the scorer's copy of the weights.
-        self._scorer = scorer = Scorer(path, lazy=True, **settings)
-        self._concurrency = concurrency
+        self._scorer = scorer = BulkScorer(path, lazy=True, **settings)
+        self._concurrency, self._source = concurrency, path
+        self._key, self._name = settings.get("api_key"), settings.get("name")
         self.longest_window = windows.longest_window(scorer.framing)
         self.chat_template = scorer.chat_template
         self.special_tokens = templates.special_tokens_of(scorer.vocabulary)
@@ -23,10 +26,11 @@ class LocalTarget:
 
     def describe(self) -> dict[str, object]:
         return {
+            "engine": self._scorer.engine,
             "model_path": self._scorer.path,
             "repeatable": self._scorer.repeatable,
             "scorer_settings": self._scorer.settings,
-            "settings_source": "given",
+            "settings_source": "given" if self._scorer.options.files else "server",
         }
 
     def encode(self, text: str) -> list[int]:
@@ -42,20 +46,28 @@ class LocalTarget:
     def generate(self, generations: Sequence[Generation]) -> Iterator[str]:
         if not generations:
             return
-        scorer, program = self._scorer, llama_server.find()
+        scorer, named = self._scorer, {"model": self._name} if self._name else {}
         bodies: list[dict[str, Any]] = [
-            g.fields | {"prompt": self._ids(g), "return_tokens": True} for g in generations
+            g.fields | named | {"prompt": self._ids(g), "return_tokens": True} for g in generations
         ]
         longest = max(len(body["prompt"]) + body["max_tokens"] for body in bodies)
         slots = min(self._concurrency, len(bodies))
-        scorer.unload()
-        with llama_server.running(program, scorer, slots, longest + 1) as client:
+        with self._server(slots, longest + 1) as client:
 
             def ask(body: dict[str, Any]) -> str:
                 reply = client.ask("/completion", body)
+                if not scorer.options.files:
+                    scorer.require_same_model()
                 return without_cut_character(scorer.vocabulary, reply["content"], reply["tokens"])
 
             yield from concurrently(ask, bodies, slots)
+
+    def _server(self, slots: int, slot_length: int) -> AbstractContextManager[Client]:
+        if not self._scorer.options.files:
+            return closing(Client(root_url(self._source), self._key, 0, slots))
+        program = llama_server.find()
+        self._scorer.unload()
+        return llama_server.running(program, self._scorer, slots, slot_length)
 
     def _ids(self, generation: Generation) -> list[int]:
         framing = self._scorer.framing._replace(truncate=generation.truncate)

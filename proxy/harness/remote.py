@@ -5,26 +5,18 @@ import os
 from collections.abc import Iterator, Sequence
 from urllib.parse import quote
 
-from proxy.harness.client import Client
+from proxy.harness.client import Client, root_url
 from proxy.harness.target import Generation, Likelihood, concurrently
 from scorer.text.batches import Pair, PairBatch, batches
 
 log = logging.getLogger(__name__)
 
 
-def _root(base_url: str) -> str:
-    """The proxy's root URL, from a port, HOST:PORT, or a URL that ends in /v1/completions."""
-    if base_url.startswith(":") or base_url.isdecimal():
-        base_url = f"127.0.0.1:{base_url.removeprefix(':')}"
-    url = base_url if "://" in base_url else f"http://{base_url}"
-    return url.rstrip("/").removesuffix("/completions").removesuffix("/chat").removesuffix("/v1")
-
-
 class RemoteTarget:
     def __init__(
         self, base_url: str, model: str | None, key: str | None, retries: int, concurrency: int
     ) -> None:
-        base_url = _root(base_url)
+        base_url = root_url(base_url)
         if model:
             base_url += f"/scoreproxy/models/{quote(model, safe='')}"
         self._client = client = Client(base_url, key, retries, concurrency)
@@ -52,6 +44,7 @@ class RemoteTarget:
     def describe(self) -> dict[str, object]:
         status = self._client.ask("/scoreproxy/status")
         return {
+            "engine": status.get("engine"),
             "scored_name": self._name,
             "served_model": self._served,
             "model_path": self._path,

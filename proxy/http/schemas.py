@@ -85,6 +85,11 @@ class ModelRequest(Fields):
     model: str | None = None
     add_special_tokens: bool = True
 
+    @property
+    def needs_scorer(self) -> bool:
+        """False if the scorer is used only to fill gaps, or not at all."""
+        return False
+
 
 class WithMessages(Fields):
     """The fields with which a request gives a chat in place of a text."""
@@ -170,6 +175,10 @@ class ScoreRequest(ScoringRequest):
     items: list[ScoreItem]
     logprobs: Count | None = None
 
+    @property
+    def needs_scorer(self) -> bool:
+        return True
+
 
 class StreamOptions(Fields):
     include_usage: bool | None = None
@@ -214,6 +223,10 @@ class GeneratingRequest(ScoringRequest):
     def needs_every_score(self) -> bool:
         """Whether the request must fail rather than return a null score."""
         return bool(self.logprob_token_ids)
+
+    @property
+    def needs_scorer(self) -> bool:
+        return self.needs_every_score or self.prompt_logprobs is not None
 
     def prompt_top(self, vocabulary: int) -> int | None:
         return vocabulary if self.prompt_logprobs == -1 else self.prompt_logprobs
@@ -261,6 +274,10 @@ class CompletionRequest(GeneratingRequest, WithFiles):
     @property
     def needs_every_score(self) -> bool:
         return super().needs_every_score or self.samples > self.n
+
+    @property
+    def needs_scorer(self) -> bool:
+        return super().needs_scorer or self.scores_prompt
 
     @property
     def samples(self) -> int:

@@ -6,16 +6,17 @@ from typing import Any
 
 from proxy.models import files
 from proxy.upstream.client import Caller, Upstream
-from proxy.upstream.props import Props
 from scorer.errors import InputError, Unsupported
 from scorer.identity import Adapter
+from scorer.server.props import Props, listed_adapter
 
 # The adapters whose scale is not zero, by llama-server's id.
 Active = dict[int, Adapter]
 
 
 class AdapterMirror:
-    def __init__(self, upstream: Upstream | None, props: Props, model_path: str) -> None:
+    def __init__(self, upstream: Upstream | None, props: Props, model_path: str | None) -> None:
+        """`model_path` is None for the server engine, which needs no files."""
         self._upstream = upstream
         self._props = props
         self._model_path = model_path
@@ -30,7 +31,7 @@ class AdapterMirror:
             raise InputError(reason, "lora")
         scales = requested or {id: entry["scale"] for id, entry in known.items()}
         return {
-            id: Adapter.of(await self._locate(known[id]), scale)
+            id: await self._adapter(known[id], scale)
             for id, scale in sorted(scales.items())
             if scale
         }
@@ -44,11 +45,10 @@ class AdapterMirror:
             self._has_adapters = bool(listed)
         return listed
 
-    async def _locate(self, entry: dict[str, Any]) -> str:
-        name = entry["path"]
-        if entry.get("alora_invocation_tokens"):
-            reason = f"{name} is an activated LoRA, which the scorer cannot mirror; scale it to 0"
-            raise Unsupported(reason, "lora")
+    async def _adapter(self, entry: dict[str, Any], scale: float) -> Adapter:
+        listed, name = listed_adapter(entry, scale), entry["path"]
+        if self._model_path is None:
+            return listed
         path = self._paths.get(name) or await asyncio.to_thread(files.find, name, self._model_path)
         if path is None:
             raise Unsupported(
@@ -56,4 +56,4 @@ class AdapterMirror:
                 "put it at that path or beside the GGUF"
             )
         self._paths[name] = path
-        return path
+        return Adapter.of(path, scale)

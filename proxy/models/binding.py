@@ -1,17 +1,14 @@
 """One request, bound to the model that llama-server served when it arrived."""
 
-import contextlib
 from dataclasses import dataclass
 
 from proxy.http import limits
-from proxy.http.errors import FAILURES
 from proxy.http.schemas import ModelRequest, ScoringRequest
 from proxy.models.adapters import Active
 from proxy.models.queue import ScoringQueue
 from proxy.models.served import ServedModel
 from proxy.upstream.client import Caller
 from scorer.errors import Unavailable
-from scorer.model import Model
 from scorer.tasks import Once
 from scorer.text.vocabulary import Vocabulary
 from scorer.work import Scored, Span, Work
@@ -27,10 +24,11 @@ class Binding:
     asleep: bool
 
     def __post_init__(self) -> None:
-        self._named: Model | None = None
+        self.model = self.served.model
         self.tokens_scored = self.tokens_cached = 0
         scoring = self.request if isinstance(self.request, ScoringRequest) else ScoringRequest()
         self._scoring = scoring
+        self._adapter_mirror = self.served.adapters
         self._adapters: Once[Active] = Once()
         framing = self.model.framing(self.vocabulary)
         self.framing = framing._replace(
@@ -40,24 +38,15 @@ class Binding:
             characters=limits.characters(self.queue.limits),
         )
 
-    @property
-    def model(self) -> Model:
-        return self.served.model
-
     async def adapters(self) -> Active:
         requested = {entry.id: entry.scale for entry in self._scoring.lora}
         return await self._adapters.get(
-            lambda: self.served.adapters.active(self.caller, requested, self.asleep)
+            lambda: self._adapter_mirror.active(self.caller, requested, self.asleep)
         )
 
     async def identity(self) -> dict[str, str]:
         """The fields that say which model a reply comes from."""
-        active = await self.adapters()
-        if self.served.may_change_settings:
-            # Failures are left to `score`, since this request may not need the scorer at all.
-            with contextlib.suppress(*FAILURES):
-                await self.served.verify(self.caller, active)
-        self._named, adapters = self.model, active.values()
+        adapters = (await self.adapters()).values()
         return {
             "model": self.caller.model or self.served.props.name,
             "system_fingerprint": await self.model.fingerprint(self.vocabulary, adapters),
@@ -75,9 +64,8 @@ class Binding:
         tokens, metrics = sum(len(span.tokens) for span in spans), self.queue.metrics
         with self.queue.place_for(tokens):
             active = await self.adapters()
-            await self.served.verify(self.caller, active)
-            if self._named not in (None, self.model):
-                raise Unavailable("llama-server's settings were only just found; try again", 1)
+            if await self.served.verify(self.caller, active, self.asleep) is not self.model:
+                raise Unavailable("the scoring engine has just changed; try again", 1)
             metrics.tokens_requested.inc(tokens)
             use_cache = self._scoring.cache_prompt or in_parts
             work = Work(spans, top, use_cache, tuple(active.values()), named=named, bulk=bulk)

@@ -6,20 +6,20 @@ from collections import deque
 from proxy.config.settings import Settings
 from proxy.http.errors import ApiError, UpstreamError
 from proxy.metrics import Metrics
-from proxy.models import files
+from proxy.models import choice, files
 from proxy.models.mirror import Mirror, read_mirror
 from proxy.models.served import ServedModel
 from proxy.models.slots import ScorerSlots
-from proxy.upstream.client import Caller, Upstream
-from proxy.upstream.props import Props
+from proxy.upstream.client import Caller, Upstream, current_caller
 from scorer import identity
-from scorer.errors import LoadError
+from scorer.errors import LoadError, ModelMismatch
 from scorer.identity import FileVersion
-from scorer.model import Model
+from scorer.model import Model, Progress
 from scorer.options import ScorerOptions
+from scorer.server.model import ServerModel
+from scorer.server.props import Props
 from scorer.tasks import spawn
 from scorer.worker.local import Host, LocalModel
-from scorer.worker.messages import Progress
 from scorer.worker.pool import WorkerPool
 
 _REMEMBERED_RUNS = 16
@@ -33,6 +33,7 @@ class Catalog:
         self._settings = settings
         self._upstream = upstream
         self._metrics = metrics
+        self._on_server = ScorerOptions((), settings.scorer, settings.add_bos)
         slots = ScorerSlots(settings.scorer.max_loaded)
         self._host = Host(slots.hold, workers, self._count, metrics.restarts.inc)
         self._models: list[Model] = []
@@ -44,7 +45,7 @@ class Catalog:
 
     async def props(self, caller: Caller) -> Props:
         if self._upstream:
-            return Props.parse(await self._upstream.json("/props", caller))
+            return self._upstream.props(await self._upstream.json("/props", caller))
         assert self._settings.model
         return Props(str(self._settings.model), self._settings.model.name)
 
@@ -55,16 +56,41 @@ class Catalog:
             async with self._reading:
                 if run := self._known_run(name, props):
                     return run
-                path = await self._locate(name, props)
-                return self._open(name, props, path, await self._read(caller, props, path))
+                return await self._meet(caller, props)
         files = run.options.every_file
         is_same = all(file.is_current() for file in files) and not await identity.overwritten(files)
         if run is not self._known_run(name, props):  # another request replaced it meanwhile
             return await self.find(caller, props)
         if is_same:
             return self._use(name, run, props)
-        # llama-server probably still holds the file as it was before the change.
-        return self._open(name, props, run.model.path, run.mirror, replaced=True)
+        return await self._meet(caller, props, run)
+
+    async def _meet(
+        self, caller: Caller, props: Props, changed: ServedModel | None = None
+    ) -> ServedModel:
+        """For a new llama-server process, or for one whose file has `changed` on disk."""
+        settings, name = self._settings, caller.model
+        if settings.scorer.engine == "server":
+            await self._require_served_file(name, props)
+        else:
+            try:
+                path = changed.model.path if changed else await self._locate(name, props)
+                mirror = changed.mirror if changed else await self._read(caller, props, path)
+                options = ScorerOptions.of(path, mirror.settings, settings.add_bos, mirror.server)
+                return self._open(name, props, mirror, options, replaced=bool(changed))
+            except LoadError as error:
+                if not await choice.server_may_stand_in(settings, name, props, error):
+                    raise
+                choice.announce(error)
+        return self._open(name, props, Mirror(settings.scorer), self._on_server, replaced=False)
+
+    async def _require_served_file(self, name: str | None, props: Props) -> None:
+        given = self._settings.model if name is None and self._settings.verify_model else None
+        if given and not await choice.names_served_file(str(given), props):
+            raise ModelMismatch(
+                f"--model names {given}, but llama-server runs {props.model_path}. The server "
+                "engine needs no file, so leave --model out"
+            )
 
     def _known_run(self, name: str | None, props: Props) -> ServedModel | None:
         """A balancer answers for several llama-servers in turn, so earlier runs can come back."""
@@ -76,8 +102,9 @@ class Catalog:
         if run and run.model is not latest.model:
             raise ApiError(
                 502,
-                "the upstream answers in turn as llama-servers with different models or settings, "
-                "so a score could belong to either; put the balancer in front of scoreproxy",
+                "the upstream answers in turn as llama-servers that may have different models or "
+                "settings, so a score could belong to either; "
+                "put the balancer in front of scoreproxy",
             )
         return run
 
@@ -89,15 +116,18 @@ class Catalog:
         )
 
     def _open(
-        self, name: str | None, props: Props, path: str, mirror: Mirror, replaced: bool = False
+        self, name: str | None, props: Props, mirror: Mirror, options: ScorerOptions, replaced: bool
     ) -> ServedModel:
-        settings, known = self._settings, self.served.get(name)
-        options = ScorerOptions.of(path, mirror.settings, settings.add_bos, mirror.server)
-        old = known.model if known else None
-        is_reusable = known and known.model_options == options
-        model = old if old and is_reusable else self._reopen(old, options)
+        def open_on_server(old: Model) -> tuple[ScorerOptions, Model]:
+            return self._on_server, self._replace(old, name, props, self._on_server)
+
+        known = self.served.get(name)
+        if known and options.files and known.options == options:
+            model = known.model
+        else:
+            model = self._replace(known.model if known else None, name, props, options)
         run = ServedModel(
-            settings, self._upstream, props, mirror, options, model, self._reopen, replaced
+            self._settings, self._upstream, props, mirror, options, model, open_on_server, replaced
         )
         self._runs.appendleft((name, run))
         return self._use(name, run, props)
@@ -111,12 +141,18 @@ class Catalog:
             other.model.note_spare(other not in recent)
         return run
 
-    def _reopen(self, old: Model | None, options: ScorerOptions) -> Model:
+    def _replace(
+        self, old: Model | None, name: str | None, props: Props, options: ScorerOptions
+    ) -> Model:
         if old:
             old.retire()
         in_use = [served.model for served in self.served.values()]
         self._models = [m for m in self._models if m.usage.is_running or m in in_use]
-        self._models.append(LocalModel(options, self._host))
+        if options.files or not self._upstream:
+            self._models.append(LocalModel(options, self._host))
+        else:
+            api = self._upstream.api(name)
+            self._models.append(ServerModel(api, props, name, options, self._count))
         return self._models[-1]
 
     def _count(self, progress: Progress) -> None:
@@ -146,6 +182,7 @@ class Catalog:
         return self._preparing
 
     async def _prepare(self, caller: Caller) -> None:
+        current_caller.set(caller)
         try:
             props = await self.props(caller)
         except UpstreamError as error:

@@ -44,7 +44,7 @@ class InfillSupport:
 
         async def ask() -> bool:
             # Only the prompt that /infill builds shows whether --spm-infill is on.
-            body = {"input_prefix": "", "input_suffix": "", "n_predict": 1}
+            body = {"input_prefix": "", "input_suffix": "", "n_predict": 1, "cache_prompt": False}
             prompt: str = (await upstream.json("/infill", caller, body))["prompt"]
             pre, suf = (vocabulary.spelling(token) or "" for token in (found.pre, found.suf))
             return prompt.find(suf) < prompt.find(pre)

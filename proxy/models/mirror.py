@@ -16,7 +16,6 @@ from proxy.models import files
 from proxy.upstream.client import Caller, Upstream
 from proxy.upstream.flags import Flags
 from proxy.upstream.process import ServerProcess
-from proxy.upstream.props import Props, listing
 from scorer.errors import Unsupported
 from scorer.identity import FileVersion
 from scorer.options import (
@@ -27,6 +26,7 @@ from scorer.options import (
     comma_separated,
     scaled_path,
 )
+from scorer.server.props import Props
 
 log = logging.getLogger(__name__)
 
@@ -48,17 +48,22 @@ class Mirror:
     theirs: Overrides | None = None  # None if nothing could be read
     process: ServerProcess | None = None
     refusal: str = ""  # names what cannot be mirrored
+    names_a_gpu: bool = False  # in its flags
 
     @property
     def is_certain(self) -> bool:
         """True only if we saw the process, since flags omit its variables and config file."""
         return bool(self.process and self.process.flags_are_certain)
 
+    @property
+    def is_on_a_gpu(self) -> bool:
+        return self.names_a_gpu or bool(self.process and self.process.uses_a_gpu)
+
     def require_faithful(self) -> None:
         if self.refusal:
             raise Unsupported(
-                f"llama-server runs with {self.refusal}, so the scores would not be its own. To "
-                "score anyway, set verify_model: false"
+                f"llama-server runs with {self.refusal}, so the scores would not be its own. Set "
+                "scorer.engine to server, or to score anyway, set verify_model: false"
             )
 
 
@@ -67,7 +72,7 @@ async def read_mirror(
 ) -> Mirror:
     address, flags = upstream.address, None
     if caller.model:
-        arguments = (await listing(upstream, caller)).get("status", {}).get("args")
+        arguments = (await upstream.listing(caller)).get("status", {}).get("args")
         flags = Flags(arguments[1:], {}) if arguments else None
     elif settings.upstream_flags:
         flags = Flags(shlex.split(settings.upstream_flags.get_secret_value()), os.environ)
@@ -104,7 +109,9 @@ def mirror_of(
     shared = set(own.rpc or ()) & set((flags.last("rpc") or "").split(","))
     if shared:
         log.warning("llama-server uses %s too, which serves one client at a time", min(shared))
-    return Mirror(settings, server, theirs, process)
+    # A CPU build ignores -ngl, so that flag counts only if we cannot look at the process.
+    offloads = flags.last("gpu-layers") not in (None, "0") and process is None
+    return Mirror(settings, server, theirs, process, "", offloads or bool(flags.last("rpc")))
 
 
 def _overrides(

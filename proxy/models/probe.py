@@ -3,16 +3,11 @@
 llama-server generates a few tokens, and the scorer scores them twice: once with its real settings,
 and once with a change that only affects rounding. The distance between those two runs is the
 model's rounding noise. llama-server's scores should be no further from ours than that.
-
-If they are further, the scorer tries the usual causes, such as a quantised KV cache. Even the right
-cache type hardly reduces the distance, since most of its error is random. But it does move our
-scores in the same direction as llama-server's, so each cause is judged by that correlation.
 """
 
-import contextlib
 import logging
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+import time
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +19,7 @@ from proxy.upstream.client import Caller, Upstream
 from proxy.upstream.contents import is_real, to_entry
 from scorer.errors import LoadError
 from scorer.model import Model
-from scorer.options import DEFAULT_CACHE_TYPE, Overrides, ScorerOptions
+from scorer.options import DEFAULT_CACHE_TYPE, ScorerOptions
 from scorer.text.vocabulary import Vocabulary
 from scorer.work import Span, Trial, Work
 
@@ -42,24 +37,14 @@ TEXT = (
     "When the inspector came, he asked how many ships had passed in April, what the first of them "
     "was called, and where her brother lived. She answered that"
 )
-OTHER_FILE = "Name llama-server's GGUF with --model, or restart it if its file was replaced."
 
 _GENERATED = 32
 _COMPARED, _KNOWN = 10, 256  # alternatives from llama-server, and from the scorer
 _BATCH, _CONTROL_BATCH = 256, 32  # these two sizes use different attention kernels
 _LEAST_NOISE = 0.01  # nats; what two builds may differ by, however exact the weights
 
-# In multiples of the noise.
-_NEEDS_NO_CAUSE = 1.3
-_MOST_UNEXPLAINED = 2.0
-_MOST_BETWEEN_OTHER_FILES = 1.5
-# Correlations. Part of a cache's error is chaotic, and none of RoPE's is.
-_EXPLAINS_CACHE, _EXPLAINS_ROPE = 0.25, 0.5
-_SAME_SIZE = 1.6  # a cache type must also do about as much harm as is seen
-_CACHE_TYPES = (  # the commonest first
-    *(("q4_0", "q4_0"), ("q8_0", "q4_0"), ("q5_1", "q5_1"), ("q5_0", "q5_0")),
-    *(("q4_1", "q4_1"), ("iq4_nl", "iq4_nl")),
-)
+_MOST_NOISES = 1.3  # the distance between equal models; benchmarks gave 0.8 to 1.2
+_MUCH_FASTER, _NOTICEABLE = 10, 1.0  # a ratio, and seconds
 
 Changes = dict[str, object]
 Values = NDArray[np.float64]  # for each generated token, those of llama-server's alternatives
@@ -75,24 +60,9 @@ class OurModel:
     adapters: Active
 
 
-@dataclass(frozen=True)
-class Verdict:
-    difference: str = ""  # with its cure; empty if they agree
-    changes: Changes = field(default_factory=dict)  # under which they agree
-
-
 def distance(first: Values, second: Values) -> float:
     """The median over tokens, since one expert that flips moves a single token far."""
     return float(np.median(np.abs(first - second).mean(axis=1)))
-
-
-def correlation(first: Values, second: Values) -> float:
-    """The correlation of two sets of differences, with their outliers damped."""
-    scales = [3 * np.median(np.abs(values)) for values in (first, second)]
-    if not all(scales):
-        return 0.0
-    tamed = [np.tanh(v / scale).ravel() for v, scale in zip((first, second), scales, strict=True)]
-    return float(np.corrcoef(tamed)[0, 1])
 
 
 def _cache(key: str, value: str) -> Changes:
@@ -105,61 +75,31 @@ class Probe:
     caller: Caller
     ours: OurModel
     mirror: Mirror
+    server_is_much_faster: bool = False
 
-    async def judge(self, prompt: list[int], tries_caches: bool, files_differ: bool) -> Verdict:
+    async def difference(self, prompt: list[int]) -> str:
+        """Empty if the two agree."""
         log.info("comparing log-probabilities with llama-server's")
-        theirs = await self._sample(prompt)
+        theirs, started = await self._sample(prompt), time.monotonic()
         ours = await self._score({})
-        control, control_changes = await self._control()
+        seconds = time.monotonic() - started
+        self.server_is_much_faster = seconds > max(_MUCH_FASTER * self._their_seconds, _NOTICEABLE)
+        control = await self._control()
         noise, gap = max(distance(ours, control), _LEAST_NOISE), distance(theirs, ours)
-        # Only on exact weights does a q8_0 cache stand out from the rest of the rounding.
-        is_q8 = gap > noise / 2 and distance(theirs, control) < gap / 2
-        if tries_caches and control_changes and is_q8:
-            return self._accept(gap, noise, control_changes)
-        if gap <= _NEEDS_NO_CAUSE * noise:
-            return self._accept(gap, noise, {})
-
-        # One difference is taken from the control, so shared rounding cannot fake a correlation.
-        for changes in (_cache(*types) for types in _CACHE_TYPES if tries_caches):
-            with contextlib.suppress(LoadError):  # not every type suits every model
-                tried = await self._score(changes)
-                is_same_size = gap / _SAME_SIZE < distance(tried, ours) < gap * _SAME_SIZE
-                if is_same_size and correlation(theirs - ours, tried - control) > _EXPLAINS_CACHE:
-                    return self._accept(gap, noise, changes)
-        found = f"their log-probabilities differ by {gap / noise:.1f} times this model's rounding"
-        for cause, changes in self._rope_causes():
-            tried = await self._score(changes)
-            if correlation(theirs - ours, tried - control) > _EXPLAINS_ROPE:
-                return Verdict(
-                    f"{found}, as with {cause}, so their RoPE values probably differ. Give "
-                    "llama-server's flags as upstream_flags, or set scorer.rope_scaling, "
-                    "rope_freq_base, rope_freq_scale and yarn_orig_ctx. If those agree, look for "
-                    "a control vector (scorer.control_vector), which can move scores alike."
-                )
-        if gap <= (_MOST_BETWEEN_OTHER_FILES if files_differ else _MOST_UNEXPLAINED) * noise:
-            return self._accept(gap, noise, {})
-        if files_differ or self.mirror.is_certain:
-            return Verdict(f"{found}, so it probably holds other weights. {OTHER_FILE}")
-        longrope = (
-            ", LongRoPE's other side (scorer.longrope)" if self.ours.vocabulary.longrope else ""
-        )
-        return Verdict(
-            f"{found}, as with other weights, a control vector (scorer.control_vector){longrope}, "
-            "--override-kv (scorer.override_kv) or a cache type (scorer.cache_type_k, "
-            f"cache_type_v). Give llama-server's flags as upstream_flags. {OTHER_FILE}"
-        )
-
-    def _accept(self, gap: float, noise: float, changes: Changes) -> Verdict:
+        # On unquantised weights, a q8_0 cache is within the noise but plainly nearer the control.
+        if gap > noise / 2 and distance(theirs, control) < gap / 2:
+            return "their log-probabilities differ, as with another type of KV cache"
+        if gap > _MOST_NOISES * noise:
+            return (
+                f"their log-probabilities differ by {gap / noise:.1f} times this model's rounding"
+            )
         found = f"they differ by {gap:.3f}, and this model's rounding is {noise:.3f}"
-        if changes:
-            key, value = changes.values()
-            found += f", which points to a {key} and {value} cache, so the scorer uses one too"
-        if self.mirror.theirs is None or changes:
+        if self.mirror.theirs is None:
             log.warning(
                 "llama-server's settings cannot be read, so its logprobs were probed: %s. "
-                "A similar type of cache, a small change of RoPE, a faint control vector "
-                "or a light fine-tune cannot be ruled out; to be sure of the settings, give its "
-                "flags as upstream_flags",
+                "A q8_0 cache, a small change of RoPE, a faint control vector or a light fine-tune "
+                "cannot be ruled out; to be sure, give its flags as upstream_flags, or use "
+                "--engine server",
                 found,
             )
         else:
@@ -168,7 +108,7 @@ class Probe:
                 "A light fine-tune cannot be ruled out",
                 found,
             )
-        return Verdict(changes=changes)
+        return ""
 
     async def _sample(self, prompt: list[int]) -> Values:
         """Has llama-server generate, and keeps the work that scores the same tokens."""
@@ -182,6 +122,8 @@ class Probe:
             "cache_prompt": False,
             # No early end, and no stray bytes, on which some builds fail.
             "grammar": "root ::= [ -~]{400}",
+            "ignore_eos": False,
+            "logit_bias": [],
             "temperature": 1,
             "seed": 1,
             # An empty list would mean the server's own scales.
@@ -194,6 +136,7 @@ class Probe:
             if error.status not in (400, 500):
                 raise
             raise _failure(str(error)) from None
+        self._their_seconds = reply["timings"]["prompt_ms"] / 1000
         entries = zip(reply["tokens"], reply.get("completion_probabilities", ()), strict=False)
         self._tops = {
             index: dict(to_entry(content).top)
@@ -226,26 +169,14 @@ class Probe:
             name: value for name, value in theirs if name.startswith(("rope", "yarn", "cache_t"))
         }
 
-    async def _control(self) -> tuple[Values, Changes]:
+    async def _control(self) -> Values:
         """The second run: with a q8_0 cache, or an f16 one if the served cache is quantised."""
         served = self.ours.options.settings.model_copy(update=self._served())
         other = DEFAULT_CACHE_TYPE if served.quantises_cache else "q8_0"
         try:
-            return await self._score(_cache(other, other), _CONTROL_BATCH), _cache(other, other)
+            return await self._score(_cache(other, other), _CONTROL_BATCH)
         except LoadError:
-            return await self._score({}, _CONTROL_BATCH), {}
-
-    def _rope_causes(self) -> Iterator[tuple[str, Changes]]:
-        base = self.ours.model.info and self.ours.model.info.rope_freq_base
-        if not base or self.mirror.is_certain:
-            return
-        own = {name: None for name in Overrides.model_fields if name.startswith(("rope", "yarn"))}
-        if own.keys() & self.ours.options.settings.overrides():
-            yield "the GGUF's own values", {**own}
-        yield "YaRN", {**own, "rope_scaling": "yarn", "rope_freq_scale": 0.25}
-        yield "a higher frequency base", {**own, "rope_freq_base": base * 2}
-        yield "a lower frequency base", {**own, "rope_freq_base": base / 4}
-        yield "linear scaling", {**own, "rope_scaling": "linear", "rope_freq_scale": 0.5}
+            return await self._score({}, _CONTROL_BATCH)
 
 
 def _failure(reason: str) -> ApiError:

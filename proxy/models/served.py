@@ -1,26 +1,36 @@
-"""One run of llama-server, if there is one, paired with our copy of its model."""
+"""One llama-server process, if there is one, with the engine that scores its model."""
 
-from collections.abc import Callable
-from dataclasses import replace
+import logging
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from proxy.config.settings import Settings
+from proxy.models import choice
 from proxy.models.adapters import Active, AdapterMirror
 from proxy.models.infill import InfillSupport
 from proxy.models.mirror import Mirror
 from proxy.models.probe import OurModel
 from proxy.models.verification import Verifier
 from proxy.upstream.client import Caller, Upstream
-from proxy.upstream.props import Props
 from scorer import identity
+from scorer.errors import ScorerError
 from scorer.model import Model
 from scorer.options import ScorerOptions
+from scorer.server.props import Props
 from scorer.tasks import Once, together
 from scorer.text import templates
 from scorer.text.vocabulary import Vocabulary
 
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
 
 class ServedModel:
-    """`model` is replaced once if the probe finds that llama-server has another cache type."""
+    """Until the local engine has passed its checks, the server engine may still replace it.
+
+    `open_on_server` retires the model that it is given, and returns the server engine's.
+    """
 
     def __init__(
         self,
@@ -30,51 +40,48 @@ class ServedModel:
         mirror: Mirror,
         options: ScorerOptions,
         model: Model,
-        reopen: Callable[[Model, ScorerOptions], Model],
+        open_on_server: Callable[[Model], tuple[ScorerOptions, Model]],
         replaced: bool,
     ) -> None:
         self.props = props
         self.mirror = mirror
-        self.model = model
-        self.options = options  # as they were read
-        self.model_options = options  # with what the probe found
-        self.adapters = AdapterMirror(upstream, props, model.path)
         self.infill = InfillSupport(settings.fim, upstream)
-        self._reopen = reopen
+        self._settings, self._upstream, self._replaced = settings, upstream, replaced
+        self._open_on_server = open_on_server
+        self._adopt(options, model)
+
+    def _adopt(self, options: ScorerOptions, model: Model) -> None:
+        self.options, self.model = options, model
+        upstream, path = self._upstream, model.path if options.files else None
+        self.adapters = AdapterMirror(upstream, self.props, path)
         self._verifier = None
-        if upstream and settings.verify_model:
-            self._verifier = Verifier(upstream, props, mirror, replaced)
+        if path and upstream and self._settings.verify_model:
+            self._verifier = Verifier(upstream, self.props, self.mirror, self._replaced)
         self._verified = False
         self._vocabulary: Once[Vocabulary] = Once()
 
     def is_run(self, props: Props) -> bool:
         """Whether these props come from the same llama-server process as ours did."""
         process = self.mirror.process
-        return props == self.props and (process is None or process.is_running())
+        is_same = props == self.props and (process is None or process.is_running())
+        return is_same and not self.model.usage.is_outdated
 
     @property
     def settings_source(self) -> str | None:
         """How the scorer's settings are known to be the served ones. None until they are."""
+        if not self.options.files:
+            return "server"
         if self.mirror.server is None:
             return "given"
-        if self.mirror.theirs is not None and self.model_options == self.options:
+        if self.mirror.theirs is not None:
             return "read"
         if self._verifier is None:
             return "unchecked"
         return "probed" if self._verified else None
 
     @property
-    def may_change_settings(self) -> bool:
-        return bool(self._verifier and self._verifier.tries_caches)
-
-    async def vocabulary(self, caller: Caller) -> Vocabulary:
-        async def load() -> Vocabulary:
-            vocabulary = await self.model.vocabulary()
-            if self._verifier:
-                await self._verifier.check_vocabulary(caller, self.model, vocabulary)
-            return vocabulary
-
-        return await self._vocabulary.get(load)
+    def may_change_engine(self) -> bool:
+        return bool(self.options.files) and choice.is_open(self._settings) and not self._verified
 
     @property
     def known_vocabulary(self) -> Vocabulary | None:
@@ -87,31 +94,86 @@ class ServedModel:
             return own
         return None if own is None and self.props.has_fallback_template else served
 
-    async def verify(self, caller: Caller, active: Active) -> None:
-        """Raises unless the scorer, with these adapter files, agrees with llama-server."""
-        if self._verifier:
-            vocabulary = await self.vocabulary(caller)
-            ours = OurModel(self.model, self.model_options, vocabulary, active)
-            changes = await self._verifier.check_weights(caller, ours)
-            if changes and self.model_options == self.options:
-                settings = self.options.settings.model_copy(update=changes)
-                self.model_options = replace(self.options, settings=settings)
-                self.model = self._reopen(self.model, self.model_options)
-        self._verified = True
+    async def vocabulary(self, caller: Caller) -> Vocabulary:
+        return await self._on_either_engine(caller, lambda: self._checked_vocabulary(caller))
+
+    async def choose_engine(self, caller: Caller, asleep: bool) -> None:
+        """Loads and checks the local engine, with the adapters that llama-server applies."""
+
+        async def try_local() -> None:
+            if self.may_change_engine:
+                if self._verifier:
+                    self._verifier.raise_known_mismatch()
+                await self.model.load()
+                await self._verify(caller, await self.adapters.active(caller, {}, asleep))
+
+        await self._on_either_engine(caller, try_local)
+
+    async def verify(self, caller: Caller, active: Active, asleep: bool) -> Model:
+        """Returns the model once it is known to agree with llama-server, with these adapters."""
+        model = self.model
+        await self.choose_engine(caller, asleep)
+        if self.model is model:
+            await self._verify(caller, active)
+        return self.model
 
     async def warm_up(self, caller: Caller, asleep: bool) -> None:
         """Does ahead of time what the first request would wait for, without waking the server."""
-        if self._verifier:
-            self._verifier.raise_known_mismatch()
-        await together([self.vocabulary(caller), self._load()])
-        if not (self._verified or asleep):
-            await self.verify(caller, await self.adapters.active(caller, {}, asleep))
-            await self._load()
-            vocabulary = await self.vocabulary(caller)
-            if not self.infill.tokens(vocabulary).missing():
-                await self.infill.layout(caller, vocabulary)
-        await identity.digest(self.options.files)
 
-    async def _load(self) -> None:
-        if not self.model.usage.is_unloaded:
-            await self.model.load()
+        async def load() -> None:
+            if not self.model.usage.is_unloaded:
+                await self.model.load()
+
+        async def prepare() -> None:
+            if self._verifier:
+                self._verifier.raise_known_mismatch()
+            if asleep and not self.options.files:
+                return
+            await together([self._checked_vocabulary(caller), load()])
+            if not (self._verified or asleep):
+                await self._verify(caller, await self.adapters.active(caller, {}, asleep))
+                vocabulary = await self._checked_vocabulary(caller)
+                if not self.infill.tokens(vocabulary).missing():
+                    await self.infill.layout(caller, vocabulary)
+
+        await self._on_either_engine(caller, prepare)
+        if self.options.files:
+            await identity.digest(self.options.files)
+
+    async def _on_either_engine(self, caller: Caller, attempt: Callable[[], Awaitable[T]]) -> T:
+        model = self.model
+        try:
+            return await attempt()
+        except ScorerError as error:
+            may_switch = self.may_change_engine and await choice.server_may_stand_in(
+                self._settings, caller.model, self.props, error
+            )
+            if self.model is model:  # else another request has switched already
+                if not may_switch:
+                    raise
+                choice.announce(error)
+                self._adopt(*self._open_on_server(model))
+        return await attempt()
+
+    async def _checked_vocabulary(self, caller: Caller) -> Vocabulary:
+        model, verifier = self.model, self._verifier
+
+        async def load() -> Vocabulary:
+            vocabulary = await model.vocabulary()
+            if verifier:
+                await verifier.check_vocabulary(caller, model, vocabulary)
+            return vocabulary
+
+        return await self._vocabulary.get(load)
+
+    async def _verify(self, caller: Caller, active: Active) -> None:
+        model, options, verifier = self.model, self.options, self._verifier
+        if verifier:
+            vocabulary = await self._checked_vocabulary(caller)
+            await verifier.check_weights(caller, OurModel(model, options, vocabulary, active))
+        if not self._verified and model.info and model.info.gpu_layers == 0:
+            if self.mirror.is_on_a_gpu:
+                log.warning(choice.GPU_ADVICE, "uses a GPU")
+            elif verifier and verifier.server_is_much_faster:
+                log.warning(choice.GPU_ADVICE, "reads a prompt over ten times as fast")
+        self._verified = True

@@ -324,6 +324,7 @@ async function refreshHeader() {
     previous = now;
     $("#status").textContent = (status.upstream ?? "up") === "up" ? "running" : `llama-server is ${status.upstream}`;
     $("#model").textContent = status.model?.split(/[/\\]/).pop() ?? "none yet";
+    $("#engine").textContent = status.engine ?? "–";
     $("#model").title = status.model_path ?? "";
     $("#speed").textContent = `${Math.round(rate)} tokens/s`;
     $("#hits").textContent = `${Math.round(100 * status.tokens_cached / (status.tokens_requested || 1))}% of tokens`;

@@ -1,7 +1,7 @@
 """One request on its way through the proxy: its body, its admission, and its way upstream."""
 
 import re
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property
 from urllib.parse import quote, unquote
@@ -11,14 +11,14 @@ from multidict import CIMultiDict
 
 from proxy.http import bodies
 from proxy.http.bodies import Body, Raw, Schema
-from proxy.http.errors import ApiError
+from proxy.http.errors import FAILURES, ApiError
 from proxy.http.schemas import ModelRequest, WithFiles
 from proxy.models.binding import Binding
 from proxy.routes.state import ProxyState
 from proxy.upstream import passthrough
 from proxy.upstream.client import Caller, Upstream
 from proxy.upstream.contents import Content
-from proxy.upstream.props import Props
+from scorer.server.props import Props
 from scorer.text.fim import Infill
 
 _MODEL_PREFIX = "/scoreproxy/models/"
@@ -133,6 +133,10 @@ class Exchange:
         caller, catalog = await self.model_caller(request), self.state.catalog
         props = await (catalog.props(caller) if caller.model else self.admit())
         served = await catalog.find(caller, props)
+        if request.needs_scorer:  # its reply must name the engine that scores it
+            # A failure is raised when the request is scored, after its input has been checked.
+            with suppress(*FAILURES):
+                await served.choose_engine(caller, props.sleeping)
         vocabulary, queue = await served.vocabulary(caller), self.state.queue
         self.binding = Binding(served, vocabulary, queue, caller, request, props.sleeping)
         return self.binding

@@ -89,6 +89,7 @@ def _describe(served: ServedModel | None) -> Json:
         fim = {"tokens": tokens, "order": served.infill.known_order(vocabulary)}
     return {
         "model": served.props.name if served else None,
+        "engine": model.engine if model else None,
         "model_path": model.path if model else None,
         "scorer_pid": model.usage.pid if model else None,
         "repeatable": model.capabilities.repeatable if model else None,

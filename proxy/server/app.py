@@ -20,6 +20,7 @@ from proxy.routes.exchange import Exchange
 from proxy.routes.responses.route import responses
 from proxy.routes.state import ProxyState
 from proxy.server.stalls import StallWatch
+from proxy.upstream.client import current_caller
 from proxy.upstream.passthrough import Relayed
 from scorer import system
 
@@ -72,6 +73,7 @@ class Application:
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
         exchange = Exchange(request, self._state)
+        current_caller.set(exchange.caller)
         request[_HEADERS] = exchange.reply_headers
         self.stalls.follow(request)
         route, handler = _find_route(exchange)

@@ -33,6 +33,8 @@ async def start_up(state: ProxyState, address: Address, is_launched: bool) -> No
         else:
             log.error("scoring is not available: %s", error)
         return
+    if served := state.catalog.served.get(None):
+        log.info("ready to score %s, engine: %s", served.model.path, served.model.engine)
     if sys.stderr.isatty():
         print(_banner(state, address), file=sys.stderr)
 
@@ -61,6 +63,7 @@ def _banner(state: ProxyState, address: Address) -> str:
     served = state.catalog.served.get(None)
     lines = [
         f"model    {served.model.path if served else 'chosen by each request (router)'}",
+        f"engine   {served.model.engine if served else state.settings.scorer.engine}",
         f"address  {address}",
     ]
     if not address.socket:

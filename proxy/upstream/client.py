@@ -5,7 +5,8 @@ import logging
 import uuid
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass, field
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -18,6 +19,9 @@ from proxy.config.addresses import Address
 from proxy.http import bodies
 from proxy.http.errors import ApiError, UpstreamError
 from proxy.http.pacing import paced
+from scorer.errors import LoadError
+from scorer.server.api import Api, Refusal
+from scorer.server.props import Props, listed_model
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +75,9 @@ class Caller:
     @classmethod
     def proxy(cls, key: str | None) -> "Caller":
         return cls(CIMultiDict({"Authorization": f"Bearer {key}"} if key else {}))
+
+
+current_caller: ContextVar[Caller] = ContextVar("current_caller")
 
 
 async def _note_reuse(_: object, trace: SimpleNamespace, __: object) -> None:
@@ -206,6 +213,28 @@ class Upstream:
     async def json(self, path: str, caller: Caller, body: dict[str, Any] | None = None) -> Any:
         async with self.call(path, caller, body) as response:
             return self.parse(await response.read())
+
+    async def listing(self, caller: Caller) -> dict[str, Any]:
+        return listed_model(await self.json("/v1/models", caller), caller.model)
+
+    def props(self, data: Any) -> Props:
+        try:
+            return Props.parse(data)
+        except LoadError as error:
+            raise ApiError(502, str(error)) from None
+
+    def api(self, model: str | None) -> Api:
+        """For the server engine. Each call goes with the key of the client that it serves."""
+
+        async def ask(path: str, body: dict[str, Any] | None = None) -> Any:
+            try:
+                return await self.json(path, replace(current_caller.get(), model=model), body)
+            except UpstreamError as error:
+                if error.status not in Refusal.STATUSES:
+                    raise
+                raise Refusal(error.status, error.payload()["error"]["message"]) from None
+
+        return ask
 
     def parse(self, data: bytes) -> Any:
         try:

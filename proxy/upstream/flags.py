@@ -33,6 +33,7 @@ _OPTIONS = dict(
         _with_variable("kv-unified", "kvu", values=0),
         _with_variable("no-kv-unified", "no-kvu", values=0),
         _with_variable("kv-unified-per-slot"),
+        ("gpu-layers", _Option(("ngl", "n-gpu-layers"), "LLAMA_ARG_N_GPU_LAYERS")),
         _with_variable("device", "dev"),
         _with_variable("split-mode", "sm"),
         _with_variable("tensor-split", "ts"),

@@ -14,7 +14,7 @@ from proxy.config.addresses import Address
 from proxy.config.settings import Settings
 from proxy.http.errors import ApiError, UpstreamError
 from proxy.upstream.client import Caller, Upstream
-from proxy.upstream.props import Props
+from scorer.server.props import Props
 from scorer.tasks import spawn
 
 _REMEMBERED_SECONDS = 1.0
@@ -56,7 +56,7 @@ class Guard:
     async def _ask(self, upstream: Upstream, caller: Caller) -> Admission:
         try:
             async with upstream.call("/props", caller) as response:
-                props = Props.parse(upstream.parse(await response.read()))
+                props = upstream.props(upstream.parse(await response.read()))
         except UpstreamError as error:
             self.known_to_refuse |= error.status in (401, 403)
             if error.status == 404:

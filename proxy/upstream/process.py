@@ -14,6 +14,7 @@ from scorer.system import ProcessView
 
 _EVERYWHERE = ("0.0.0.0", "::")
 _CLOCK_TICK = 0.02
+_GPU_FILES = ("/dev/nvidia", "/dev/dri/", "/dev/kfd", "/dev/dxg")
 
 
 class ServerProcess:
@@ -22,6 +23,7 @@ class ServerProcess:
     def __init__(self, process: psutil.Process, view: ProcessView) -> None:
         self._view = view
         self.is_running = view.is_running
+        self.uses_a_gpu = any(file.path.startswith(_GPU_FILES) for file in view.mapped_files)
         self.folder = process.cwd()
         environment = process.environ()
         configs = [path for path in self._config_paths(environment) if path.is_file()]

@@ -20,3 +20,7 @@ class BulkScorer(Scorer):
             Work(spans, bulk=True, use_cache=False, adapters=self.adapters) for spans in batches
         )
         return self._loop.run_ahead(map(self._model.score, works))
+
+    def require_same_model(self) -> None:
+        """Raises if the model has changed since it was opened, as scoring would."""
+        self._loop.run(self._model.score(Work([])))

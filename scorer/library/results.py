@@ -21,7 +21,7 @@ class TokenScore:
     text: str  # distinct for each id; a part of a character is `bytes:\xe2\x80`
     offset: int  # of the character in which the token starts
     logprob: float | None  # None for a first token with nothing before it
-    rank: int | None  # 1 for the likeliest token
+    rank: int | None  # 1 for the likeliest token; None on a llama-server beyond the top 20
     top: tuple[Alternative, ...]  # the likeliest tokens at this position, best first
 
 

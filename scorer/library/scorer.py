@@ -3,20 +3,18 @@
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, contextmanager
 from itertools import islice
 from typing import Any, Self
 
 from tqdm.auto import tqdm
 
 from scorer.errors import InputError, TooLong
-from scorer.library import inputs
+from scorer.library import inputs, opening
 from scorer.library.inputs import Context, Lora, Path, Text
 from scorer.library.loop import BackgroundLoop
 from scorer.library.pipeline import Pipeline
 from scorer.library.results import Perplexity, Score, TokenScore, token_scores
-from scorer.model import Model
-from scorer.options import ScorerOptions
 from scorer.scores import Entry, Scores
 from scorer.text import prompts, templates, windows
 from scorer.text.batches import Pair
@@ -24,17 +22,17 @@ from scorer.text.offsets import locate_joined
 from scorer.text.prompts import Source
 from scorer.text.templates import Chat, Message
 from scorer.work import Work
-from scorer.worker.local import LocalModel
 
 _WINDOWS_AT_ONCE = 64
 
 
 class Scorer:
-    """A GGUF, loaded for scoring. Use it in a `with` block, or call `close`.
+    """A GGUF loaded for scoring, or a llama-server's URL. Use it in `with`, or call `close`.
 
     `settings` are those of the config file's section `scorer`, such as `threads` or `gpu_layers`.
     `lora` is an adapter's path, or a scale for each of several paths. `chat_template` is Jinja
     that replaces the GGUF's own. With `lazy`, the weights are loaded when they are first needed.
+    With a URL, `api_key` is llama-server's key, and `name` picks a router's model.
     """
 
     def __init__(
@@ -45,17 +43,24 @@ class Scorer:
         lora: Lora | None = None,
         chat_template: str | None = None,
         lazy: bool = False,
+        api_key: str | None = None,
+        name: str | None = None,
         **settings: Any,
     ) -> None:
-        self.options = ScorerOptions.of(
-            inputs.model_path(model), inputs.settings(settings), add_bos
-        )
-        self.adapters = inputs.adapters(lora)
-        self._model: Model = LocalModel(self.options)
         self._has_warned = False
-        self._loop = BackgroundLoop(self._model.close)
+        stack = AsyncExitStack()
+        self._loop = BackgroundLoop(stack.aclose)
         self._close = weakref.finalize(self, self._loop.close)
         try:
+            if opening.is_url(model):
+                if lora is not None:
+                    raise InputError("a llama-server applies its own adapters", "lora")
+                opens = opening.open_server(stack, str(model), add_bos, api_key, name, settings)
+            elif api_key or name:
+                raise InputError("api_key and name apply to a llama-server's URL, not to a file")
+            else:
+                opens = opening.open_file(stack, model, add_bos, lora, settings)
+            self._model, self.options, self.adapters = self._loop.run(opens)
             if not lazy:
                 self._loop.submit(self._model.load())  # loads while the tokenizer does
             self.vocabulary = self._loop.run(self._model.vocabulary())
@@ -84,6 +89,11 @@ class Scorer:
     @property
     def path(self) -> str:
         return self._model.path
+
+    @property
+    def engine(self) -> str:
+        """`local` for a file, and `server` for a URL."""
+        return self._model.engine
 
     @property
     def max_length(self) -> int:

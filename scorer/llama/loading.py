@@ -44,7 +44,6 @@ class LoadedScorer:
         self.info = ScorerInfo(
             parameters=llama.llama_model_n_params(model.handle),
             tensor_bytes=llama.llama_model_size(model.handle),
-            rope_freq_base=header.values.get(header.key("rope.freq_base")),
             repeatable=shapes.repeatable,
             gpu_layers=model.layout.layers,
             devices=tuple(device.name for device in model.layout.devices),

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from scorer.errors import InputError, TooLong, about_item
+from scorer.options import ScorerOptions
 from scorer.scores import Ids
 from scorer.text import cuts
 from scorer.text.offsets import locate_all
@@ -39,6 +40,16 @@ class Framing(NamedTuple):
     truncate: int | None = None  # keep this many tokens; -1 keeps what fits; None cuts nothing
     tokens: Quota = Quota()  # of all the sequences that one call makes
     characters: Quota = Quota()  # of a text that is tokenized whole
+
+    @classmethod
+    def of(cls, options: ScorerOptions, vocabulary: Vocabulary, served: int | None) -> "Framing":
+        """`served` is llama-server's context size, if there is one."""
+        limits = (served or vocabulary.trained_context, options.settings.max_context)
+        adds_bos = vocabulary.asks_for_bos if options.add_bos is None else options.add_bos
+        return cls(
+            max_length=min(filter(None, limits), default=options.settings.initial_context),
+            bos=vocabulary.bos if adds_bos else None,
+        )
 
     @property
     def most_kept(self) -> int | None:

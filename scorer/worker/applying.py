@@ -2,7 +2,7 @@
 
 import functools
 
-from scorer.errors import ScorerError
+from scorer.errors import ScorerError, importing_libllama
 from scorer.options import ScorerOptions
 from scorer.text.resuming import ResumingTokenizer
 from scorer.text.vocabulary import Tokenizer
@@ -26,7 +26,8 @@ class _Metered:
 
 @functools.lru_cache(maxsize=1)
 def load(options: ScorerOptions) -> tuple[_Metered, Tokenizer]:
-    from scorer.llama.tokenizer import LlamaTokenizer  # the parent imports this module too
+    with importing_libllama():  # not at the top, since the parent imports this module too
+        from scorer.llama.tokenizer import LlamaTokenizer
 
     meter = _Metered(LlamaTokenizer(options))
     return meter, ResumingTokenizer(meter)

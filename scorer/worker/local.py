@@ -11,7 +11,7 @@ from typing import Concatenate, ParamSpec, TypeVar, cast
 
 from scorer import identity
 from scorer.identity import Adapter
-from scorer.model import Capabilities, Model, Usage
+from scorer.model import Capabilities, Model, Progress, Usage
 from scorer.options import ScorerInfo, ScorerOptions
 from scorer.tasks import spawn
 from scorer.text.pairs import Item
@@ -19,7 +19,7 @@ from scorer.text.prompts import Framing
 from scorer.text.vocabulary import Tokenizer, Vocabulary
 from scorer.work import Scored, Trial, Work
 from scorer.worker import applying
-from scorer.worker.messages import Apply, OverBudget, Progress
+from scorer.worker.messages import Apply, OverBudget
 from scorer.worker.pool import WorkerPool
 from scorer.worker.process import NO_DEVICES
 from scorer.worker.supervisor import Supervisor
@@ -47,6 +47,8 @@ class Host:
 
 
 class LocalModel(Model):
+    engine = "local"
+
     def __init__(self, options: ScorerOptions, host: Host | None = None) -> None:
         self.path = options.files[0].path
         self.info: ScorerInfo | None = None
@@ -140,14 +142,8 @@ class LocalModel(Model):
             self._scorer.options = replace(self._options, server=server)
 
     def framing(self, vocabulary: Vocabulary) -> Framing:
-        options, settings = self._options, self._options.settings
-        served = options.server.n_ctx if options.server else None
-        limits = (served or vocabulary.trained_context, settings.max_context)
-        adds_bos = vocabulary.asks_for_bos if options.add_bos is None else options.add_bos
-        return Framing(
-            max_length=min(filter(None, limits), default=settings.initial_context),
-            bos=vocabulary.bos if adds_bos else None,
-        )
+        server = self._options.server
+        return Framing.of(self._options, vocabulary, server.n_ctx if server else None)
 
     def effective_settings(self, vocabulary: Vocabulary) -> dict[str, object]:
         key, value = self._options.settings.cache_types

@@ -28,14 +28,6 @@ class Cancel(NamedTuple):
     id: int
 
 
-class Progress(NamedTuple):
-    """Sent after every step, so it also shows that the scorer is alive."""
-
-    decoded: int
-    decode_seconds: float
-    cache_bytes: int
-
-
 class Phase(NamedTuple):
     """A step of loading has begun."""
 

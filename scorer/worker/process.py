@@ -13,10 +13,11 @@ import time
 from collections.abc import Callable, Mapping
 
 from scorer import system
+from scorer.model import Progress
 from scorer.options import VARIABLE_PREFIX, ScorerOptions
 from scorer.tasks import spawn
 from scorer.work import Part, Reply, Scored
-from scorer.worker.messages import GREETING, HEADER, Call, Cancel, Phase, Progress, frame
+from scorer.worker.messages import GREETING, HEADER, Call, Cancel, Phase, frame
 
 _BAD_BUILD = (
     " (llama-cpp-python was built for another processor, or by a GCC that breaks its AMX code; "

@@ -1,17 +1,21 @@
 """The scoring process. Its first message is its options; it answers with its info, or an error."""
 
 import sys
+from typing import TYPE_CHECKING
 
 from scorer.engine.tree import stop_full_collections
-from scorer.errors import ScorerError
-from scorer.llama.loading import LoadedScorer
+from scorer.errors import ScorerError, importing_libllama
+from scorer.model import Progress
 from scorer.options import ScorerOptions
 from scorer.work import Reply, Trial, Work
 from scorer.worker.channel import Channel
-from scorer.worker.messages import Call, Cancel, Phase, Progress
+from scorer.worker.messages import Call, Cancel, Phase
+
+if TYPE_CHECKING:
+    from scorer.llama.loading import LoadedScorer
 
 
-def serve(channel: Channel, scorer: LoadedScorer) -> None:
+def serve(channel: Channel, scorer: "LoadedScorer") -> None:
     engine = scorer.engine
 
     def send(reply: Reply) -> None:
@@ -49,6 +53,8 @@ def main() -> None:
     options = channel.inbox.get()
     assert isinstance(options, ScorerOptions)
     try:
+        with importing_libllama():
+            from scorer.llama.loading import LoadedScorer
         scorer = LoadedScorer(options, lambda step: channel.send(Phase(step)))
     except ScorerError as error:
         channel.send(Reply(0, error))

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from scorer.errors import Crashed, LoadError, ScorerError, Unavailable, Unscorable
+from scorer.model import Progress
 from scorer.options import ScorerOptions
 from scorer.tasks import spawn
-from scorer.worker.messages import Progress
 from scorer.worker.process import Died, Process
 
 log = logging.getLogger(__name__)

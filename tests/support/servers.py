@@ -220,6 +220,25 @@ def unseen_pair(model, /, *flags, **settings):
 
 
 @contextmanager
+def remote_server(model, /, *flags, **options):
+    """A llama-server whose file and process are out of reach. Its `remote_url` leads to it."""
+    with tempfile.TemporaryDirectory() as folder:
+        link = Path(folder, Path(model).name)
+        link.symlink_to(model)
+        server = llama_server(link, *flags, **options)
+    with server, tunnel(server) as server.remote_url:
+        yield server
+
+
+@contextmanager
+def remote_pair(model, /, *flags, **settings):
+    """As `pair`, but the proxy can only use llama-server's HTTP API."""
+    with remote_server(model, *flags) as upstream, proxy(upstream.remote_url, **settings) as server:
+        server.upstream = upstream
+        yield server
+
+
+@contextmanager
 def rpc_server():
     """llama.cpp's RPC backend, which to libllama is a GPU with memory of its own."""
     program = os.environ.get("GGML_RPC_SERVER") or shutil.which("ggml-rpc-server")

@@ -1,12 +1,12 @@
-"""What llama-server's /props and /v1/models say."""
+"""What llama-server's /props, /v1/models and /lora-adapters say."""
 
 import hashlib
 import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from proxy.http.errors import ApiError
-from proxy.upstream.client import Caller, Upstream
+from scorer.errors import LoadError, Unsupported
+from scorer.identity import Adapter
 
 # llama-server draws its media marker at random when it starts.
 _RANDOM_MARKER = re.compile(r"<__media_\w{16,}__>")
@@ -28,6 +28,8 @@ class Props:
     marker: str = ""
     chat_template: str | None = None
     seed: int | None = None  # of --seed
+    bos_text: str = ""
+    eos_text: str = ""
     sleeping: bool = field(default=False, compare=False)
 
     @classmethod
@@ -45,10 +47,12 @@ class Props:
                 marker=data.get("media_marker", ""),
                 chat_template=data.get("chat_template") or None,
                 seed=None if seed == _NO_SEED else seed,
+                bos_text=data.get("bos_token", ""),
+                eos_text=data.get("eos_token", ""),
                 sleeping=data.get("is_sleeping", False),
             )
         except (AttributeError, KeyError, TypeError):
-            raise ApiError(502, "the upstream's /props is not that of a llama-server") from None
+            raise LoadError("the upstream's /props is not that of a llama-server") from None
 
     @property
     def has_fallback_template(self) -> bool:
@@ -60,9 +64,17 @@ class Props:
         return bool(_RANDOM_MARKER.fullmatch(self.marker))
 
 
-async def listing(upstream: Upstream, caller: Caller) -> dict[str, Any]:
-    """The entry of the caller's model, which on a router may be named by an alias."""
-    for entry in (await upstream.json("/v1/models", caller))["data"]:
-        if caller.model in (None, entry["id"], *entry.get("aliases", ())):
+def listed_model(models: Any, name: str | None) -> dict[str, Any]:
+    """One entry of /v1/models. On a router, the name may be an alias."""
+    for entry in models["data"]:
+        if len(models["data"]) == 1 or name in (None, entry["id"], *entry.get("aliases", ())):
             return dict(entry)
     return {}
+
+
+def listed_adapter(entry: dict[str, Any], scale: float) -> Adapter:
+    """One entry of /lora-adapters."""
+    if entry.get("alora_invocation_tokens"):
+        reason = f"{entry['path']} is an activated LoRA, which the scorer cannot mirror"
+        raise Unsupported(f"{reason}; scale it to 0", "lora")
+    return Adapter.on_server(entry["id"], entry["path"], scale)

@@ -1,0 +1,69 @@
+"""Opens the model that a `Scorer` is given: a GGUF, or a llama-server's URL."""
+
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from typing import Any, NamedTuple
+
+from scorer.errors import InputError, LoadError
+from scorer.identity import Adapter
+from scorer.library import inputs
+from scorer.library.inputs import Lora, Path
+from scorer.model import Model
+from scorer.options import ScorerOptions
+from scorer.server.api import Refusal
+from scorer.server.model import ServerModel
+from scorer.server.props import Props, listed_adapter
+from scorer.worker.local import LocalModel
+
+SERVER_SETTINGS = ("server_slots", "cache_size", "max_context", "stall_timeout")
+
+
+class Opened(NamedTuple):
+    model: Model
+    options: ScorerOptions
+    adapters: tuple[Adapter, ...]
+
+
+def is_url(model: Path) -> bool:
+    return isinstance(model, str) and model.startswith(("http://", "https://"))
+
+
+async def open_file(
+    stack: AsyncExitStack,
+    path: Path,
+    add_bos: bool | None,
+    lora: Lora | None,
+    settings: Mapping[str, Any],
+) -> Opened:
+    options = ScorerOptions.of(inputs.model_path(path), inputs.settings(settings), add_bos)
+    opened = Opened(LocalModel(options), options, inputs.adapters(lora))
+    stack.push_async_callback(opened.model.close)
+    return opened
+
+
+async def open_server(
+    stack: AsyncExitStack,
+    url: str,
+    add_bos: bool | None,
+    key: str | None,
+    name: str | None,
+    settings: Mapping[str, Any],
+) -> Opened:
+    from scorer.server.client import Client
+
+    options = ScorerOptions((), inputs.settings(settings), add_bos)
+    for setting in settings.keys() - SERVER_SETTINGS:
+        raise InputError(f"{setting} applies to a GGUF file, and not to a llama-server", setting)
+    client = Client(url, key, name)
+    stack.push_async_callback(client.close)
+    try:
+        props = Props.parse(await client("/props"))
+    except Refusal as refusal:
+        raise LoadError(str(refusal)) from None
+    if props.is_router:
+        names = ", ".join(entry["id"] for entry in (await client("/v1/models"))["data"])
+        raise InputError(f"this llama-server is a router; name one of its models: {names}", "model")
+    listed = await client("/lora-adapters")
+    adapters = tuple(listed_adapter(entry, entry["scale"]) for entry in listed if entry["scale"])
+    model = ServerModel(client, props, name, options)
+    return Opened(model, options, adapters)

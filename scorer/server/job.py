@@ -1,0 +1,173 @@
+"""Scores one `Work` on llama-server, on as many slots as are worth using."""
+
+import asyncio
+import time
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from scorer.errors import ScorerError
+from scorer.scores import UNKNOWN_RANK, Ids, Scores
+from scorer.server.api import Json
+from scorer.server.check import TOP, Abilities
+from scorer.server.forcing import Forcer, Row
+from scorer.server.plan import Piece, Plan
+from scorer.server.rows import RowCache
+from scorer.server.slots import Slots
+from scorer.tasks import in_thread
+from scorer.work import Scored, Span, Work
+
+_NO_TOKEN = -1
+_MOST_ENTRIES = 2**15  # alternatives in one reply of llama-server's
+# While others wait, a slot is kept for this many seconds, and this many times as long as its
+# first piece took. That piece decoded the prompt, which may have to be done again.
+_TURN_SECONDS, _TURN_PIECES = 2.0, 5
+
+
+@dataclass
+class Job:
+    work: Work
+    forcer: Forcer
+    abilities: Abilities
+    slots: Slots
+    cache: RowCache
+
+    async def run(self) -> list[Scored]:
+        self._top = max(self.work.top, TOP)
+        self._decoded = [0] * len(self.work.spans)
+        self._plan, self._results = await in_thread(self._prepare)
+        try:
+            async with asyncio.TaskGroup() as self._sequences:
+                self._sequences.create_task(self._work_through(range(len(self._plan.pieces))))
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        return await in_thread(self._finish)
+
+    def _prepare(self) -> tuple[Plan, list[Scored]]:
+        def blank(span: Span) -> Scored:
+            scores = Scores.blank(span.tokens[span.first :], self.work.top)
+            drawn = np.zeros(len(span.draws.uniforms) if span.draws else 0, np.int32)
+            named = np.zeros((len(scores), len(self.work.named)), np.float32)
+            return Scored(scores, Scores.blank(drawn, self.work.top), 0, named, [])
+
+        return Plan(self.work.spans), list(map(blank, self.work.spans))
+
+    def _finish(self) -> list[Scored]:
+        spans, results = self.work.spans, self._results
+        for span, source, stop in self._plan.copies:
+            first, offset = spans[span].first, spans[source].first
+            for ours, theirs in zip(
+                _columns(results[span]), _columns(results[source]), strict=True
+            ):
+                ours[: stop - first] = theirs[first - offset : stop - offset]
+        return [
+            result._replace(cached_tokens=max(len(span.tokens) - (not span.draws) - decoded, 0))
+            for span, result, decoded in zip(spans, results, self._decoded, strict=True)
+        ]
+
+    def _prompt(self, index: int) -> Ids:
+        piece = self._plan.pieces[index]
+        return self.work.spans[piece.span].tokens[: piece.start]
+
+    async def _work_through(self, part: range) -> None:
+        """Scores these pieces in order on one slot, and hands half to any slot that falls free."""
+        while part:
+            async with self.slots.hold(self._plan.size(part), self._prompt(part[0])) as slot:
+                started, turn = time.monotonic(), None
+                while part:
+                    while half := self._worth_sharing(part):
+                        part = range(part.start, half.start)
+                        self._sequences.create_task(self._work_through(half))
+                        await asyncio.sleep(0)  # it takes its slot before we look again
+                    piece, part = self._plan.pieces[part[0]], part[1:]
+                    await self._score(piece)
+                    if self._decoded[piece.span]:
+                        slot.cached = self.work.spans[piece.span].tokens[: piece.stop]
+                    await asyncio.sleep(0)  # the piece may have needed no request
+                    held = time.monotonic() - started
+                    turn = turn or max(_TURN_SECONDS, _TURN_PIECES * held)
+                    if held > turn and self.slots.are_wanted:
+                        break
+
+    def _worth_sharing(self, part: range) -> range | None:
+        """Steps in two slots are batched, but the second slot must decode its own prompt."""
+        if len(part) < 2 or self.slots.are_wanted or not self.slots.has_room(0):
+            return None
+        step_cost = self.abilities.step_cost
+        half = self._plan.second_half(part, step_cost)
+        twice = self._plan.reused[half[0]] - self.slots.cached(self._prompt(half[0]))
+        saved = min(self._plan.steps(half), self._plan.steps(part) / 2) * step_cost / 2
+        pays = saved > twice or not self.abilities.reuses_kv
+        return half if pays and self.slots.has_room(self._plan.size(half)) else None
+
+    async def _score(self, piece: Piece) -> None:
+        span, result, work = self.work.spans[piece.span], self._results[piece.span], self.work
+
+        def count(timings: Json) -> None:
+            self._decoded[piece.span] += decoded_tokens(timings)
+            self.forcer.on_reply(timings)
+
+        forcer = replace(self.forcer, on_reply=count)
+        rows = self.cache.rows(work.adapters, span.tokens, piece.start, piece.stop, self._top)
+        tokens = [*span.tokens[piece.start : piece.stop].tolist(), _NO_TOKEN][: len(rows)]
+        for step, (row, token) in enumerate(zip(rows, tokens, strict=True)):
+            prompt, place = span.tokens[: piece.start + step], piece.start + step - span.first
+            named = () if token == _NO_TOKEN else work.named
+            await self._complete(forcer, prompt, tokens[step:], rows[step:], named)
+            if token != _NO_TOKEN:
+                _write(result.scores, place, token, row)
+                result.named[place] = [row.logprob(other) for other in named]
+            elif draws := span.draws:
+                for index, uniform in enumerate(draws.uniforms):
+                    drawn = next(iter(row.top))
+                    if draws.temperature > 0:
+                        drawn = await forcer.sample(prompt, draws.temperature, uniform)
+                    await self._complete(forcer, prompt, [drawn], [row], ())
+                    _write(result.drawn, index, drawn, row)
+
+    async def _complete(
+        self,
+        forcer: Forcer,
+        prompt: Ids,
+        tokens: list[int],
+        rows: list[Row],
+        named: tuple[int, ...],
+    ) -> None:
+        """Makes the first row know its token and the named ones. Later rows may fill as well."""
+        row, width = rows[0], min(self._top, len(forcer.pieces))
+
+        def lacks(token: int, row: Row = row) -> bool:
+            return len(row.top) < width or (token != _NO_TOKEN and row.logprob(token) is None)
+
+        async with self.cache.lock(row, tokens[0]):
+            length = min(self.abilities.longest_run, max(_MOST_ENTRIES // width, 1))
+            run = forcer.forceable(tokens[:length])
+            while len(run) > 1 and not lacks(tokens[len(run) - 1], rows[len(run) - 1]):
+                run.pop()
+            for tried in (run, run[:1]) if len(run) > 1 else (run,):
+                if lacks(tokens[0] if tried[0] == tokens[0] else _NO_TOKEN):
+                    await forcer.force(prompt, tried, rows, width)
+            if lacks(_NO_TOKEN):
+                raise ScorerError("llama-server gave no log-probabilities for a token")
+            for ask in (forcer.by_odds, forcer.by_whole_row):
+                if missing := [t for t in dict.fromkeys((tokens[0], *named)) if lacks(t)]:
+                    await ask(prompt, missing, row)
+
+
+def decoded_tokens(timings: Json) -> int:
+    """The last token that a request samples is not decoded."""
+    return int(timings["prompt_n"] + timings["predicted_n"] - 1)
+
+
+def _write(scores: Scores, place: int, token: int, row: Row) -> None:
+    values, width = list(row.top.values()), scores.top_tokens.shape[1]
+    scores.tokens[place], scores.logprobs[place] = token, row.logprob(token)
+    scores.ranks[place] = list(row.top).index(token) + 1 if token in row.top else UNKNOWN_RANK
+    if row.top.get(token) == values[0]:  # a tie for the first place
+        scores.ranks[place] = 1
+    scores.top_tokens[place], scores.top_logprobs[place] = list(row.top)[:width], values[:width]
+
+
+def _columns(result: Scored) -> tuple[np.ndarray, ...]:
+    scores = result.scores
+    return scores.logprobs, scores.ranks, scores.top_tokens, scores.top_logprobs, result.named

@@ -1,0 +1,208 @@
+"""The server engine's `Model`. It is tied to one llama-server process, and ends with it."""
+
+import asyncio
+import contextvars
+import hashlib
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import CancelledError
+from dataclasses import dataclass
+from pathlib import PureWindowsPath
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+
+import numpy as np
+
+from scorer.errors import Unavailable, Unsupported
+from scorer.identity import Adapter
+from scorer.model import Capabilities, Model, Progress, Usage
+from scorer.options import ScorerInfo, ScorerOptions
+from scorer.server import check, discovery
+from scorer.server.api import Api, Json, Refusal
+from scorer.server.forcing import Forcer, Row
+from scorer.server.job import Job, decoded_tokens
+from scorer.server.props import Props, listed_model
+from scorer.server.rows import RowCache
+from scorer.server.slots import Slots
+from scorer.tasks import Once, in_thread
+from scorer.text.prompts import Framing
+from scorer.text.vocabulary import Tokenizer, Vocabulary
+from scorer.work import Scored, Trial, Work
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_SHORTEST_SLEEP = 1.0  # seconds; the least value of --sleep-idle-seconds
+_NO_ADAPTERS = [{"id": 0, "scale": 0}]  # an empty list would mean the server's own scales
+
+
+class _Opened(NamedTuple):
+    found: discovery.Discovery
+    abilities: check.Abilities
+    meta: Json
+    reference: Row  # the scores after a fixed text, by which another model is noticed
+
+
+@dataclass
+class _Tokenizer:
+    """Runs in a thread, and waits there for each answer of llama-server's /tokenize."""
+
+    vocabulary: Vocabulary
+    api: Api
+    loop: asyncio.AbstractEventLoop
+    is_cancelled: bool = False
+
+    def encode(self, text: str, parse_special: bool = True) -> list[int]:
+        if self.is_cancelled:
+            raise CancelledError
+        asking = discovery.tokenize(self.api, text, parse_special=parse_special)
+        return asyncio.run_coroutine_threadsafe(asking, self.loop).result()
+
+
+class ServerModel(Model):
+    """`name` is a router's name for the model."""
+
+    engine = "server"
+    capabilities = Capabilities(whole_rows=False, repeatable=False)
+
+    def __init__(
+        self,
+        api: Api,
+        props: Props,
+        name: str | None,
+        options: ScorerOptions,
+        on_progress: Callable[[Progress], None] = lambda progress: None,
+    ) -> None:
+        self.path = props.model_path
+        self.info: ScorerInfo | None = None
+        self._api, self._props, self._name, self._options = api, props, name, options
+        self._on_progress = on_progress
+        slots = min(options.settings.server_slots or props.slots, props.slots)
+        self._slots = Slots(slots, props.n_ctx * slots // props.slots)
+        self._cache = RowCache(options.settings.cache_size)
+        self._opened: Once[_Opened] = Once()
+        self._last_reply = 0.0
+        self._change = ""  # how llama-server's model has changed, if it has
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(is_outdated=bool(self._change), cache_bytes=self._cache.bytes)
+
+    async def vocabulary(self) -> Vocabulary:
+        return (await self._opened.get(self._open)).found.vocabulary
+
+    def framing(self, vocabulary: Vocabulary) -> Framing:
+        return Framing.of(self._options, vocabulary, self._props.n_ctx)
+
+    async def apply(
+        self, rule: Callable[Concatenate[Tokenizer, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        tokenizer = _Tokenizer(await self.vocabulary(), self._ask, asyncio.get_running_loop())
+        context = contextvars.copy_context()  # the proxy keeps the client's key there
+        try:
+            return await in_thread(context.run, lambda: rule(tokenizer, *args, **kwargs))
+        finally:
+            tokenizer.is_cancelled = True
+
+    async def score(self, work: Work | Trial) -> list[Scored]:
+        if isinstance(work, Trial) or any(span.reader for span in work.spans):
+            raise Unsupported("this needs the local engine; llama-server cannot compute it")
+        opened = await self._opened.get(self._open)
+        lora = [{"id": adapter.file.inode, "scale": adapter.scale} for adapter in work.adapters]
+        # Build 9222 aborts if a recurrent model's cached prompt comes again.
+        fields = {"lora": lora or _NO_ADAPTERS, "cache_prompt": opened.abilities.reuses_kv}
+        forcer = self._forcer(opened.found, fields)
+        forcer.on_reply = self._count
+        cache = self._cache if work.use_cache else RowCache(self._options.settings.cache_size)
+        try:
+            await self._notice_a_reload(opened)
+            results = await Job(work, forcer, opened.abilities, self._slots, cache).run()
+        except Refusal as refusal:
+            await self._require_same_server()
+            if refusal.status == 500 and "context" in str(refusal).lower():
+                cure = "lower scorer.server_slots, or give llama-server a larger -c"
+                reason = "llama-server's KV cache is full, since other requests use it too"
+                raise Unavailable(f"{reason}; try again, {cure}") from None
+            raise
+        await self._require_same_server()
+        return results
+
+    async def fingerprint(self, vocabulary: Vocabulary, adapters: Iterable[Adapter]) -> str:
+        """llama-server shows no hash and few settings, so each start of it gets a new value."""
+        opened, file = await self._opened.get(self._open), PureWindowsPath(self.path).name
+        model = file, len(vocabulary), opened.meta.get("n_params"), opened.meta.get("size")
+        run = self._props.marker, [*opened.reference.top], self._props.n_ctx
+        settings = [*adapters], self.effective_settings(vocabulary)
+        return f"sp-server-{_digest(model)}-{_digest((run, settings))}"
+
+    def effective_settings(self, vocabulary: Vocabulary) -> dict[str, object]:
+        add_bos = self._options.add_bos
+        return {} if add_bos in (None, vocabulary.asks_for_bos) else {"add_bos": add_bos}
+
+    async def load(self) -> ScorerInfo:
+        await self._opened.get(self._open)
+        assert self.info
+        return self.info
+
+    async def unload(self) -> None:
+        self._cache = RowCache(self._options.settings.cache_size)
+
+    async def close(self) -> None:
+        await self.unload()
+
+    def retire(self) -> None:
+        self._cache = RowCache(0)
+
+    async def _open(self) -> _Opened:
+        meta = listed_model(await self._ask("/v1/models"), self._name).get("meta") or {}
+        found = await discovery.discover(self._ask, self._props, meta)
+        forcer = self._forcer(found, {"lora": _NO_ADAPTERS})
+        abilities = await check.check(forcer, found.sample, self._props.n_ctx)
+        found.vocabulary.is_recurrent = not abilities.reuses_kv
+        opened = _Opened(found, abilities, meta, await self._reference(found))
+        await self._require_same_server()
+        self.info = ScorerInfo(meta.get("n_params", 0), meta.get("size", 0), False, None, (), ())
+        return opened
+
+    def _forcer(self, found: discovery.Discovery, fields: Json) -> Forcer:
+        return Forcer(self._ask, found.vocabulary.pieces, found.anchor, fields)
+
+    async def _reference(self, found: discovery.Discovery) -> Row:
+        forcer, prompt = self._forcer(found, {"lora": _NO_ADAPTERS}), np.array(found.sample[:8])
+        await forcer.force(prompt, [found.anchor], [row := Row()], check.TOP)
+        self._last_reply = time.monotonic()
+        return row
+
+    async def _notice_a_reload(self, opened: _Opened) -> None:
+        """When llama-server wakes from sleep it reads its file again, which may be another now."""
+        may_have_slept = time.monotonic() - self._last_reply > _SHORTEST_SLEEP
+        if self._change or may_have_slept:
+            await self._require_same_server()
+            if not check.is_same(opened.reference, await self._reference(opened.found)):
+                self._change = "has loaded another model"
+                await self._require_same_server()
+
+    async def _require_same_server(self) -> None:
+        if not self._change and Props.parse(await self._ask("/props")) != self._props:
+            self._change = "was restarted"
+        if self._change:
+            raise Unavailable(
+                f"llama-server {self._change}, so scores could mix two models. Send the request "
+                "again, or in Python open a new Scorer",
+                retry_after=1,
+            )
+
+    async def _ask(self, path: str, body: Json | None = None) -> Any:
+        try:
+            async with asyncio.timeout(self._options.settings.stall_timeout):
+                return await self._api(path, body)
+        except TimeoutError:
+            raise Unavailable("llama-server gave no answer within scorer.stall_timeout") from None
+
+    def _count(self, timings: Json) -> None:
+        self._last_reply = time.monotonic()
+        # No time is counted, since the slots' times overlap.
+        self._on_progress(Progress(decoded_tokens(timings), 0.0, self._cache.bytes))
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:8]

@@ -1,0 +1,71 @@
+"""Cuts spans into pieces, in an order in which a slot's prompt cache serves each next piece."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from scorer.scores import Ids
+from scorer.server.forcing import LONGEST_RUN
+from scorer.work import Span
+
+
+class Piece(NamedTuple):
+    """Positions of a span. The position after its last token is for sampling."""
+
+    span: int
+    start: int
+    stop: int
+
+
+class Copy(NamedTuple):
+    """A span shares its scores before `stop` with the span `source`."""
+
+    span: int
+    source: int
+    stop: int
+
+
+def shared_length(first: Ids, second: Ids) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+class Plan:
+    """Sorted spans are a depth-first walk of their prefix tree, so each prefix is decoded once."""
+
+    def __init__(self, spans: Sequence[Span]) -> None:
+        self.pieces: list[Piece] = []
+        self.copies: list[Copy] = []
+        reused, previous, cached = [], None, np.zeros(0, np.int32)
+        for index in sorted(range(len(spans)), key=lambda n: spans[n].tokens.tobytes()):
+            span = spans[index]
+            start, stop = span.first, len(span.tokens) + bool(span.draws)
+            if previous is not None and spans[previous].first <= start:
+                shared = shared_length(spans[previous].tokens, span.tokens)
+                if shared > start:
+                    self.copies.append(Copy(index, previous, start := shared))
+            for first in range(start, stop, LONGEST_RUN):
+                self.pieces.append(Piece(index, first, min(first + LONGEST_RUN, stop)))
+                reused.append(shared_length(cached, span.tokens[:first]))
+                cached = span.tokens
+            previous = index
+        # For each piece: the tokens of its prompt that the piece before leaves in the slot, the
+        # decode steps of all earlier pieces, and the KV cells that it needs.
+        self.reused = np.array(reused)
+        self._steps = np.cumsum([0, *(piece.stop - piece.start for piece in self.pieces)])
+        self._sizes = np.array([piece.stop for piece in self.pieces])
+
+    def size(self, part: range) -> int:
+        return int(self._sizes[part.start : part.stop].max())
+
+    def steps(self, part: range) -> int:
+        return int(self._steps[part.stop] - self._steps[part.start])
+
+    def second_half(self, part: range, step_cost: float) -> range:
+        """About half of the work, starting where little of a prompt would be decoded twice."""
+        cuts = slice(part.start + 1, part.stop)
+        middle = (self._steps[part.start] + self._steps[part.stop]) / 2
+        costs = np.abs(self._steps[cuts] - middle) * step_cost / 2 + self.reused[cuts]
+        return range(cuts.start + int(np.argmin(costs)), part.stop)
