@@ -21,7 +21,7 @@ def llama_server(model, *flags, **options):
 
 
 def outcome(upstream, *flags):
-    """The cache that the scorer ends up with, and what the probe measured."""
+    """The engine that scores, its cache if it is the local one, and what the probe measured."""
     # --fast leaves out the check of repeatability, which has no part in this.
     with servers.proxy(upstream, "--fast", *flags, wait=None) as proxy:
         response = proxy.post(
@@ -30,6 +30,8 @@ def outcome(upstream, *flags):
         if not response.ok:
             return f"**{response.status_code}**"
         status, probed = proxy.status(), _PROBED.search(proxy.log)
+        if status["engine"] == "server":
+            return "server"
         assert status["settings_source"] == ("probed" if probed else "read")
         found = "/".join(dict.fromkeys(status["settings"].values()))
         return f"{found} ({float(probed[1]) / float(probed[2]):.1f})" if probed else found

@@ -10,15 +10,18 @@ import numpy as np
 
 from bench import chart, peers, workloads
 from bench.common import arguments, decode_seconds, print_table, timed, with_spread
+from scorer.system import usable_cores
 from tests.support import servers
 
 BACKEND, FAST, FORCED = "backend", "backend --fast", "forced tokens"
 DROP_IN, ONE_BY_ONE = "local-completions", "local-completions, batch 1"
+ON_SERVER, DROP_IN_ON_SERVER = "server engine", "local-completions, server engine"
 OLD_BACKEND = "backend, baseline"
 BASELINE, PERPLEXITY, HF = "the same, baseline", "llama-perplexity", "hf, float32"
 RATIOS = [
     *((BACKEND, FAST), (FORCED, BACKEND), (FORCED, DROP_IN), (BACKEND, PERPLEXITY)),
     *((BACKEND, OLD_BACKEND), (ONE_BY_ONE, BASELINE), (HF, BACKEND)),
+    *((FORCED, ON_SERVER), (ON_SERVER, BACKEND), (DROP_IN_ON_SERVER, DROP_IN)),
 ]
 _FEW_NEW_TOKENS = ("mmlu", "truthfulqa")  # where a request of one choice costs most
 _ROUNDING = 0.25  # SmolLM2-1.7B in Q4_K_M moves by half of this, at the median on MMLU
@@ -51,6 +54,7 @@ class Race:
         backend, drop_in = workloads.backend, workloads.drop_in
         yield BACKEND, partial(self.ours, BACKEND, backend)
         yield FAST, partial(self.ours, FAST, backend, flags=["--fast"])
+        yield ON_SERVER, partial(self.on_server, ON_SERVER, backend)
         if checkout := self.options.baseline:
             yield OLD_BACKEND, partial(self.ours, OLD_BACKEND, backend, checkout=checkout)
         if name == "long prompt":
@@ -61,6 +65,7 @@ class Race:
             yield FORCED, partial(peers.forced_tokens, model)
         if self.upstream:
             yield DROP_IN, partial(self.ours, DROP_IN, drop_in)
+            yield DROP_IN_ON_SERVER, partial(self.on_server, DROP_IN_ON_SERVER, drop_in)
         if self.upstream and name in _FEW_NEW_TOKENS:
             one_by_one = partial(drop_in, batch_size=1)
             yield ONE_BY_ONE, partial(self.ours, ONE_BY_ONE, one_by_one)
@@ -70,15 +75,23 @@ class Race:
         if self.hf and (workload.rolling or name not in self.seconds[HF]):
             yield HF, lambda workload: timed(workload.run, self.hf)
 
-    def ours(self, row, client, workload, flags=(), checkout=None):
+    def on_server(self, row, client, workload):
+        """A llama-server of its own, with the default four slots, so that its cache is cold."""
+        model, cores = self.options.model, usable_cores()
+        with servers.llama_server(model, "-c", 4096, threads=cores) as upstream:
+            return self.ours(row, client, workload, ["--engine", "server"], upstream=upstream)
+
+    def ours(self, row, client, workload, flags=(), checkout=None, upstream=None):
+        upstream = upstream or self.upstream
         env = {"PYTHONPATH": checkout, "PYTHONSAFEPATH": "1"} if checkout else {}
-        start = servers.proxy if self.upstream else servers.scorer_alone
-        with start(self.upstream or self.options.model, *flags, env=env) as proxy:
+        start = servers.proxy if upstream else servers.scorer_alone
+        with start(upstream or self.options.model, *flags, env=env) as proxy:
             lm, before = client(proxy.url, workload), decode_seconds(proxy)
             seconds, scores = timed(workload.run, lm)
             distinct = workload.distinct(with_last=client is not workloads.backend)
             name, decoded = workload.name, proxy.status()["tokens_decoded"]
-            self.over_decoding[row][name].append(seconds / (decode_seconds(proxy) - before))
+            if decoding := decode_seconds(proxy) - before:
+                self.over_decoding[row][name].append(seconds / decoding)
             self.over_distinct[row][name].append(decoded / distinct)
         return seconds, scores
 
