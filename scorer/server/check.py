@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 TOP = 20  # alternatives in every request; a rank beyond them is unknown
 _RUN = 12
+# Where prompts are nearly free, copies of one would still evict each other from the KV cache.
+_DEAREST_STEP = 4
 _TRIES = 3  # on a busy server, another client may take the slot between two of our requests
 # In nats. A sampler or a bias that leaked into the scores would move them by hundreds, and another
 # model by several. Rounding moves them by a few tenths at worst, with a 4-bit KV cache.
@@ -65,7 +67,8 @@ async def _try(forcer: Forcer, sample: list[int], n_ctx: int) -> Abilities:
     await _check_odds(forcer, earlier.tolist(), again)
 
     step = timings["predicted_ms"] / timings["predicted_n"]
-    step_cost = step / max(timings["prompt_ms"] / timings["prompt_n"], 1e-6)
+    token = timings["prompt_ms"] / timings["prompt_n"]
+    step_cost = min(step / max(token, 1e-6), _DEAREST_STEP)
     return Abilities(LONGEST_RUN if follows else 1, forcer.fields["cache_prompt"], step_cost)
 
 
