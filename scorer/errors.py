@@ -66,6 +66,10 @@ class LoadError(Unavailable):
     """A model, an adapter or a context could not be found, loaded or allocated."""
 
 
+class ServerChanged(Unavailable):
+    """The llama-server that a model scores on no longer runs that model."""
+
+
 class Crashed(Unavailable):
     """A child process died on this work, and again when it was retried."""
 

@@ -89,6 +89,10 @@ class Adapter(NamedTuple):
         """An adapter that only llama-server can read. Its id there stands in for the inode."""
         return cls(FileVersion(path, id, 0, 0), float(np.float32(scale)))
 
+    @property
+    def server_id(self) -> int:
+        return self.file.inode
+
 
 def absolute(path: str | os.PathLike[str]) -> str:
     """Child processes have another working directory."""

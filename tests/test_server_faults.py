@@ -3,10 +3,13 @@
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
-from scorer import Scorer, ScorerError
+from proxy.harness.local import LocalTarget
+from scorer import InputError, Scorer, ScorerError
+from scripts import smollm2
 from tests.support import models, oracle, servers, wire
 from tests.support.replies import FOREVER, E, assert_error
 from tests.support.servers import wait_until
@@ -34,6 +37,17 @@ def test_work_is_spread_over_the_slots_allowed_and_a_client_that_leaves_frees_th
         assert busiest(proxy.upstream, 10) == 0 and proxy.status()["tokens_decoded"] < 40 * 299
 
 
+def test_one_long_text_is_spread_over_the_slots():
+    with servers.remote_pair(models.path("tiny")) as proxy:
+        ids = random_ids("long", 500)
+        oracle.assert_close(proxy.scores(ids), oracle.scores("tiny", ids))
+        busy = most = 0
+        for line in proxy.upstream.log.splitlines():
+            busy += ("processing task" in line) - ("stop processing" in line)
+            most = max(most, busy)
+        assert most >= 3
+
+
 def test_our_own_requests_never_overflow_a_kv_cache_that_the_slots_share():
     prompts = [random_ids(n, 256) for n in range(4)]
     with servers.remote_pair(models.path("tiny"), "-c", 256) as proxy:
@@ -54,6 +68,46 @@ def test_a_kv_cache_that_another_client_has_filled_is_a_503():
             items = [{"context": random_ids(0, 1100), "continuations": ["a"]}]
             assert_error(proxy.post("/scoreproxy/score", {"items": items}), 503, "KV cache is full")
         oracle.assert_close(proxy.scores(IDS), oracle.scores("tiny", IDS))
+
+
+def test_the_lm_eval_backend_waits_until_the_kv_cache_has_room(caplog):
+    other = FOREVER | {"prompt": [5] * 1100, "max_tokens": 900, "stream": True}
+    ids = random_ids(0, 1100)
+    with servers.llama_server(models.path("tiny")) as server:
+        with closing(LocalTarget(server.url, 1, {}, retries=1)) as target:
+            with wire.start_post(server, "/v1/completions", other) as stream:
+                wire.read_until(stream, b"data: ")
+                ((_, (score, _)),) = target.score([(ids[:-1], ids[-1:])], 2048)
+    assert "KV cache is full" in caplog.text
+    oracle.assert_close([score], oracle.scores("tiny", ids)[-1:])
+
+
+def test_a_text_that_could_overflow_the_tokenizers_stack_never_reaches_it():
+    with servers.llama_server(models.path("tiny")) as server, Scorer(server.url) as scorer:
+        for unit in ("ACGT", "=", " \n", "7", "กั"):
+            with pytest.raises(InputError, match="in a row"):
+                scorer.tokenize("a " + unit * 5000)
+        assert scorer.tokenize("東京、" * 5000) and scorer.tokenize("a" * 4096)
+
+
+def test_a_refused_server_is_not_asked_again():
+    with servers.remote_pair(models.path("tiny"), "--grammar", 'root ::= "a"', wait=None) as proxy:
+        for _ in range(3):
+            assert_error(proxy.post("/v1/completions", SCORING), 501, "--grammar")
+        assert proxy.upstream.log.count("processing task") == 1
+
+
+def test_a_restart_that_props_hides_mixes_no_scores(tmp_path):
+    file, env = tmp_path / "model.gguf", {"LLAMA_MEDIA_MARKER": "<media>"}
+    shutil.copy(models.path("tiny"), file)
+    with servers.llama_server(file, env=env) as first, Scorer(first.url) as scorer:
+        assert scorer.score_tokens(IDS)
+        first.stop()
+        file.unlink()
+        smollm2.quantise(models.path("tiny"), file, "Q8_0")
+        with servers.llama_server(file, port=first.port, env=env):
+            with pytest.raises(ScorerError, match="was restarted"):
+                scorer.score_tokens(IDS)
 
 
 def test_killed_in_mid_request_and_restarted_on_another_model(tmp_path):

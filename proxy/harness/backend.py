@@ -79,7 +79,7 @@ class ScoreproxyLM(LM):  # type: ignore[misc]
                     raise TypeError(_MISPLACED.format(", ".join(settings)))
             except BareLlamaServer:
                 access = {"api_key": key, "name": name}
-                self._target = LocalTarget(url, num_concurrent, settings | access)
+                self._target = LocalTarget(url, num_concurrent, settings | access, max_retries)
         target = self._target
         self._chat = ChatFormat(template or target.chat_template, target.special_tokens, variables)
         self._max_gen_toks = max_gen_toks

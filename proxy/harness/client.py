@@ -41,19 +41,15 @@ class Client:
         self, base_url: str, key: str | None, retries: int, connections: int, direct: bool = False
     ) -> None:
         self.fingerprint = ""
-        self._base, self._retries = base_url, retries
+        self._base = base_url
         self._origin = base_url.partition("/scoreproxy/models/")[0].rpartition("@")[2]
         self._session = requests.Session()
         self._session.trust_env = not direct
         if key:
             self._session.headers["Authorization"] = f"Bearer {key}"
         self._session.mount(self._base, requests.adapters.HTTPAdapter(pool_maxsize=connections))
-        self.ask = tenacity.retry(
-            retry=tenacity.retry_if_exception_type((requests.ConnectionError, _Busy)),
-            stop=tenacity.stop_after_attempt(retries + 1),
-            wait=self._delay,
-            reraise=True,
-        )(self._ask_once)
+        is_transient = tenacity.retry_if_exception_type((requests.ConnectionError, _Busy))
+        self.ask = retrying(retries, is_transient).wraps(self._ask_once)
 
     def close(self) -> None:
         self._session.close()
@@ -98,9 +94,14 @@ class Client:
             raise _Busy(message, response.headers.get("Retry-After", ""))
         raise RuntimeError(message)
 
-    def _delay(self, state: tenacity.RetryCallState) -> float:
+
+def retrying(retries: int, is_transient: tenacity.retry_base) -> tenacity.Retrying:
+    def delay(state: tenacity.RetryCallState) -> float:
         """The seconds until the next try. The first failure of a request is logged."""
         error = state.outcome and state.outcome.exception()
-        if state.attempt_number == 1 and self._retries:
-            log.warning("%s. Trying again, up to %d times", error, self._retries)
+        if state.attempt_number == 1 and retries:
+            log.warning("%s. Trying again, up to %d times", error, retries)
         return max(tenacity.wait_exponential(0.5, max=120)(state), getattr(error, "retry_after", 0))
+
+    stop = tenacity.stop_after_attempt(retries + 1)
+    return tenacity.Retrying(retry=is_transient, stop=stop, wait=delay, reraise=True)

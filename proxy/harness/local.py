@@ -4,20 +4,25 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing
 from typing import Any
 
+import tenacity
+
 from proxy.generation.sample import without_cut_character
 from proxy.harness import llama_server
-from proxy.harness.client import Client, root_url
+from proxy.harness.client import Client, retrying, root_url
 from proxy.harness.target import Generation, Likelihood, concurrently
+from scorer.errors import ServerChanged, Unavailable
 from scorer.library.bulk import BulkScorer
 from scorer.text import prompts, templates, windows
 from scorer.text.batches import Pair
 
 
 class LocalTarget:
-    def __init__(self, path: str, concurrency: int, settings: dict[str, Any]) -> None:
+    def __init__(
+        self, path: str, concurrency: int, settings: dict[str, Any], retries: int = 0
+    ) -> None:
         # Lazy, since a run that only generates never needs the scorer's copy of the weights.
         self._scorer = scorer = BulkScorer(path, lazy=True, **settings)
-        self._concurrency, self._source = concurrency, path
+        self._concurrency, self._source, self._retries = concurrency, path, retries
         self._key, self._name = settings.get("api_key"), settings.get("name")
         self.longest_window = windows.longest_window(scorer.framing)
         self.chat_template = scorer.chat_template
@@ -40,8 +45,16 @@ class LocalTarget:
         return self._scorer.detokenize(ids)
 
     def score(self, pairs: Sequence[Pair], truncate: int) -> Iterator[tuple[int, Likelihood]]:
-        for index, score in self._scorer.as_scored(pairs, truncate=truncate):
-            yield index, (score.logprob, score.is_greedy)
+        left = dict(enumerate(pairs))
+        is_transient = tenacity.retry_if_exception(
+            lambda error: isinstance(error, Unavailable) and not isinstance(error, ServerChanged)
+        )
+        for attempt in retrying(self._retries, is_transient):
+            with attempt:
+                indices = list(left)
+                for place, score in self._scorer.as_scored([*left.values()], truncate=truncate):
+                    del left[indices[place]]
+                    yield indices[place], (score.logprob, score.is_greedy)
 
     def generate(self, generations: Sequence[Generation]) -> Iterator[str]:
         if not generations:
@@ -64,7 +77,7 @@ class LocalTarget:
 
     def _server(self, slots: int, slot_length: int) -> AbstractContextManager[Client]:
         if not self._scorer.options.files:
-            return closing(Client(root_url(self._source), self._key, 0, slots))
+            return closing(Client(root_url(self._source), self._key, self._retries, slots))
         program = llama_server.find()
         self._scorer.unload()
         return llama_server.running(program, self._scorer, slots, slot_length)

@@ -1,7 +1,9 @@
 """Opens the model that a `Scorer` is given: a GGUF, or a llama-server's URL."""
 
+import warnings
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
+from pathlib import PureWindowsPath
 from typing import Any, NamedTuple
 
 from scorer.errors import InputError, LoadError
@@ -12,7 +14,7 @@ from scorer.model import Model
 from scorer.options import ScorerOptions
 from scorer.server.api import Refusal
 from scorer.server.model import ServerModel
-from scorer.server.props import Props, listed_adapter
+from scorer.server.props import Props, listed_adapter, listed_model
 from scorer.worker.local import LocalModel
 
 SERVER_SETTINGS = ("server_slots", "cache_size", "max_context", "stall_timeout")
@@ -63,6 +65,12 @@ async def open_server(
     if props.is_router:
         names = ", ".join(entry["id"] for entry in (await client("/v1/models"))["data"])
         raise InputError(f"this llama-server is a router; name one of its models: {names}", "model")
+    entry = listed_model(await client("/v1/models"), name)
+    file = PureWindowsPath(props.model_path)
+    if name not in (None, file.name, file.stem, entry.get("id"), *entry.get("aliases", ())):
+        warnings.warn(
+            f"{name} is not served; these will be the scores of {file.name}", stacklevel=1
+        )
     listed = await client("/lora-adapters")
     adapters = tuple(listed_adapter(entry, entry["scale"]) for entry in listed if entry["scale"])
     model = ServerModel(client, props, name, options)

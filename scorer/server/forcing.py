@@ -67,7 +67,7 @@ class Row:
         return value if value > _UNDERFLOW else self.others.get(token)
 
     def learn(self, entry: Json) -> None:
-        """The first values stay, so that a token's score is the same float in every reply."""
+        """Only a wider top replaces the known one. A token in the top always has its value."""
         listed = entry.get("top_logprobs") or ()  # a drafted token has none on some builds
         if any(item["logprob"] is None for item in listed):
             raise ScorerError("the model computed NaN on llama-server")

@@ -94,8 +94,10 @@ class Job:
         if len(part) < 2 or self.slots.are_wanted or not self.slots.has_room(0):
             return None
         step_cost = self.abilities.step_cost
-        half = self._plan.second_half(part, step_cost)
-        twice = self._plan.reused[half[0]] - self.slots.cached(self._prompt(half[0]))
+        if not (half := self._plan.second_half(part, step_cost)):
+            return None
+        # A free slot's prompt counts half, since another request may get that slot first.
+        twice = self._plan.reused[half[0]] - self.slots.cached(self._prompt(half[0])) / 2
         saved = min(self._plan.steps(half), self._plan.steps(part) / 2) * step_cost / 2
         pays = saved > twice or not self.abilities.reuses_kv
         return half if pays and self.slots.has_room(self._plan.size(half)) else None

@@ -3,7 +3,10 @@
 import asyncio
 import contextvars
 import hashlib
+import re
 import time
+import uuid
+from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
@@ -12,7 +15,7 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
-from scorer.errors import Unavailable, Unsupported
+from scorer.errors import InputError, ServerChanged, Unavailable, Unsupported
 from scorer.identity import Adapter
 from scorer.model import Capabilities, Model, Progress, Usage
 from scorer.options import ScorerInfo, ScorerOptions
@@ -32,6 +35,11 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _SHORTEST_SLEEP = 1.0  # seconds; the least value of --sleep-idle-seconds
+# Some BPE tokenizers run a recursive std::regex, and a long match overflows the server's stack.
+_LONGEST_WORD = 4096
+_CLASSES = (r"[^\s\d.,;:!?\"'()/+_，。、-]", r"[\W_]", r"\d")
+_UNBROKEN = re.compile("|".join(f"(?<!{c}){c}{{{_LONGEST_WORD + 1}}}" for c in _CLASSES))
+_reloads: Counter[str] = Counter()  # of another model, by each llama-server process's marker
 _NO_ADAPTERS = [{"id": 0, "scale": 0}]  # an empty list would mean the server's own scales
 
 
@@ -54,6 +62,11 @@ class _Tokenizer:
     def encode(self, text: str, parse_special: bool = True) -> list[int]:
         if self.is_cancelled:
             raise CancelledError
+        if self.vocabulary.kind != "llama" and _UNBROKEN.search(text):
+            raise InputError(
+                f"the text has over {_LONGEST_WORD} letters, digits or symbols in a row, which can "
+                "crash llama-server's tokenizer; send token ids, or use the local engine"
+            )
         asking = discovery.tokenize(self.api, text, parse_special=parse_special)
         return asyncio.run_coroutine_threadsafe(asking, self.loop).result()
 
@@ -80,7 +93,14 @@ class ServerModel(Model):
         self._slots = Slots(slots, props.n_ctx * slots // props.slots)
         self._cache = RowCache(options.settings.cache_size)
         self._opened: Once[_Opened] = Once()
+        self._refusal: Unsupported | None = None
+        self._checking = asyncio.Lock()
+        self._jobs = 0
         self._last_reply = 0.0
+        # Without a random marker, nothing tells one start of llama-server from the next.
+        self._start = (
+            (props.marker, _reloads[props.marker]) if props.shows_restarts else uuid.uuid4()
+        )
         self._change = ""  # how llama-server's model has changed, if it has
 
     @property
@@ -107,14 +127,16 @@ class ServerModel(Model):
         if isinstance(work, Trial) or any(span.reader for span in work.spans):
             raise Unsupported("this needs the local engine; llama-server cannot compute it")
         opened = await self._opened.get(self._open)
-        lora = [{"id": adapter.file.inode, "scale": adapter.scale} for adapter in work.adapters]
+        lora = [{"id": adapter.server_id, "scale": adapter.scale} for adapter in work.adapters]
         # Build 9222 aborts if a recurrent model's cached prompt comes again.
         fields = {"lora": lora or _NO_ADAPTERS, "cache_prompt": opened.abilities.reuses_kv}
         forcer = self._forcer(opened.found, fields)
         forcer.on_reply = self._count
-        cache = self._cache if work.use_cache else RowCache(self._options.settings.cache_size)
-        try:
+        async with self._checking:
             await self._notice_a_reload(opened)
+        cache = self._cache if work.use_cache else RowCache(self._options.settings.cache_size)
+        self._jobs += 1
+        try:
             results = await Job(work, forcer, opened.abilities, self._slots, cache).run()
         except Refusal as refusal:
             await self._require_same_server()
@@ -123,6 +145,8 @@ class ServerModel(Model):
                 reason = "llama-server's KV cache is full, since other requests use it too"
                 raise Unavailable(f"{reason}; try again, {cure}") from None
             raise
+        finally:
+            self._jobs -= 1
         await self._require_same_server()
         return results
 
@@ -130,7 +154,7 @@ class ServerModel(Model):
         """llama-server shows no hash and few settings, so each start of it gets a new value."""
         opened, file = await self._opened.get(self._open), PureWindowsPath(self.path).name
         model = file, len(vocabulary), opened.meta.get("n_params"), opened.meta.get("size")
-        run = self._props.marker, [*opened.reference.top], self._props.n_ctx
+        run = self._start, next(iter(opened.reference.top))
         settings = [*adapters], self.effective_settings(vocabulary)
         return f"sp-server-{_digest(model)}-{_digest((run, settings))}"
 
@@ -153,43 +177,62 @@ class ServerModel(Model):
         self._cache = RowCache(0)
 
     async def _open(self) -> _Opened:
-        meta = listed_model(await self._ask("/v1/models"), self._name).get("meta") or {}
-        found = await discovery.discover(self._ask, self._props, meta)
-        forcer = self._forcer(found, {"lora": _NO_ADAPTERS})
-        abilities = await check.check(forcer, found.sample, self._props.n_ctx)
+        if self._refusal:  # asking again would only disturb llama-server
+            raise self._refusal.with_traceback(None)
+        meta = await self._meta()
+        try:
+            found = await discovery.discover(self._ask, self._props, meta)
+            forcer = self._forcer(found, {"lora": _NO_ADAPTERS})
+            abilities = await check.check(forcer, found.sample, self._props.n_ctx)
+        except Unsupported as refusal:
+            self._refusal = refusal
+            raise
         found.vocabulary.is_recurrent = not abilities.reuses_kv
         opened = _Opened(found, abilities, meta, await self._reference(found))
         await self._require_same_server()
         self.info = ScorerInfo(meta.get("n_params", 0), meta.get("size", 0), False, None, (), ())
         return opened
 
+    async def _meta(self) -> Json:
+        return listed_model(await self._ask("/v1/models"), self._name).get("meta") or {}
+
     def _forcer(self, found: discovery.Discovery, fields: Json) -> Forcer:
         return Forcer(self._ask, found.vocabulary.pieces, found.anchor, fields)
 
     async def _reference(self, found: discovery.Discovery) -> Row:
         forcer, prompt = self._forcer(found, {"lora": _NO_ADAPTERS}), np.array(found.sample[:8])
-        await forcer.force(prompt, [found.anchor], [row := Row()], check.TOP)
+        async with self._slots.hold(len(prompt), prompt):
+            await forcer.force(prompt, [found.anchor], [row := Row()], check.TOP)
         self._last_reply = time.monotonic()
         return row
 
     async def _notice_a_reload(self, opened: _Opened) -> None:
         """When llama-server wakes from sleep it reads its file again, which may be another now."""
-        may_have_slept = time.monotonic() - self._last_reply > _SHORTEST_SLEEP
-        if self._change or may_have_slept:
+        has_paused = not self._jobs and time.monotonic() - self._last_reply > _SHORTEST_SLEEP
+        if not (self._change or has_paused):
+            return
+        props = await self._require_same_server()
+        if props.sleeping or not props.shows_restarts:
+            await self.unload()  # the checks below would miss a similar model
+        is_same = check.is_same(opened.reference, await self._reference(opened.found))
+        if not is_same or await self._meta() != opened.meta:
+            _reloads[props.marker] += 1
+            self._change = "has loaded another model"
             await self._require_same_server()
-            if not check.is_same(opened.reference, await self._reference(opened.found)):
-                self._change = "has loaded another model"
-                await self._require_same_server()
 
-    async def _require_same_server(self) -> None:
-        if not self._change and Props.parse(await self._ask("/props")) != self._props:
-            self._change = "was restarted"
+    async def _require_same_server(self) -> Props:
+        props, opened = Props.parse(await self._ask("/props")), self._opened.peek()
+        is_same = props == self._props
+        if is_same and opened and not props.shows_restarts:
+            is_same = await self._meta() == opened.meta
+        self._change = self._change or ("" if is_same else "was restarted")
         if self._change:
-            raise Unavailable(
+            raise ServerChanged(
                 f"llama-server {self._change}, so scores could mix two models. Send the request "
                 "again, or in Python open a new Scorer",
                 retry_after=1,
             )
+        return props
 
     async def _ask(self, path: str, body: Json | None = None) -> Any:
         try:

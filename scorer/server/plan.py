@@ -1,6 +1,7 @@
 """Cuts spans into pieces, in an order in which a slot's prompt cache serves each next piece."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -39,12 +40,14 @@ class Plan:
         self.pieces: list[Piece] = []
         self.copies: list[Copy] = []
         reused, previous, cached = [], None, np.zeros(0, np.int32)
+        trunks = [0] * len(spans)  # how much of each span the next one shares
         for index in sorted(range(len(spans)), key=lambda n: spans[n].tokens.tobytes()):
             span = spans[index]
             start, stop = span.first, len(span.tokens) + bool(span.draws)
-            if previous is not None and spans[previous].first <= start:
+            if previous is not None:
                 shared = shared_length(spans[previous].tokens, span.tokens)
-                if shared > start:
+                trunks[previous] = shared
+                if spans[previous].first <= start < shared:
                     self.copies.append(Copy(index, previous, start := shared))
             for first in range(start, stop, LONGEST_RUN):
                 self.pieces.append(Piece(index, first, min(first + LONGEST_RUN, stop)))
@@ -55,6 +58,12 @@ class Plan:
         # decode steps of all earlier pieces, and the KV cells that it needs.
         self.reused = np.array(reused)
         self._steps = np.cumsum([0, *(piece.stop - piece.start for piece in self.pieces)])
+        # A shared prefix is not split between slots, since a slot with only a part of it would be
+        # of no use to the spans that follow.
+        pairs = pairwise([Piece(-1, 0, 0), *self.pieces])
+        self._is_no_cut = np.array(
+            [last.span == new.span and new.start < trunks[new.span] for last, new in pairs], bool
+        )
         self._sizes = np.array([piece.stop for piece in self.pieces])
 
     def size(self, part: range) -> int:
@@ -63,9 +72,11 @@ class Plan:
     def steps(self, part: range) -> int:
         return int(self._steps[part.stop] - self._steps[part.start])
 
-    def second_half(self, part: range, step_cost: float) -> range:
+    def second_half(self, part: range, step_cost: float) -> range | None:
         """About half of the work, starting where little of a prompt would be decoded twice."""
         cuts = slice(part.start + 1, part.stop)
         middle = (self._steps[part.start] + self._steps[part.stop]) / 2
         costs = np.abs(self._steps[cuts] - middle) * step_cost / 2 + self.reused[cuts]
-        return range(cuts.start + int(np.argmin(costs)), part.stop)
+        costs[self._is_no_cut[cuts]] = np.inf
+        best = int(np.argmin(costs))
+        return range(cuts.start + best, part.stop) if costs[best] < np.inf else None
