@@ -1,7 +1,6 @@
 """Cuts spans into pieces, in an order in which a slot's prompt cache serves each next piece."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -40,13 +39,13 @@ class Plan:
         self.pieces: list[Piece] = []
         self.copies: list[Copy] = []
         reused, previous, cached = [], None, np.zeros(0, np.int32)
-        trunks = [0] * len(spans)  # how much of each span the next one shares
+        self._shared = [0] * len(spans)  # how much of each span the next one shares
         for index in sorted(range(len(spans)), key=lambda n: spans[n].tokens.tobytes()):
             span = spans[index]
             start, stop = span.first, len(span.tokens) + bool(span.draws)
             if previous is not None:
                 shared = shared_length(spans[previous].tokens, span.tokens)
-                trunks[previous] = shared
+                self._shared[previous] = shared
                 if spans[previous].first <= start < shared:
                     self.copies.append(Copy(index, previous, start := shared))
             for first in range(start, stop, LONGEST_RUN):
@@ -58,12 +57,6 @@ class Plan:
         # decode steps of all earlier pieces, and the KV cells that it needs.
         self.reused = np.array(reused)
         self._steps = np.cumsum([0, *(piece.stop - piece.start for piece in self.pieces)])
-        # A shared prefix is not split between slots, since a slot with only a part of it would be
-        # of no use to the spans that follow.
-        pairs = pairwise([Piece(-1, 0, 0), *self.pieces])
-        self._is_no_cut = np.array(
-            [last.span == new.span and new.start < trunks[new.span] for last, new in pairs], bool
-        )
         self._sizes = np.array([piece.stop for piece in self.pieces])
 
     def size(self, part: range) -> int:
@@ -77,6 +70,10 @@ class Plan:
         cuts = slice(part.start + 1, part.stop)
         middle = (self._steps[part.start] + self._steps[part.stop]) / 2
         costs = np.abs(self._steps[cuts] - middle) * step_cost / 2 + self.reused[cuts]
-        costs[self._is_no_cut[cuts]] = np.inf
+        first = self.pieces[part.start]
+        if first.stop < self._shared[first.span]:
+            # A shared prefix is scored to its end before a second slot copies it. Otherwise
+            # llama-server would give the copy's slot to the next piece, and cut the copy short.
+            costs[self.reused[cuts] >= first.stop] = np.inf
         best = int(np.argmin(costs))
         return range(cuts.start + best, part.stop) if costs[best] < np.inf else None
