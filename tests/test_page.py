@@ -117,6 +117,7 @@ def test_scoring_by_keyboard_shows_markup_as_text(page, tiny):
     page.hover("#score .token >> nth=1")
     expect(page.locator("#alternatives table")).to_have_count(3)
     expect(page.locator("#model")).to_have_text("tiny.gguf")
+    expect(page.locator("#engine")).to_have_text("local")
     assert all(url.startswith(tiny.url) for url in fetched)
 
 
