@@ -8,7 +8,7 @@ from tests.support import models, servers
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-# Two workers share the cores, and a team of threads stalls while one of them waits for its core.
+# The workers share the cores, and a team of threads stalls while one of them waits for its core.
 os.environ["SCOREPROXY_SCORER_THREADS"] = "1"
 
 
