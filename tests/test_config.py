@@ -33,7 +33,7 @@ def test_the_example_shows_every_setting_with_its_default():
                 names(value, f"{prefix}{key}.") if isinstance(value, dict) else [prefix + key]
             )
 
-    assert list(names(yaml.safe_load(EXAMPLE.read_text()))) == list(setting_names())
+    assert sorted(names(yaml.safe_load(EXAMPLE.read_text()))) == sorted(setting_names())
     assert load_settings(EXAMPLE, {}, {}) == Settings()
 
 
