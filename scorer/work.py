@@ -12,6 +12,7 @@ from scorer.scores import Floats, Ids, Scores
 # Called in the scoring process for each scored token, with its index among the scored tokens, the
 # logits that predict it, and their log-sum-exp. The logits are only valid during the call.
 RowReader = Callable[[int, Floats, float], object]
+NO_TOKEN = -1  # pads a row of `Span.named`, and scores -inf
 
 
 class Draws(NamedTuple):
@@ -23,16 +24,33 @@ class Draws(NamedTuple):
 
 
 class Span(NamedTuple):
-    """A sequence of tokens. Those from index `first` on are scored; `first` is at least 1."""
+    """A sequence of tokens. Those from index `first` on are scored; `first` is at least 1.
+
+    `named` has a row for each scored token: other tokens to score in its place, however unlikely.
+    """
 
     tokens: Ids
     first: int
     draws: Draws | None = None
     reader: RowReader | None = None
+    named: Ids | None = None
 
     @classmethod
     def of(cls, ids: Sequence[int], first: int) -> "Span":
         return cls(np.array(ids, np.int32), first)
+
+    def naming(self, tokens: Sequence[int]) -> "Span":
+        """This span, with these tokens named at every scored position."""
+        rows = np.tile(np.array(tokens, np.int32), (len(self.tokens) - self.first, 1))
+        return self._replace(named=rows if tokens else None)
+
+    def named_at(self, row: int) -> list[int]:
+        named = [] if self.named is None else self.named[row].tolist()
+        return [token for token in named if token != NO_TOKEN]
+
+    def blank_named(self) -> Floats:
+        shape = (len(self.tokens) - self.first, 0) if self.named is None else self.named.shape
+        return np.full(shape, -np.inf, np.float32)
 
 
 @dataclass(frozen=True)
@@ -44,7 +62,6 @@ class Work:
     use_cache: bool = True
     adapters: tuple[Adapter, ...] = ()
     counted: bool = True  # the proxy's own checks stay out of `tokens_decoded`
-    named: tuple[int, ...] = ()  # tokens to score at every scored position, however unlikely
     bulk: bool = False  # part of a long run, so throughput matters more than latency
 
 
@@ -60,7 +77,7 @@ class Scored(NamedTuple):
     scores: Scores
     drawn: Scores
     cached_tokens: int
-    named: Floats  # a row for each of `scores`, a column for each of `Work.named`
+    named: Floats  # the score of each of `Span.named`
     row_values: list[object]  # what `Span.reader` made of each row
 
 

@@ -59,7 +59,9 @@ def spans(draw, stems):
     tokens = stem + draw(st.lists(st.sampled_from([0, 1, 2, 40]), min_size=1, max_size=12))
     first = draw(st.sampled_from([1, max(len(stem), 1), draw(st.integers(1, len(tokens)))]))
     draws, reader = draw(st.sampled_from([None, *DRAWS])), draw(st.sampled_from([None, read_row]))
-    return span(tokens, first, draws)._replace(reader=reader)
+    named = np.arange(3 * (len(tokens) - first)).reshape(-1, 3) * 5 % 35 - 1
+    named = draw(st.sampled_from([None, None, named]))
+    return span(tokens, first, draws)._replace(reader=reader, named=named)
 
 
 def histories(stems):
@@ -69,7 +71,6 @@ def histories(stems):
         top=st.sampled_from([0, 1, 40]),
         use_cache=st.sampled_from([True, True, True, False]),
         adapters=st.sampled_from([(), (), ADAPTER]),
-        named=st.sampled_from([(), (), (1, 33, 5)]),
         bulk=st.booleans(),
     )
     others = st.sampled_from(["step", "step", "drain", "cancel", "fail"])

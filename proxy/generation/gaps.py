@@ -178,8 +178,8 @@ class GapFiller:
         binding, top = await self._bind(), 0 if self._named else self._top
         limits.check(binding.queue.limits, "logprobs", top, "top_logprobs")
         limits.check_reply(binding.queue.limits, len(ids[0]) - first, top + len(named))
-        spans = [Span.of(sequence, first) for sequence in ids]
-        results = await binding.score(spans, top, named, self._in_parts)
+        spans = [Span.of(sequence, first).naming(named) for sequence in ids]
+        results = await binding.score(spans, top, self._in_parts)
         cached = min(result.cached_tokens for result in results)
         self._decoded_again += max(min(self._longest_scored, first) - 1 - cached, 0)
         self._longest_scored = max(self._longest_scored, len(ids[0]))

@@ -53,12 +53,7 @@ class Binding:
         }
 
     async def score(
-        self,
-        spans: list[Span],
-        top: int,
-        named: tuple[int, ...] = (),
-        in_parts: bool = False,
-        bulk: bool = False,
+        self, spans: list[Span], top: int, in_parts: bool = False, bulk: bool = False
     ) -> list[Scored]:
         """`in_parts` says that a longer version of the text will follow, so its KV is kept."""
         tokens, metrics = sum(len(span.tokens) for span in spans), self.queue.metrics
@@ -68,7 +63,7 @@ class Binding:
                 raise Unavailable("the scoring engine has just changed; try again", 1)
             metrics.tokens_requested.inc(tokens)
             use_cache = self._scoring.cache_prompt or in_parts
-            work = Work(spans, top, use_cache, tuple(active.values()), named=named, bulk=bulk)
+            work = Work(spans, top, use_cache, tuple(active.values()), bulk=bulk)
             results = await self.model.score(work)
         cached = sum(result.cached_tokens for result in results)
         metrics.tokens_cached.inc(cached)

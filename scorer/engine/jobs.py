@@ -13,7 +13,7 @@ from scorer.engine.rows import Query, Ranked, Reduced, Summary
 from scorer.engine.shapes import Shape
 from scorer.engine.tree import Node
 from scorer.scores import Floats, Scores
-from scorer.work import Draws, Scored, Span, Work
+from scorer.work import NO_TOKEN, Draws, Scored, Span, Work
 
 # A summary keeps at least this many of the likeliest tokens. If a later prompt forks to one of
 # them, its score is known without another decode.
@@ -59,7 +59,7 @@ class Job:
         """Returns the tokens whose scores it needs from this node's row."""
         if node is self.path[-1]:
             return ()
-        return (self.path[node.depth].token, *self.request.work.named)
+        return (self.path[node.depth].token, *self.span.named_at(node.depth - self.span.first))
 
     def draws_after(self, node: Node) -> Draws | None:
         """Returns the sampling that needs this node's whole row. Plain greedy sampling does not."""
@@ -95,14 +95,19 @@ class Job:
         drawn = []
         if span.draws:
             drawn = self._drawn or [int(rows[-1].top.tokens[0])] * len(span.draws.uniforms)
-        named = self.request.work.named
-        scored = rows[: len(tokens)]
+        scored, named = rows[: len(tokens)], span.blank_named()
+        if span.named is not None:
+            named[span.named != NO_TOKEN] = [
+                _score(row, token).logprob
+                for place, row in enumerate(scored)
+                for token in span.named_at(place)
+            ]
         inputs = len(self.path) - (span.draws is None)
         return Scored(
             _columns(tokens, scored, self.top),
             _columns(drawn, rows[-1:] * len(drawn), self.top),
             cached_tokens=max(inputs - self.decoded, 0) if rows else 0,
-            named=np.array([[_score(r, t).logprob for t in named] for r in scored if named], "f4"),
+            named=named,
             row_values=self._row_values[: len(tokens)],
         )
 

@@ -15,9 +15,8 @@ from scorer.server.plan import Piece, Plan
 from scorer.server.rows import RowCache
 from scorer.server.slots import Slots
 from scorer.tasks import in_thread
-from scorer.work import Scored, Span, Work
+from scorer.work import NO_TOKEN, Scored, Span, Work
 
-_NO_TOKEN = -1
 _MOST_ENTRIES = 2**15  # alternatives in one reply of llama-server's
 # While others wait, a slot is kept for this many seconds, and this many times as long as its
 # first piece took. That piece decoded the prompt, which may have to be done again.
@@ -47,8 +46,7 @@ class Job:
         def blank(span: Span) -> Scored:
             scores = Scores.blank(span.tokens[span.first :], self.work.top)
             drawn = np.zeros(len(span.draws.uniforms) if span.draws else 0, np.int32)
-            named = np.zeros((len(scores), len(self.work.named)), np.float32)
-            return Scored(scores, Scores.blank(drawn, self.work.top), 0, named, [])
+            return Scored(scores, Scores.blank(drawn, self.work.top), 0, span.blank_named(), [])
 
         return Plan(self.work.spans), list(map(blank, self.work.spans))
 
@@ -111,20 +109,22 @@ class Job:
 
         forcer = replace(self.forcer, on_reply=count)
         rows = self.cache.rows(work.adapters, span.tokens, piece.start, piece.stop, self._top)
-        tokens = [*span.tokens[piece.start : piece.stop].tolist(), _NO_TOKEN][: len(rows)]
+        tokens = [*span.tokens[piece.start : piece.stop].tolist(), NO_TOKEN][: len(rows)]
         for step, (row, token) in enumerate(zip(rows, tokens, strict=True)):
             prompt, place = span.tokens[: piece.start + step], piece.start + step - span.first
-            named = () if token == _NO_TOKEN else work.named
+            named = [] if token == NO_TOKEN else span.named_at(place)
             await self._complete(forcer, prompt, tokens[step:], rows[step:], named)
-            if token != _NO_TOKEN:
+            if token != NO_TOKEN:
                 _write(result.scores, place, token, row)
-                result.named[place] = [row.logprob(other) for other in named]
+                if span.named is not None:
+                    is_named = span.named[place] != NO_TOKEN
+                    result.named[place, is_named] = [row.logprob(other) for other in named]
             elif draws := span.draws:
                 for index, uniform in enumerate(draws.uniforms):
                     drawn = next(iter(row.top))
                     if draws.temperature > 0:
                         drawn = await forcer.sample(prompt, draws.temperature, uniform)
-                    await self._complete(forcer, prompt, [drawn], [row], ())
+                    await self._complete(forcer, prompt, [drawn], [row], [])
                     _write(result.drawn, index, drawn, row)
 
     async def _complete(
@@ -133,13 +133,13 @@ class Job:
         prompt: Ids,
         tokens: list[int],
         rows: list[Row],
-        named: tuple[int, ...],
+        named: list[int],
     ) -> None:
         """Makes the first row know its token and the named ones. Later rows may fill as well."""
         row, width = rows[0], min(self._top, len(forcer.pieces))
 
         def lacks(token: int, row: Row = row) -> bool:
-            return len(row.top) < width or (token != _NO_TOKEN and row.logprob(token) is None)
+            return len(row.top) < width or (token != NO_TOKEN and row.logprob(token) is None)
 
         async with self.cache.lock(row, tokens[0]):
             length = min(self.abilities.longest_run, max(_MOST_ENTRIES // width, 1))
@@ -147,9 +147,9 @@ class Job:
             while len(run) > 1 and not lacks(tokens[len(run) - 1], rows[len(run) - 1]):
                 run.pop()
             for tried in (run, run[:1]) if len(run) > 1 else (run,):
-                if lacks(tokens[0] if tried[0] == tokens[0] else _NO_TOKEN):
+                if lacks(tokens[0] if tried[0] == tokens[0] else NO_TOKEN):
                     await forcer.force(prompt, tried, rows, width)
-            if lacks(_NO_TOKEN):
+            if lacks(NO_TOKEN):
                 raise ScorerError("llama-server gave no log-probabilities for a token")
             for ask in (forcer.by_odds, forcer.by_whole_row):
                 if missing := [t for t in dict.fromkeys((tokens[0], *named)) if lacks(t)]:
@@ -172,4 +172,4 @@ def _write(scores: Scores, place: int, token: int, row: Row) -> None:
 
 def _columns(result: Scored) -> tuple[np.ndarray, ...]:
     scores = result.scores
-    return scores.logprobs, scores.ranks, scores.top_tokens, scores.top_logprobs, result.named
+    return scores.logprobs, scores.ranks, scores.top_tokens, scores.top_logprobs

@@ -46,7 +46,7 @@ class Plan:
             if previous is not None:
                 shared = shared_length(spans[previous].tokens, span.tokens)
                 self._shared[previous] = shared
-                if spans[previous].first <= start < shared:
+                if spans[previous].first <= start < shared and span.named is None:
                     self.copies.append(Copy(index, previous, start := shared))
             for first in range(start, stop, LONGEST_RUN):
                 self.pieces.append(Piece(index, first, min(first + LONGEST_RUN, stop)))

@@ -37,14 +37,15 @@ def assert_entry(entry, prefix, work):
 
 
 def assert_right(work, results):
-    for (tokens, first, draws, reader), result in zip(work.spans, results, strict=True):
+    for (tokens, first, draws, reader, named), result in zip(work.spans, results, strict=True):
         tokens = tokens.tolist()
         assert result.scores.tokens.tolist() == tokens[first:]
         for index, entry in enumerate(result.scores.entries(), first):
             assert_entry(entry, tokens[:index], work)
-            if work.named:
+            if named is not None:
                 logits = logits_after(tokens[:index], work.adapters)
-                expected = logits[[*work.named]] - np.logaddexp.reduce(logits)
+                logprobs = np.append(logits - np.logaddexp.reduce(logits), -np.inf)  # for the id -1
+                expected = logprobs[named[index - first]]
                 assert result.named[index - first] == pytest.approx(expected, abs=1e-5)
             if reader:
                 expected = index - first, pytest.approx(entry.logprob, abs=1e-5)
