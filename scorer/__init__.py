@@ -3,12 +3,13 @@
 import logging
 
 from scorer.errors import InputError, LoadError, ScorerError, TooLong, Unsupported
-from scorer.library.results import Alternative, Perplexity, Score, TokenScore
+from scorer.library.results import Alternative, LabelScores, Perplexity, Score, TokenScore
 from scorer.library.scorer import Scorer
 
 __all__ = [
     "Alternative",
     "InputError",
+    "LabelScores",
     "LoadError",
     "Perplexity",
     "Score",

@@ -1,7 +1,7 @@
 """Checks the library's arguments, and converts them to the core's types."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from numbers import Integral
 from typing import Any
 
@@ -77,6 +77,21 @@ def context(vocabulary: Vocabulary, value: Any, variables: Mapping[str, Any]) ->
     if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
         return Chat(templates.copy_as_json(value), variables=variables)
     return source(vocabulary, value, "context")
+
+
+def labels(vocabulary: Vocabulary, given: Any) -> list[Source]:
+    """A label is text, one id, or a list of ids."""
+    if isinstance(given, str | bytes | Set | Mapping) or not isinstance(given, Iterable):
+        raise InputError("labels must be a list, such as ['yes', 'no']", "labels")
+    read = []
+    for index, label in enumerate(given.tolist() if hasattr(given, "tolist") else given):
+        try:
+            read.append(source(vocabulary, [label] if _is_whole(type(label)) else label, "label"))
+        except InputError as error:
+            raise InputError(f"label {index}: {error.reason}", "labels") from None
+    if not read:
+        raise InputError("labels must hold at least one label", "labels")
+    return read
 
 
 def pairs(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from scorer.scores import Entry
+from scorer.text.labels import Answer
 from scorer.text.vocabulary import Vocabulary
 
 
@@ -33,6 +34,20 @@ class Score:
     is_greedy: bool
     n_tokens: int
     tokens: tuple[TokenScore, ...] | None = None  # only if `top` was given
+
+
+@dataclass(frozen=True, slots=True)
+class LabelScores:
+    """Of the labels after one prompt, in the order given."""
+
+    logprobs: tuple[float, ...]  # in the whole vocabulary
+    probabilities: tuple[float, ...]  # among the labels, so they sum to 1
+    mass: float  # the probability of all labels together; if it is low, the model says other things
+
+    @classmethod
+    def of(cls, answer: Answer) -> "LabelScores":
+        shares = answer.among_labels().tolist()
+        return cls(tuple(answer.logprobs.tolist()), tuple(shares), answer.mass)
 
 
 @dataclass(frozen=True, slots=True)

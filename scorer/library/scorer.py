@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, contextmanager
 from itertools import islice
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from tqdm.auto import tqdm
 
@@ -14,7 +14,7 @@ from scorer.library import inputs, opening
 from scorer.library.inputs import Context, Lora, Path, Text
 from scorer.library.loop import BackgroundLoop
 from scorer.library.pipeline import Pipeline
-from scorer.library.results import Perplexity, Score, TokenScore, token_scores
+from scorer.library.results import LabelScores, Perplexity, Score, TokenScore, token_scores
 from scorer.scores import Entry, Scores
 from scorer.text import prompts, templates, windows
 from scorer.text.batches import Pair
@@ -22,6 +22,8 @@ from scorer.text.offsets import locate_joined
 from scorer.text.prompts import Source
 from scorer.text.templates import Chat, Message
 from scorer.work import Work
+
+T = TypeVar("T")
 
 _WINDOWS_AT_ONCE = 64
 
@@ -147,6 +149,27 @@ class Scorer:
         given = inputs.pairs(self.vocabulary, pairs, chat_template_args or {})
         return self._scored(pipeline, pipeline.render(given, self.chat_template), top is not None)
 
+    def score_labels(
+        self,
+        prompts: Iterable[Context],
+        labels: Iterable[Text | int],
+        *,
+        chat_template_args: Mapping[str, Any] | None = None,
+        progress: bool = False,
+    ) -> list[LabelScores]:
+        """How likely each label is after each prompt. A label of several tokens is scored whole."""
+        if isinstance(prompts, str):
+            raise InputError("prompts must be a list; put a single prompt in one", "prompts")
+        pipeline, read = self._pipeline(None, False), inputs.labels(self.vocabulary, labels)
+        pairs = ((prompt, "") for prompt in prompts)
+        given = inputs.pairs(self.vocabulary, pairs, chat_template_args or {})
+        texts = [prompt for prompt, _ in pipeline.render(given, self.chat_template)]
+        scored = ((n, LabelScores.of(answer)) for n, answer in pipeline.score_labels(texts, read))
+        results = _in_order(scored, len(texts), "prompt" if progress else None)
+        if results:
+            self._load()
+        return results
+
     def score_tokens(
         self, text: Context, *, top: int = 0, chat_template_args: Mapping[str, Any] | None = None
     ) -> list[TokenScore]:
@@ -256,7 +279,7 @@ class Scorer:
         return tuple(token_scores(self.vocabulary, scores.entries(), offsets))
 
 
-def _in_order(scored: Iterator[tuple[int, Score]], count: int, unit: str | None) -> list[Score]:
+def _in_order(scored: Iterator[tuple[int, T]], count: int, unit: str | None) -> list[T]:
     """Shows a progress bar if `unit` is given."""
     results = dict(tqdm(scored, "Scoring", count, unit=unit) if unit else scored)
     return [results[index] for index in range(count)]

@@ -113,6 +113,11 @@ def check_sources(
             framing.characters.check(len(source))
 
 
+def check_size(framing: Framing, characters: int) -> None:
+    """Refuses this much text in one call before it is tokenized, if it has too many tokens."""
+    framing.tokens.check(characters // _CHARACTERS_PER_TOKEN)
+
+
 def kept_text(
     tokenizer: Tokenizer,
     framing: Framing,
@@ -128,7 +133,7 @@ def kept_text(
     is_worth_cutting = len(text) * uses > cuts.cost(tokenizer)
     kept = side(tokenizer, text, keep, parse_special) if is_worth_cutting else text
     framing.characters.check(len(kept))
-    framing.tokens.check(len(kept) // _CHARACTERS_PER_TOKEN * (uses - 1))
+    check_size(framing, len(kept) * (uses - 1))
     return kept
 
 

@@ -9,7 +9,7 @@ from datetime import datetime
 from typing import Any, NamedTuple, NoReturn
 
 import jinja2
-from jinja2 import nodes
+from jinja2 import meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -69,9 +69,9 @@ def render(template: str | None, special_tokens: Mapping[str, str | None], chat:
             # llama-server joins them in the same way.
             message["content"] = "\n".join(part["text"] for part in message["content"])
     if not stays_open:
-        return _run(source, variables)
+        return run(source, variables)
     marker = _mark_end(messages[-1])
-    before, found, after = _run(source, variables).rpartition(marker)
+    before, found, after = run(source, variables).rpartition(marker)
     if not found:
         raise InputError("the chat template drops the last message, so it cannot stay open")
     # A template that trims the marker's space would have trimmed the message's too.
@@ -154,7 +154,7 @@ def _reads_parts(source: str, variables: dict[str, Any]) -> bool:
     marked = {"content": [{"type": "text", "text": marker}]}
     messages = [m | marked if _has_parts(m) else m for m in variables["messages"]]
     try:
-        text = _run(source, variables | {"messages": messages}) if count else ""
+        text = run(source, variables | {"messages": messages}) if count else ""
     except InputError:
         return False
     return len(re.findall(f"(?<!['\"]){marker}", text)) >= count
@@ -172,14 +172,22 @@ def _mark_end(message: dict[str, Any]) -> str:
     return marker
 
 
-def _run(source: str, variables: dict[str, Any]) -> str:
+def run(source: str, variables: Mapping[str, Any], name: str = "the chat template") -> str:
     try:
         return _compile(source).render(variables)
     except jinja2.TemplateError as error:
-        raise TemplateRefusal(f"the chat template failed: {error}", "messages") from None
+        raise TemplateRefusal(f"{name} failed: {error}", "messages") from None
     except Exception as error:  # a template is a program, and can fail in any way
-        reason = f"the chat template failed: {type(error).__name__}: {error}"
+        reason = f"{name} failed: {type(error).__name__}: {error}"
         raise InputError(reason, "messages") from None
+
+
+def variables_of(source: str) -> set[str]:
+    """The variables that a template reads. Raises ValueError if it is not valid Jinja."""
+    try:
+        return meta.find_undeclared_variables(_compile(source).environment.parse(source))
+    except jinja2.TemplateSyntaxError as error:
+        raise ValueError(f"line {error.lineno}: {error.message}") from None
 
 
 class _GenerationBlocks(Extension):

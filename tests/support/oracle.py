@@ -5,7 +5,7 @@ import functools
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tests.support import models
 
@@ -27,12 +27,13 @@ def _model(name, lora=()):
 
 @functools.cache
 def _tokenizer():
-    return AutoTokenizer.from_pretrained(models.smol_folder())
+    # AutoTokenizer would ignore tokenizer.json's rule for digits, with which the model was trained.
+    return PreTrainedTokenizerFast.from_pretrained(models.smol_folder())
 
 
-def encode(text):
+def encode(text, **options):
     """SmolLM2's ids, which all test models but `spm` use."""
-    return _tokenizer().encode(text, add_special_tokens=False)
+    return _tokenizer().encode(text, add_special_tokens=False, **options)
 
 
 def rows(name, ids, lora=()):
