@@ -70,6 +70,10 @@ fim:
     rep: null
     sep: null
 
+rerank:                      # /v1/rerank with a causal model; see docs/labels.md
+  template: null             # a Jinja file with {{ query }} and {{ document }}
+  labels: null               # such as yes,no; the score is the first one's share
+
 limits:
   body_size: 100 MiB         # of a request that the proxy reads
   body_memory: 1 GiB         # for all bodies at once; a request beyond it waits its turn

@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     ByteSize,
     Field,
     NonNegativeInt,
@@ -18,11 +19,19 @@ from pydantic import (
 )
 
 from proxy.config.addresses import Address, parse_address
-from scorer.options import ScorerSettings, Section, Size
+from scorer.options import ScorerSettings, Section, Size, comma_separated
+from scorer.text import templates
 
 AnyAddress = Annotated[Address, PlainValidator(lambda value: parse_address(str(value)))]
 Seconds = Annotated[float, Field(gt=0, lt=1e9)]
 UserPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)).absolute())]
+
+
+def _labels(value: object) -> object:
+    labels = comma_separated(value) if isinstance(value, str) else value
+    if isinstance(labels, list) and (len({*labels}) < max(len(labels), 2) or not all(labels)):
+        raise ValueError("expected two or more different labels, the relevant one first: yes,no")
+    return labels
 
 
 class PooledScorerSettings(ScorerSettings):
@@ -46,6 +55,31 @@ class FimSettings(Section):
     fallback: Literal["error", "drop_suffix"] = "error"
     order: Literal["prefix_first", "suffix_first"] | None = None
     tokens: FimTokenSettings = FimTokenSettings()
+
+
+class RerankSettings(Section):
+    template: UserPath | None = None
+    labels: Annotated[tuple[str, ...], BeforeValidator(_labels)] = ()
+    _source: str | None = None
+
+    @property
+    def source(self) -> str | None:
+        """The template's text, as it was at start."""
+        return self._source
+
+    @model_validator(mode="after")
+    def _read_template(self) -> Self:
+        if bool(self.template) != bool(self.labels):
+            raise ValueError("set both rerank.template and rerank.labels, or neither")
+        if self.template:
+            self._source = _read_text(self.template)
+            try:
+                missing = {"query", "document"} - templates.variables_of(self._source)
+            except ValueError as error:
+                raise ValueError(f"{self.template} is not valid Jinja: {error}") from None
+            if missing:
+                raise ValueError(f"{self.template} never uses {{{{ {max(missing)} }}}}")
+        return self
 
 
 class Limits(Section):
@@ -78,6 +112,7 @@ class Settings(Section):
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     scorer: PooledScorerSettings = PooledScorerSettings()
     fim: FimSettings = FimSettings()
+    rerank: RerankSettings = RerankSettings()
     limits: Limits = Limits()
 
     @field_validator("listen")
@@ -129,13 +164,18 @@ def _key(value: SecretStr | None, file: Path | None) -> str | None:
     return value.get_secret_value().strip() if value else _read_key(file) if file else None
 
 
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ValueError(
+            f"cannot read {path}: {getattr(error, 'strerror', 'save it as UTF-8')}"
+        ) from None
+
+
 def _read_key(path: Path) -> str:
     """The first key in a file of the kind that llama-server's --api-key-file reads."""
-    try:
-        lines = [line.strip() for line in path.read_text(encoding="utf-8-sig").splitlines()]
-    except (OSError, UnicodeError) as error:
-        raise ValueError(f"cannot read {path}: {getattr(error, 'strerror', 'not text')}") from None
-    for line in lines:
+    for line in map(str.strip, _read_text(path).splitlines()):
         if line and not line.startswith("#"):
             return line
     raise ValueError(f"{path} holds no key")

@@ -114,5 +114,5 @@ def _resolved(name: str, text: str, file: Path) -> str:
     """Makes the relative paths in a value start at the config file's folder."""
     if name == "scorer.control_vector":
         return ",".join(f'"{file.parent / os.path.expanduser(p)}"' for p in comma_separated(text))
-    is_path = name in ("model", "api_key_file", "upstream_api_key_file")
+    is_path = name in ("model", "api_key_file", "upstream_api_key_file", "rerank.template")
     return str(file.parent / os.path.expanduser(text)) if is_path else text

@@ -24,6 +24,7 @@ _NOT_FORWARDED = {
     *("best_of", "echo", "input_extra", "logprobs", "max_completion_tokens", "max_tokens"),
     *("messages", "n", "n_cmpl", "n_predict", "n_probs", "post_sampling_probs", "prompt"),
     *("response_fields", "return_progress", "seed", "stream_options", "suffix", "top_logprobs"),
+    "prompt_logprob_token_ids",
 }
 
 

@@ -4,14 +4,18 @@ from array import array
 from collections.abc import Callable
 from typing import Annotated, Any, Self
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, PlainValidator, field_validator, model_validator
 
 from scorer.text.fim import ExtraFile
 from scorer.text.prompts import Source
 from scorer.text.templates import Chat
+from scorer.work import NO_TOKEN
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Budget = Annotated[int, Field(ge=-1, lt=2**31)]
+_MOST_PADDING = 2**22  # a small body must not make a huge matrix
 _PROMPT_FORMS = "expected a string, a list of token ids, or a list of those"
 
 
@@ -32,6 +36,26 @@ def _source(value: Any) -> Source:
         source: Source = value
         return source
     raise ValueError("expected a string or a list of token ids")
+
+
+TextOrIds = Annotated[Source, PlainValidator(_source)]
+
+
+def _id_rows(value: Any) -> NDArray[np.int64]:
+    """One row of ids, or a matrix whose short rows are padded with -1."""
+    is_matrix = isinstance(value, list) and {int, float}.isdisjoint(map(type, value))
+    rows = [_with_whole_ids(row) for row in (value if is_matrix else [value])]
+    if not all(map(_is_ids, rows)) or not (width := max(map(len, rows), default=0)):
+        raise ValueError("expected a list of token ids, or one such list for each position")
+    if len(rows) * width > _MOST_PADDING + 2 * sum(map(len, rows)):
+        raise ValueError("its rows differ too much in length; pad them with -1")
+    matrix = np.full((len(rows), width), NO_TOKEN, np.int64)
+    try:
+        for padded, row in zip(matrix, rows, strict=True):
+            padded[: len(row)] = row
+    except OverflowError:
+        raise ValueError("a token id is outside the vocabulary") from None
+    return matrix if is_matrix else matrix[0]
 
 
 def _one_prompt(value: Any) -> list[Source]:
@@ -155,8 +179,8 @@ class ScoringRequest(ModelRequest):
 class ScoreItem(WithFiles, WithMessages):
     model_config = ConfigDict(extra="forbid")
 
-    context: Annotated[Source, PlainValidator(_source)] = ""
-    continuations: list[Annotated[Source, PlainValidator(_source)]]
+    context: TextOrIds = ""
+    continuations: list[TextOrIds]
 
     @model_validator(mode="after")
     def _one_context(self) -> Self:
@@ -196,6 +220,8 @@ class GeneratingRequest(ScoringRequest):
     stream: bool = False
     prompt_logprobs: Budget | None = None
     logprob_token_ids: list[Count] = []
+    prompt_logprob_token_ids: Annotated[NDArray[np.int64], PlainValidator(_id_rows)] | None = None
+    prompt_logprob_start: Count = 0
     post_sampling_probs: bool = False
     return_token_ids: bool = False
 
@@ -211,6 +237,8 @@ class GeneratingRequest(ScoringRequest):
         self.n = self.n_cmpl or self.n
         if self.stream and self.prompt_logprobs is not None:
             raise ValueError("prompt_logprobs cannot be streamed; use echo with logprobs")
+        if self.stream and self.prompt_logprob_token_ids is not None:
+            raise ValueError("prompt_logprob_token_ids cannot be streamed")
         if self.logprob_token_ids and self.max_tokens == 0:
             raise ValueError(
                 "logprob_token_ids applies to generated tokens, and max_tokens is 0; set it to 1"
@@ -226,7 +254,12 @@ class GeneratingRequest(ScoringRequest):
 
     @property
     def needs_scorer(self) -> bool:
-        return self.needs_every_score or self.prompt_logprobs is not None
+        return self.needs_every_score or self.asks_about_prompt
+
+    @property
+    def asks_about_prompt(self) -> bool:
+        """By vLLM's fields, which do not need `echo`."""
+        return self.prompt_logprobs is not None or self.prompt_logprob_token_ids is not None
 
     def prompt_top(self, vocabulary: int) -> int | None:
         return vocabulary if self.prompt_logprobs == -1 else self.prompt_logprobs
@@ -256,13 +289,13 @@ class CompletionRequest(GeneratingRequest, WithFiles):
         self.logprobs = self.n_probs or self.logprobs
         if self.top_logprobs or self.logprob_token_ids:
             self.logprobs = max(self.logprobs or 0, self.top_logprobs or 0)
-        if self.max_tokens is None and (self.echo or self.prompt_logprobs is not None):
+        if self.max_tokens is None and (self.echo or self.asks_about_prompt):
             self.max_tokens = 16
         if self.samples < self.n:
             raise ValueError("best_of must be at least n")
         if self.samples > self.n and self.stream:
             raise ValueError("best_of above n cannot be streamed")
-        if self.echo or self.prompt_logprobs is not None:
+        if self.echo or self.asks_about_prompt:
             if self.suffix:
                 raise ValueError(
                     "echo and prompt_logprobs cannot be combined with suffix; to score a middle, "
@@ -285,7 +318,7 @@ class CompletionRequest(GeneratingRequest, WithFiles):
 
     @property
     def scores_prompt(self) -> bool:
-        return self.prompt_logprobs is not None or (self.echo and self.logprobs is not None)
+        return self.asks_about_prompt or (self.echo and self.logprobs is not None)
 
 
 class ChatRequest(GeneratingRequest):

@@ -15,6 +15,7 @@ from scorer.scores import Entry, Scores
 from scorer.text.offsets import whole_characters
 from scorer.text.prompts import Prompt
 from scorer.text.vocabulary import Vocabulary
+from scorer.work import Scored
 
 Key = Callable[[int], str]
 Columns = dict[str, list[Any]]
@@ -74,8 +75,9 @@ async def joined(parts: Iterable[Columns]) -> dict[str, orjson.Fragment]:
 class ScoredPrompt:
     """A prompt with its scores, if they were asked for. Its first token has one only after BOS."""
 
-    def __init__(self, vocabulary: Vocabulary, prompt: Prompt, scores: Scores | None) -> None:
-        self._vocabulary, self.prompt, self._scores = vocabulary, prompt, scores
+    def __init__(self, vocabulary: Vocabulary, prompt: Prompt, result: Scored | None) -> None:
+        self._vocabulary, self.prompt, self.result = vocabulary, prompt, result
+        self._scores = result.scores if result else None
 
     @cached_property
     def text(self) -> str:

@@ -1,6 +1,7 @@
 """One request on its way through the proxy: its body, its admission, and its way upstream."""
 
 import re
+from collections.abc import Container
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property
@@ -153,7 +154,18 @@ class Exchange:
             self.reply_headers[_FIM_HEADER] = "suffix-dropped"
         return None
 
-    async def relay(self, changes: bodies.Json | None = None) -> web.StreamResponse:
+    async def relay_if_supported(self) -> web.StreamResponse | None:
+        """None if there is no llama-server, or if it lacks this route or cannot serve it."""
+        if self.state.upstream is None:
+            return None
+        await self._received()  # kept, in case we must answer
+        with suppress(passthrough.Declined):
+            return await self.relay(unless=(404, 501))
+        return None
+
+    async def relay(
+        self, changes: bodies.Json | None = None, unless: Container[int] = ()
+    ) -> web.StreamResponse:
         """Passes the request on, with these fields of its body changed."""
         upstream, request = self.state.upstream, self.request
         if upstream is None:
@@ -174,4 +186,4 @@ class Exchange:
         if body and changes and not body.flaw:
             data = await body.compute(bodies.dump, body.fields | changes)
         target = f"{self._raw_path}?{query}"
-        return await passthrough.relay(upstream, request, target, data)
+        return await passthrough.relay(upstream, request, target, data, unless)

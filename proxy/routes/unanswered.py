@@ -6,15 +6,20 @@ from proxy.http.bodies import Json, any_given, is_given
 from proxy.http.errors import ApiError
 from proxy.routes.exchange import Exchange
 
-SCORE_FIELDS = ("echo", "logprobs", "top_logprobs", "prompt_logprobs", "logprob_token_ids")
+PROMPT_FIELDS = ("prompt_logprobs", "prompt_logprob_token_ids")
+SCORE_FIELDS = ("echo", "logprobs", "top_logprobs", "logprob_token_ids", *PROMPT_FIELDS)
 _MAY_ASK = any_given(*SCORE_FIELDS, "n_probs")
+
+
+def about_prompt(fields: Json) -> bool:
+    return any(is_given(fields, name) for name in PROMPT_FIELDS)
 
 
 def by_native_route(fields: Json) -> str | None:
     """A field that asks for scores which the native routes do not give."""
     lists_scores = is_given(fields, "logprobs") or fields.get("n_probs")
     asked = {
-        "prompt_logprobs": is_given(fields, "prompt_logprobs"),
+        **{name: is_given(fields, name) for name in PROMPT_FIELDS},
         "logprob_token_ids": fields.get("logprob_token_ids"),
         "echo": fields.get("echo") and lists_scores,
         "top_logprobs": fields.get("top_logprobs") and not lists_scores,

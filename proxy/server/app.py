@@ -17,6 +17,9 @@ from proxy.routes import monitoring, page, score, tokenizer, unanswered
 from proxy.routes.chat.route import chat
 from proxy.routes.completions.route import completions, completions_without_v1
 from proxy.routes.exchange import Exchange
+from proxy.routes.labels.items import generative_scoring, sglang_score
+from proxy.routes.labels.rerank import rerank
+from proxy.routes.labels.systemone import systemone
 from proxy.routes.responses.route import responses
 from proxy.routes.state import ProxyState
 from proxy.server.stalls import StallWatch
@@ -37,6 +40,10 @@ _ROUTES: dict[tuple[str, str], Handler] = {
     ("POST", "/responses"): responses,
     ("POST", "/v1/chat/completions"): chat,
     ("POST", "/chat/completions"): chat,
+    ("POST", "/generative_scoring"): generative_scoring,
+    ("POST", "/v1/score"): sglang_score,
+    ("POST", "/v1/systemone"): systemone,
+    **{("POST", path): rerank for path in ("/rerank", "/reranking", "/v1/rerank", "/v1/reranking")},
     ("GET", "/tokenizer_info"): tokenizer.tokenizer_info,
     ("POST", "/tokenize"): tokenizer.tokenize,
     ("POST", "/detokenize"): tokenizer.detokenize,

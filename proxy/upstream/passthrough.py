@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Container
 
 import aiohttp
 from aiohttp import WSMsgType, web
@@ -29,8 +30,12 @@ class Relayed(web.StreamResponse):
             self.headers.popall(name, None)
 
 
+class Declined(Exception):
+    """llama-server answered with a status in `unless`, and the client has been sent nothing."""
+
+
 async def relay(
-    upstream: Upstream, request: web.Request, target: str, body: Raw | None
+    upstream: Upstream, request: web.Request, target: str, body: Raw | None, unless: Container[int]
 ) -> web.StreamResponse:
     """`body` is sent in place of the request's own, if that has been read already."""
     headers = end_to_end(request.headers)
@@ -46,6 +51,8 @@ async def relay(
         origin = await upstream.send(request.method, upstream.url(target), headers, data)
     # Leaving before the reply's end closes the socket, which is how llama-server learns to stop.
     async with origin:
+        if origin.status in unless:
+            raise Declined
         response = Relayed(origin)
         try:
             await response.prepare(request)

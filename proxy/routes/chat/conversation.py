@@ -9,6 +9,7 @@ from proxy.http.bodies import Json
 from proxy.http.errors import ApiError
 from proxy.http.schemas import ChatRequest
 from proxy.models.binding import Binding
+from proxy.replies import named
 from proxy.routes.exchange import Exchange
 from proxy.upstream.contents import Content
 from scorer.tasks import Once
@@ -22,8 +23,9 @@ VERBOSE = "__verbose"
 class Conversation:
     def __init__(self, exchange: Exchange, request: ChatRequest, fields: Json) -> None:
         self.exchange, self.request = exchange, request
-        # llama-server refuses these two in a stream with tools, so we ask by `n_probs` instead.
-        self.fields = {k: v for k, v in fields.items() if k not in ("logprobs", "top_logprobs")}
+        # llama-server refuses the first two in a stream with tools, so we ask by `n_probs` instead.
+        ours = ("logprobs", "top_logprobs", named.FIELD)
+        self.fields = {k: v for k, v in fields.items() if k not in ours}
         is_listed = request.logprobs and not request.logprob_token_ids
         self.top = max(request.top_logprobs, 1) if is_listed else 1
         self.prompt_tokens: int | None = None  # as llama-server counted them, once it has answered
@@ -34,8 +36,10 @@ class Conversation:
         """Refuses a request that is past a limit, before anything is generated."""
         request, bounds = self.request, self.exchange.state.settings.limits
         limits.check(bounds, "samples", request.n, "n")
-        if request.logprob_token_ids or request.prompt_logprobs is not None:
-            limits.check_scores(bounds, request, (await self.binding()).vocabulary)
+        if request.logprob_token_ids or request.asks_about_prompt:
+            vocabulary = (await self.binding()).vocabulary
+            limits.check_scores(bounds, request, vocabulary)
+            named.check(bounds, request, vocabulary)
 
     def asking_for(self, top: int) -> Json:
         """The body that asks llama-server for this chat, with `top` alternatives for each token."""

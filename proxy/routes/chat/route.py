@@ -8,9 +8,9 @@ from proxy.http import limits
 from proxy.http.bodies import Json, any_given, is_given
 from proxy.http.errors import ApiError, json_response
 from proxy.http.schemas import ChatRequest, WithMessages
-from proxy.replies import envelope
+from proxy.replies import envelope, named
 from proxy.replies.logprobs import ScoredPrompt
-from proxy.routes import rendering
+from proxy.routes import rendering, unanswered
 from proxy.routes.chat import generated, streamed
 from proxy.routes.chat.conversation import Conversation
 from proxy.routes.exchange import Exchange
@@ -18,7 +18,7 @@ from scorer.tasks import both, together
 from scorer.text import prompts
 from scorer.text.prompts import Prompt, Source
 
-_ABOUT_PROMPT = ("prompt_logprobs", "truncate_prompt_tokens")
+_ABOUT_PROMPT = (*unanswered.PROMPT_FIELDS, "truncate_prompt_tokens")
 _MAY_BE_OURS = any_given("logprobs", "logprob_token_ids", "return_token_ids", *_ABOUT_PROMPT)
 
 
@@ -31,7 +31,7 @@ async def chat(exchange: Exchange) -> web.StreamResponse:
     if exchange.state.upstream is None or not is_ours:
         return await exchange.relay()
 
-    if not is_given(fields, "prompt_logprobs"):
+    if not unanswered.about_prompt(fields):
         await exchange.drop_cut_characters()
     request = await exchange.parse(ChatRequest)
     about_prompt = any(getattr(request, name) is not None for name in _ABOUT_PROMPT)
@@ -75,14 +75,19 @@ async def _wanted_prompt(chat: Conversation) -> Prompt:
 
 
 async def _score(chat: Conversation, prompt: Prompt) -> Json:
-    binding = await chat.binding()
-    top = chat.request.prompt_top(len(binding.vocabulary))
-    if top is None:
+    request, binding = chat.request, await chat.binding()
+    if not request.asks_about_prompt:
         return {}
-    limits.check_reply(chat.exchange.state.settings.limits, prompt.length, top)
-    (result,) = await binding.score([prompt.span()], top)
-    scored = ScoredPrompt(binding.vocabulary, prompt, result.scores)
-    return {"prompt_logprobs": await scored.prompt_logprobs(top)}
+    top, bounds = request.prompt_top(len(binding.vocabulary)), chat.exchange.state.settings.limits
+    limits.check_reply(bounds, prompt.length, (top or 0) + named.width(request))
+    (result,) = await binding.score([named.span(request, prompt, top is not None)], top or 0)
+    scores: Json = {}
+    if top is not None:
+        scored = ScoredPrompt(binding.vocabulary, prompt, result)
+        scores["prompt_logprobs"] = await scored.prompt_logprobs(top)
+    if named.width(request):
+        scores[named.REPLY_FIELD] = named.encoded(request, prompt, result.named)
+    return scores
 
 
 async def _generate(chat: Conversation, prompt: Prompt) -> Json:

@@ -13,7 +13,7 @@ from proxy.http.bodies import Json
 from proxy.http.pacing import paced
 from proxy.http.schemas import CompletionRequest
 from proxy.models.binding import Binding
-from proxy.replies import envelope, logprobs
+from proxy.replies import envelope, logprobs, named
 from proxy.replies.logprobs import Columns, Key, ScoredPrompt
 from proxy.routes.exchange import Exchange
 from proxy.upstream.contents import to_entry
@@ -53,11 +53,12 @@ class Completion:
         limits.check(bounds, "logprobs", request.logprobs, "logprobs")
         binding = await exchange.bind(request)
         limits.check_scores(bounds, request, binding.vocabulary)
+        named.check(bounds, request, binding.vocabulary)
         top = max(request.logprobs or 0, request.prompt_top(len(binding.vocabulary)) or 0)
 
         apply, framing = binding.model.apply, binding.framing
         reserved = int(request.max_tokens != 0)
-        if lists_prompt := request.echo or request.prompt_logprobs is not None:
+        if lists_prompt := request.echo or request.asks_about_prompt:
             framing = framing._replace(tokens=limits.echoed_tokens(bounds, request.samples, top))
         if infill := await exchange.infill(binding, request):
             ready = await apply(fim.prepare, framing, request.prompt, infill, reserved, "prompt")
@@ -66,7 +67,7 @@ class Completion:
 
         tokens = min(max(request.max_tokens or 0, 1), framing.max_length) * len(ready)
         tokens += sum(prompt.length for prompt in ready) if lists_prompt else 0
-        widest = max(top, len(request.logprob_token_ids))
+        widest = max(top, len(request.logprob_token_ids)) + named.width(request)
         limits.check_reply(bounds, tokens * request.samples, widest)
         generator = await _generator(exchange, binding, request, bool(infill))
         key = logprobs.keys(binding.vocabulary, request.return_tokens_as_token_ids)
@@ -78,15 +79,17 @@ class Completion:
         empty = [Sample(finish_reason="length")] * (len(self.prompts) * request.samples)
         if not (request.scores_prompt or self._draws()):
             return [ScoredPrompt(vocabulary, prompt, None) for prompt in self.prompts], empty
+        is_echoed = request.echo and request.logprobs is not None
+        scores_all = is_echoed or request.prompt_logprobs is not None
         spans = [
-            prompt.span(1 if request.scores_prompt else prompt.length)._replace(draws=self._draws())
+            named.span(request, prompt, scores_all)._replace(draws=self._draws())
             async for prompt in paced(self.prompts)
         ]
         results = await self.binding.score(spans, self.top)
         self.scorer_cached = sum(result.cached_tokens for result in results)
         scored, drawn = [], []
         async for prompt, result in paced(zip(self.prompts, results, strict=True)):
-            scored.append(ScoredPrompt(vocabulary, prompt, result.scores))
+            scored.append(ScoredPrompt(vocabulary, prompt, result))
             for entry in result.drawn.entries():
                 drawn.append(sample := from_scorer(vocabulary, entry))
                 if request.logprob_token_ids:
@@ -105,8 +108,8 @@ class Completion:
 
     def arrays(self, sample: Sample, prompt: ScoredPrompt) -> Columns:
         """The `logprobs` of generated tokens. With `echo`, their offsets follow the prompt's."""
-        named, contents = self.request.logprob_token_ids, sample.contents
-        top = len(named) + 1 if named else self.request.logprobs or 0
+        asked, contents = self.request.logprob_token_ids, sample.contents
+        top = len(asked) + 1 if asked else self.request.logprobs or 0
         start = len(prompt.text) if self.request.echo else 0
         offsets = [start + offset for offset in sample.offsets]
         columns = logprobs.arrays(list(map(to_entry, contents)), offsets, self.key, top)

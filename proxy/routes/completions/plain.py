@@ -8,6 +8,7 @@ from aiohttp import web
 from proxy.generation.sample import Sample
 from proxy.http.bodies import Json
 from proxy.http.pacing import paced
+from proxy.replies import named
 from proxy.replies.envelope import listing_response
 from proxy.replies.logprobs import ScoredPrompt, joined
 from proxy.routes.completions.completion import Completion
@@ -45,6 +46,8 @@ async def _choice(completion: Completion, prompt: ScoredPrompt, sample: Sample) 
         choice["logprobs"] = await joined(chain(before, [completion.arrays(sample, prompt)]))
     if (top := request.prompt_top(len(completion.binding.vocabulary))) is not None:
         choice["prompt_logprobs"] = await prompt.prompt_logprobs(top)
+    if prompt.result and named.width(request):
+        choice[named.REPLY_FIELD] = named.encoded(request, prompt.prompt, prompt.result.named)
     if request.return_token_ids:
         choice |= {"prompt_token_ids": prompt.prompt.sent, "token_ids": sample.tokens}
     return choice

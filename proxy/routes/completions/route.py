@@ -24,7 +24,7 @@ async def completions(exchange: Exchange) -> web.StreamResponse:
     fields = await exchange.routing_fields(_MAY_BE_OURS)
     if not _is_ours(fields):
         return await exchange.relay(await _missing_bos(exchange, fields))
-    if not (fields.get("echo") or is_given(fields, "prompt_logprobs")):
+    if not (fields.get("echo") or unanswered.about_prompt(fields)):
         await exchange.drop_cut_characters()
     request = await exchange.parse(CompletionRequest)
     completion = await Completion.prepare(exchange, request)
@@ -45,7 +45,7 @@ async def completions_without_v1(exchange: Exchange) -> web.StreamResponse:
 def _is_ours(fields: Json) -> bool:
     if any(fields.get(name) for name in ("echo", "return_token_ids", "logprob_token_ids")):
         return True
-    if is_given(fields, "prompt_logprobs") or is_given(fields, "truncate_prompt_tokens"):
+    if unanswered.about_prompt(fields) or is_given(fields, "truncate_prompt_tokens"):
         return True
     if fields.get("suffix") not in (None, False) or fields.get("add_special_tokens") == 0:
         return True

@@ -1,0 +1,1 @@
+"""Routes that read a few labels after each of many prompts."""

@@ -1,0 +1,46 @@
+"""What the label routes share: limits, errors that name an item, and the scoring itself."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from proxy.http import limits
+from proxy.http.bodies import Json
+from proxy.http.errors import ApiError, as_api_error
+from proxy.http.pacing import paced
+from proxy.models.binding import Binding
+from proxy.routes.exchange import Exchange
+from scorer.errors import InputError, TooLong
+from scorer.text import labels
+from scorer.text.labels import Answer, Plan
+
+
+def check_size(exchange: Exchange, field: str, items: int, labels_each: int) -> None:
+    bounds = exchange.state.settings.limits
+    limits.check(bounds, "prompts", items, field)
+    limits.check_reply(bounds, items, labels_each - 1)
+
+
+@contextmanager
+def naming(exchange: Exchange, field: str, keys: Sequence[str] = ()) -> Iterator[None]:
+    """Words an error about an item as one about `field.INDEX`, or `field.KEY`."""
+    try:
+        yield
+    except InputError as error:
+        if isinstance(error, TooLong):
+            error.truncation_helps = False
+        index, error.item = error.item, None
+        place = error.field if error.field in ("query", "state") else field
+        if index is not None:
+            place = f"{field}.{keys[index][:100] if keys else index}"
+        message = as_api_error(error, exchange.state.upstream is not None)
+        raise ApiError(400, f"{place}: {message}", place) from None
+
+
+async def answer(binding: Binding, plans: Sequence[Plan]) -> list[Answer]:
+    results = await binding.score(labels.spans_of(plans), top=1, bulk=True)
+    return [one async for one in paced(labels.answers(plans, results))]
+
+
+def usage(plans: Sequence[Plan]) -> Json:
+    tokens = sum(plan.prompt_tokens for plan in plans)
+    return {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens}
