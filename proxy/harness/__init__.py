@@ -1,1 +1,1 @@
-"""The lm-eval backend, on a file or on a proxy. It needs the extra `scoreproxy[eval]`."""
+"""Models for lm-eval, lighteval and OpenCompass, on a file or on a server."""

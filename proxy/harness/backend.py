@@ -17,20 +17,15 @@ from tqdm import tqdm
 
 from proxy.harness import sampling
 from proxy.harness.chat import ChatFormat
-from proxy.harness.client import BareLlamaServer, root_url
 from proxy.harness.local import LocalTarget
-from proxy.harness.remote import RemoteTarget
+from proxy.harness.opening import CONCURRENCY, RETRIES, Target, open_server
 from proxy.harness.target import Generation, Likelihood
-from scorer.library.opening import SERVER_SETTINGS
+from scorer import InputError
 from scorer.text import windows
 from scorer.text.templates import Message
 
 log = logging.getLogger(__name__)
 
-_MISPLACED = (
-    "unknown model argument {}; the scorer's settings apply only with pretrained=MODEL.gguf, and a "
-    "running scoreproxy has its own"
-)
 _MAX_GEN_TOKS = 256
 _TEXTS_AT_ONCE = 32  # in rolling perplexity, which holds their ids in memory
 
@@ -45,8 +40,8 @@ class ScoreproxyLM(LM):  # type: ignore[misc]
         api_key: str | None = None,
         max_length: int | None = None,
         max_gen_toks: int = _MAX_GEN_TOKS,
-        num_concurrent: int = 2,
-        max_retries: int = 8,
+        num_concurrent: int = CONCURRENCY,
+        max_retries: int = RETRIES,
         think_end_token: str | int | None = None,
         batch_size: object = None,  # lm-eval passes these three to every backend
         max_batch_size: object = None,
@@ -62,24 +57,17 @@ class ScoreproxyLM(LM):  # type: ignore[misc]
         super().__init__()
         variables = _template_variables(chat_template_args, enable_thinking)
         template = chat_template and Path(chat_template).expanduser().read_text("utf-8-sig")
-        self._target: LocalTarget | RemoteTarget
+        self._target: Target
         if pretrained and base_url:
-            raise ValueError("give either pretrained, to score a file, or base_url, not both")
+            raise InputError("give either pretrained, to score a file, or base_url, not both")
         if pretrained:
             on_cpu = {"gpu_layers": 0} if device == "cpu" else {}
             self._target = LocalTarget(str(pretrained), num_concurrent, on_cpu | settings)
         else:
-            key, name = api_key or os.environ.get("OPENAI_API_KEY"), model and str(model)
-            url = root_url(str(base_url or "http://127.0.0.1:8081"))
-            if unknown := settings.keys() - SERVER_SETTINGS:
-                raise TypeError(_MISPLACED.format(", ".join(unknown)))
-            try:
-                self._target = RemoteTarget(url, name, key, max_retries, num_concurrent)
-                if settings:
-                    raise TypeError(_MISPLACED.format(", ".join(settings)))
-            except BareLlamaServer:
-                access = {"api_key": key, "name": name}
-                self._target = LocalTarget(url, num_concurrent, settings | access, max_retries)
+            address, name = str(base_url or "http://127.0.0.1:8081"), model and str(model)
+            self._target = open_server(
+                address, name, api_key, max_retries, num_concurrent, settings
+            )
         target = self._target
         self._chat = ChatFormat(template or target.chat_template, target.special_tokens, variables)
         self._max_gen_toks = max_gen_toks
@@ -145,7 +133,7 @@ class ScoreproxyLM(LM):  # type: ignore[misc]
         tokens = self._target.special_tokens
         if start := tokens["bos_token"] or tokens["eos_token"]:
             return start
-        raise ValueError("a text with no context needs a BOS or an EOS, and this model has neither")
+        raise InputError("a text with no context needs a BOS or an EOS, and this model has neither")
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         think_end, target = self._think_end, self._target
@@ -174,7 +162,7 @@ class ScoreproxyLM(LM):  # type: ignore[misc]
         options = normalize_gen_kwargs(arguments, self._max_gen_toks)
         until, max_tokens = options.pop("until"), options.pop("max_gen_toks")
         if max_tokens >= self.max_length:
-            raise ValueError(f"max_gen_toks leaves no room in a context of {self.max_length}")
+            raise InputError(f"max_gen_toks leaves no room in a context of {self.max_length}")
         more = options.pop("stop_strings", None) or []
         until = [text for text in (*until, *([more] if isinstance(more, str) else more)) if text]
         # Stop strings must not end the thinking, so with a think_end_token we apply them later.
@@ -210,13 +198,13 @@ def _template_variables(given: dict[str, Any] | str | None, thinking: object) ->
     except ValueError:
         variables = None
     if not isinstance(variables, dict):
-        raise ValueError(
+        raise InputError(
             "chat_template_args must be a JSON object. If it holds a comma, give all of "
             "--model_args as JSON"
         )
     variables = variables | ({} if thinking is None else {"enable_thinking": thinking})
     if not isinstance(variables.get("enable_thinking", False), bool):
-        raise ValueError("enable_thinking must be True or False")
+        raise InputError("enable_thinking must be True or False")
     return variables
 
 

@@ -6,8 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from lm_eval.utils import warning_once
-
+from proxy.harness.target import warning_once
 from scorer import InputError
 from scorer.text import templates
 from scorer.text.templates import Chat, Message, TemplateRefusal

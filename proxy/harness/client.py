@@ -7,12 +7,23 @@ from typing import Any
 import requests
 import tenacity
 
+from scorer import ScorerError
+
 log = logging.getLogger(__name__)
 
 _TIMEOUT = (30, None)  # seconds to connect, and no limit for the answer
+_NO_SERVER = "A GGUF file needs no server; for lm-eval, pass pretrained=MODEL.gguf"
 
 
-class ModelChanged(RuntimeError):
+class ServerError(ScorerError, RuntimeError):
+    """A server refused a request, or is not the kind of server that we need."""
+
+
+class NoAnswer(ScorerError, requests.ConnectionError):  # type: ignore[misc]
+    pass
+
+
+class ModelChanged(ServerError):
     pass
 
 
@@ -20,7 +31,7 @@ class BareLlamaServer(RuntimeError):
     """The address is a llama-server's, with no proxy in front of it."""
 
 
-class _Busy(RuntimeError):
+class _Busy(ServerError):
     def __init__(self, message: str, retry_after: str) -> None:
         super().__init__(message)
         self.retry_after = int(retry_after) if retry_after.isdecimal() else 0
@@ -75,24 +86,23 @@ class Client:
             method = "GET" if body is None else "POST"
             response = self._session.request(method, self._base + path, json=body, timeout=_TIMEOUT)
         except (requests.ConnectionError, requests.exceptions.ChunkedEncodingError):
-            raise requests.ConnectionError(
-                f"nothing answers at {self._origin}: start a server there, correct base_url, "
-                "or score a file with no server through pretrained=MODEL.gguf"
+            raise NoAnswer(
+                f"nothing answers at {self._origin}: start a server there, or correct the address. "
+                + _NO_SERVER
             ) from None
         if response.ok:
             return response.json()
         if response.status_code == 404 and path.startswith("/scoreproxy/"):
             if response.headers.get("Server") == "llama.cpp":
                 raise BareLlamaServer
-            raise RuntimeError(
-                f"{self._origin} is not scoreproxy or llama-server. Correct base_url (scoreproxy "
-                "is at 127.0.0.1:8081 unless --listen names another), or score the file with "
-                "no server: --model_args pretrained=MODEL.gguf"
+            raise ServerError(
+                f"{self._origin} is not scoreproxy or llama-server. Correct the address "
+                f"(scoreproxy is at 127.0.0.1:8081 unless --listen names another). {_NO_SERVER}"
             )
         message = f"{path} answered {response.status_code}: {response.text[:2000]}"
         if response.status_code in (429, 502, 503, 504):
             raise _Busy(message, response.headers.get("Retry-After", ""))
-        raise RuntimeError(message)
+        raise ServerError(message)
 
 
 def retrying(retries: int, is_transient: tenacity.retry_base) -> tenacity.Retrying:

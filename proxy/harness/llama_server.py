@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import requests
 
-from proxy.harness.client import Client
+from proxy.harness.client import Client, ServerError
 from proxy.upstream.launcher import Launcher
 from scorer import Scorer, Unsupported, system
 from scorer.options import Placement
@@ -58,7 +58,7 @@ def running(program: str, scorer: Scorer, slots: int, slot_length: int) -> Itera
                     yield client
                     return
             log.seek(0)
-            raise RuntimeError(f"llama-server has stopped. Its log ends:\n{log.read()[-2000:]}")
+            raise ServerError(f"llama-server has stopped. Its log ends:\n{log.read()[-2000:]}")
         finally:
             process.kill()  # it holds nothing that needs saving
 

@@ -4,7 +4,8 @@ import logging
 import random
 from typing import Any
 
-from lm_eval.utils import warning_once
+from proxy.harness.target import warning_once
+from scorer import InputError
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ def fields(options: dict[str, Any], length: int) -> dict[str, Any]:
         if name not in _MISSING:
             warning_once(log, f"the generation argument {name} is unknown, and may be ignored")
         elif (value := given.pop(name)) not in (_MISSING[name], []):
-            raise ValueError(f"llama-server cannot generate with {name}={value}")
+            raise InputError(f"llama-server cannot generate with {name}={value}")
 
     # Transformers penalises the whole sequence, and llama-server by default its last 64 tokens.
     result = _NEUTRAL | {"repeat_last_n": length} | given

@@ -1,5 +1,7 @@
-"""What the backend's two targets share: `LocalTarget` is a file, and `RemoteTarget` a proxy."""
+"""What the two targets share: `LocalTarget` is a file, and `RemoteTarget` a proxy."""
 
+import functools
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
@@ -23,3 +25,8 @@ def concurrently(function: Callable[[T], R], items: Sequence[T], threads: int) -
         yield from pool.map(function, items)
     finally:  # on Ctrl-C or an error, do not wait for the requests in flight
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+@functools.cache
+def warning_once(log: logging.Logger, message: str) -> None:
+    log.warning(message)
