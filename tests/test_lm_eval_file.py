@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from proxy.harness import llama_server
 from proxy.harness.backend import ScoreproxyLM
-from scorer import InputError
+from scorer import InputError, ScorerError
 from tests.support import models, oracle, servers
 from tests.support.harness import TASKS, evaluate, responses
 from tests.support.replies import spelled
@@ -167,3 +167,35 @@ def test_the_servers_samplers_never_leak_and_transformers_names_are_translated()
         assert len(set(generate(lm, "Once", 3, do_sample=True, temperature=1.0))) == 3
         with pytest.raises(ValueError, match="num_beams=4"):
             generate(lm, num_beams=4)
+
+
+@pytest.mark.parametrize("where", ["file", "proxy", "llama-server"])
+def test_generation_stops_at_a_token_and_not_at_its_spelling(thinker, where):
+    url = {"proxy": thinker.url, "llama-server": thinker.upstream.url}.get(where)
+    (apple,), (a,), (pie,) = map(oracle.encode, (" apple", " a", " pie"))
+    tokens = [*oracle.encode("🦩"), apple, 12, pie, a, pie]  # 12 is a control token, with no text
+    grammar = "root ::= " + " ".join(f"<[{token}]>" for token in tokens)
+    with closing(ScoreproxyLM(url)) if url else on_file("thinker") as lm:
+        asked = [{}, {"stop_token_ids": [a]}, {"eos_token_id": 12}, {"stop": " pie"}]
+        asked += [{"stop_token_ids": f"[{a}, {apple}]"}, {"stop_token_ids": a, "until": "pp"}]
+        requests = [
+            Instance("generate_until", {}, ("A", {"max_gen_toks": 20, "grammar": grammar} | some), 0)
+            for some in asked
+        ]
+        texts = [" apple pie a pie", " apple pie", " apple", " apple", "", " a"]
+        assert lm.generate_until(requests) == [f"🦩{text}" for text in texts]
+        for wrong, message in (([49152], "outside the vocabulary"), (["a"], "must be a token id")):
+            with pytest.raises(ScorerError, match=message):
+                generate(lm, stop_token_ids=wrong)
+
+
+def test_the_command_takes_stop_token_ids(tmp_path):
+    every = f"stop_token_ids=[{','.join(map(str, range(20000)))}]"
+    flags = ["--gen_kwargs", every, "--log_samples", "--output_path", tmp_path]
+    done = command("own_generate", *flags)
+    assert done.returncode == 0, done.stderr[-2000:]
+    lines = next(tmp_path.rglob("samples*.jsonl")).read_text().splitlines()
+    cut = [json.loads(line)["filtered_resps"][0] for line in lines]
+    with on_file("tiny") as lm:
+        whole = responses(lm, None, "own_generate")
+    assert cut != whole and all(map(str.startswith, whole, cut))

@@ -140,6 +140,8 @@ class ScoreproxyLM(LM):  # type: ignore[misc]
         # llama-server leaves a special token out of the text, unless it is in `preserved_tokens`.
         preserved = [target.decode([token]) for token in target.encode(think_end or "")]
         plans = [self._plan(request.args[0], request.args[1], preserved) for request in requests]
+        if stop_ids := {token for generation, _ in plans for token in generation.stop_ids}:
+            target.decode(list(stop_ids))  # refuses an id that the model lacks
         texts = target.generate([generation for generation, _ in plans])
         progress = tqdm(texts, "Generating", len(requests), disable=disable_tqdm)
         answers, unfinished = [], 0
@@ -160,18 +162,18 @@ class ScoreproxyLM(LM):  # type: ignore[misc]
     ) -> tuple[Generation, list[str]]:
         """What to ask of llama-server, and the strings at which the answer is cut."""
         options = normalize_gen_kwargs(arguments, self._max_gen_toks)
-        until, max_tokens = options.pop("until"), options.pop("max_gen_toks")
+        until, stop_ids = sampling.take_stop_strings(options), sampling.take_stop_ids(options)
+        max_tokens = options.pop("max_gen_toks")
         if max_tokens >= self.max_length:
             raise InputError(f"max_gen_toks leaves no room in a context of {self.max_length}")
-        more = options.pop("stop_strings", None) or []
-        until = [text for text in (*until, *([more] if isinstance(more, str) else more)) if text]
         # Stop strings must not end the thinking, so with a think_end_token we apply them later.
         # llama-server needs at least one, or it uses those of its own command line.
         stop = [] if self._think_end else until
         stop = stop or [self._target.special_tokens["eos_token"] or self._start()]
         fields = {"preserved_tokens": preserved} | sampling.fields(options, self.max_length + 1)
         fields |= {"stop": stop, "max_tokens": max_tokens}
-        return Generation(prompt or self._start(), self.max_length - max_tokens, fields), until
+        room = self.max_length - max_tokens
+        return Generation(prompt or self._start(), room, fields, stop_ids), until
 
     @property
     def tokenizer_name(self) -> str:

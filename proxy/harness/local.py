@@ -14,6 +14,7 @@ from scorer.errors import ServerChanged, Unavailable
 from scorer.library.bulk import BulkScorer
 from scorer.text import prompts, templates, windows
 from scorer.text.batches import Pair
+from scorer.text.offsets import locate
 
 
 class LocalTarget:
@@ -67,13 +68,20 @@ class LocalTarget:
         slots = min(self._concurrency, len(bodies))
         with self._server(slots, longest + 1) as client:
 
-            def ask(body: dict[str, Any]) -> str:
-                reply = client.ask("/completion", body)
+            def ask(index: int) -> str:
+                reply = client.ask("/completion", bodies[index])
                 if not scorer.options.files:
                     scorer.require_same_model()
-                return without_cut_character(scorer.vocabulary, reply["content"], reply["tokens"])
+                return self._text(generations[index], reply["content"], reply["tokens"])
 
-            yield from concurrently(ask, bodies, slots)
+            yield from concurrently(ask, range(len(bodies)), slots)
+
+    def _text(self, generation: Generation, content: str, tokens: list[int]) -> str:
+        vocabulary = self._scorer.vocabulary
+        text = without_cut_character(vocabulary, content, tokens)
+        pieces = (vocabulary.pieces[token] for token in tokens)
+        offsets = locate(text, pieces, (token in vocabulary.control for token in tokens))
+        return generation.cut(text, tokens, offsets)
 
     def _server(self, slots: int, slot_length: int) -> AbstractContextManager[Client]:
         if not self._scorer.options.files:

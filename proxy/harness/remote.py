@@ -76,8 +76,13 @@ class RemoteTarget:
     def generate(self, generations: Sequence[Generation]) -> Iterator[str]:
         def ask(generation: Generation) -> str:
             prompt = {"prompt": generation.prompt, "truncate_prompt_tokens": generation.truncate}
-            reply = self._client.ask_model("/v1/completions", generation.fields | prompt)
-            return str(reply["choices"][0]["text"])
+            tokens = {"return_token_ids": True, "logprobs": 0} if generation.stop_ids else {}
+            body = generation.fields | prompt | tokens
+            choice = self._client.ask_model("/v1/completions", body)["choices"][0]
+            text = str(choice["text"])
+            if not tokens:
+                return text
+            return generation.cut(text, choice["token_ids"], choice["logprobs"]["text_offset"])
 
         return concurrently(ask, generations, self._concurrency)
 

@@ -1,7 +1,9 @@
 """Translates a task's generation arguments for llama-server, overriding all its own samplers."""
 
+import json
 import logging
 import random
+from contextlib import suppress
 from typing import Any
 
 from proxy.harness.target import warning_once
@@ -34,17 +36,39 @@ _MISSING = {
     **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences", "guidance_scale"), 1),
     **dict.fromkeys(("no_repeat_ngram_size", "min_length", "min_new_tokens", "min_tokens"), 0),
     **dict.fromkeys(("penalty_alpha", "epsilon_cutoff", "eta_cutoff"), 0),
-    **dict.fromkeys(("bad_words_ids", "force_words_ids", "sequence_bias", "stop_token_ids"), None),
+    **dict.fromkeys(("bad_words_ids", "force_words_ids", "sequence_bias"), None),
     **dict.fromkeys(("begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id"), None),
     "encoder_repetition_penalty": 1,
 }
 
 
+def take_stop_strings(options: dict[str, Any]) -> list[str]:
+    """Removes the stop strings from `options`, under lm-eval's, Transformers' and vLLM's names."""
+    given = (options.pop(name, None) or [] for name in ("until", "stop_strings", "stop"))
+    lists = (value if isinstance(value, list | tuple) else [value] for value in given)
+    return [str(text) for texts in lists for text in texts if text]
+
+
+def take_stop_ids(options: dict[str, Any]) -> frozenset[int]:
+    """Removes the stop tokens from `options`, under vLLM's and Transformers' names."""
+    return frozenset(_take_ids(options, "stop_token_ids") + _take_ids(options, "eos_token_id"))
+
+
+def _take_ids(options: dict[str, Any], name: str) -> list[int]:
+    value = options.pop(name, None)
+    with suppress(TypeError, ValueError):
+        value = json.loads(value)  # `simple_evaluate` leaves a list in a string of arguments as text
+    ids = [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+    if any(type(token) is not int for token in ids):
+        raise InputError(f"{name} must be a token id or a list of them, and {value!r} is not")
+    return ids
+
+
 def fields(options: dict[str, Any], length: int) -> dict[str, Any]:
-    """`options` come from `normalize_gen_kwargs`. A sequence holds at most `length` tokens."""
+    """`options` must say `do_sample`. A sequence holds at most `length` tokens."""
     given = {_RENAMED.get(key, key): value for key, value in options.items() if value is not None}
     samples = given.pop("do_sample")
-    if banned := given.pop("suppress_tokens", None):
+    if banned := _take_ids(given, "suppress_tokens"):
         given["logit_bias"] = [[token, False] for token in banned]
     for name in sorted(given.keys() - _NEUTRAL.keys() - _ALSO_KNOWN):
         if name not in _MISSING:

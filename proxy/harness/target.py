@@ -16,6 +16,12 @@ class Generation(NamedTuple):
     prompt: str
     truncate: int  # the most tokens of the prompt that are kept
     fields: dict[str, Any]  # for llama-server
+    stop_ids: frozenset[int] = frozenset()  # llama-server has no such field, so we cut its reply
+
+    def cut(self, text: str, tokens: Sequence[int], offsets: Sequence[int]) -> str:
+        """The text before the first stop token. `offsets` says where each token starts in it."""
+        stops = (at for token, at in zip(tokens, offsets, strict=True) if token in self.stop_ids)
+        return text[: next(stops, None)]
 
 
 def concurrently(function: Callable[[T], R], items: Sequence[T], threads: int) -> Iterator[R]:
