@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from proxy.harness import llama_server
 from proxy.harness.backend import ScoreproxyLM
-from scorer import InputError, ScorerError
+from scorer import InputError, LoadError, ScorerError
 from tests.support import models, oracle, servers
 from tests.support.harness import TASKS, evaluate, responses
 from tests.support.replies import spelled
@@ -199,3 +199,58 @@ def test_the_command_takes_stop_token_ids(tmp_path):
     with on_file("tiny") as lm:
         whole = responses(lm, None, "own_generate")
     assert cut != whole and all(map(str.startswith, whole, cut))
+
+
+def test_a_folder_and_gguf_file_name_a_model_as_for_hf(tmp_path):
+    arguments = f"pretrained={models.FOLDER},gguf_file={models.path('other').name}"
+    flags = ["--model_args", arguments, "--output_path", tmp_path]
+    done = command("own_choice", *flags)
+    assert done.returncode == 0, done.stderr[-2000:]
+    results = json.loads(next(tmp_path.rglob("results*.json")).read_text())
+    assert results["model_name"] == results["config"]["model_path"] == str(models.path("other"))
+
+
+def test_gguf_file_is_found_in_a_subfolder_and_in_a_repository(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    commit = "a" * 40
+    snapshot = tmp_path / "models--own--tiny" / "snapshots" / commit
+    (snapshot / "f32").mkdir(parents=True)
+    (snapshot / "f32" / "m.gguf").symlink_to(models.path("tiny"))
+    with on_file("tiny") as lm:
+        expected = lm.tokenizer_name  # it holds the fingerprint
+    for place in ({"pretrained": snapshot}, {"pretrained": "own/tiny", "revision": commit}):
+        with closing(ScoreproxyLM(gguf_file="m.gguf", subfolder="f32", **place)) as lm:
+            assert lm.tokenizer_name == expected
+        with pytest.raises(LoadError, match=r"absent\.gguf"):
+            ScoreproxyLM(gguf_file="absent.gguf", **place)
+    with pytest.raises(InputError, match="need pretrained=FOLDER"):
+        ScoreproxyLM(gguf_file="m.gguf")
+
+
+def test_a_device_is_used_or_refused(tiny):
+    for device, name in {"cuda:1": "CUDA1", "cuda": "CUDA0", "mps": "MTL0", "npu": "npu"}.items():
+        with on_file("tiny", device=device) as lm, pytest.raises(LoadError, match=f"names {name}"):
+            responses(lm, None, "own_choice")
+    with pytest.raises(InputError, match="--device cuda:1 applies only with pretrained"):
+        ScoreproxyLM(tiny.url, device="cuda:1")
+    with servers.rpc_server() as first, servers.rpc_server() as second:
+        idle = [psutil.Process(server.process.pid).memory_info().rss for server in (first, second)]
+        with on_file("tiny", device="RPC1", rpc=[first.endpoint, second.endpoint]) as lm:
+            responses(lm, None, "own_choice")
+            now = [psutil.Process(server.process.pid).memory_info().rss for server in (first, second)]
+    assert now[0] - idle[0] < 10e6 < now[1] - idle[1]
+
+
+@pytest.mark.parametrize(
+    ("task", "flags", "message"),
+    [
+        ("own_choice", ["--device", "cuda:0"], "names CUDA0"),
+        ("own_choice", ["--model_args", "device=Vulkan1"], "names Vulkan1"),
+        ("own_generate", ["--gen_kwargs", "num_beams=4"], "num_beams=4"),
+    ],
+)
+def test_the_command_refuses_without_a_traceback(task, flags, message):
+    done = command(task, *flags)
+    assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr[-2000:]
+    assert message in done.stderr.splitlines()[-1]

@@ -15,7 +15,7 @@ from lm_eval.api.registry import model_registry, register_model
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from tqdm import tqdm
 
-from proxy.harness import sampling
+from proxy.harness import hf_arguments, sampling
 from proxy.harness.chat import ChatFormat
 from proxy.harness.local import LocalTarget
 from proxy.harness.opening import CONCURRENCY, RETRIES, Target, open_server
@@ -48,6 +48,9 @@ class ScoreproxyLM(LM):  # type: ignore[misc]
         device: object = None,
         *,
         pretrained: str | os.PathLike[str] | None = None,
+        gguf_file: str | None = None,
+        subfolder: str | None = None,
+        revision: str | None = None,
         enable_thinking: bool | None = None,
         chat_template_args: dict[str, Any] | str | None = None,
         chat_template: str | os.PathLike[str] | None = None,
@@ -60,10 +63,18 @@ class ScoreproxyLM(LM):  # type: ignore[misc]
         self._target: Target
         if pretrained and base_url:
             raise InputError("give either pretrained, to score a file, or base_url, not both")
+        self._name: dict[str, object] = {}
+        if pretrained and gguf_file:
+            # lm-eval would give the results of every file in the folder the same name.
+            self._name = {"scored_name": os.path.join(pretrained, subfolder or "", gguf_file)}
+            pretrained = hf_arguments.gguf_path(str(pretrained), gguf_file, subfolder, revision)
+        elif gguf_file or subfolder or revision:
+            raise InputError("gguf_file, subfolder and revision need pretrained=FOLDER,gguf_file=FILE")
         if pretrained:
-            on_cpu = {"gpu_layers": 0} if device == "cpu" else {}
-            self._target = LocalTarget(str(pretrained), num_concurrent, on_cpu | settings)
+            settings = hf_arguments.device_settings(device) | settings
+            self._target = LocalTarget(str(pretrained), num_concurrent, settings)
         else:
+            hf_arguments.check_server_device(device)
             address, name = str(base_url or "http://127.0.0.1:8081"), model and str(model)
             self._target = open_server(
                 address, name, api_key, max_retries, num_concurrent, settings
@@ -83,6 +94,7 @@ class ScoreproxyLM(LM):  # type: ignore[misc]
 
     def get_model_info(self) -> dict[str, object]:
         return self._target.describe() | {
+            **self._name,
             "system_fingerprint": self._target.fingerprint,
             "max_length": self.max_length,
             "enable_thinking": self._chat.variables.get("enable_thinking"),

@@ -5,11 +5,12 @@ import logging
 import sys
 from typing import Any
 
-from scorer import ScorerError
+from proxy.harness.hf_arguments import DEFAULT_DEVICE
+from scorer import InputError, ScorerError
 
 
 def _evaluate(**options: Any) -> Any:
-    """Wraps `simple_evaluate`, for two things that lm-eval gives a backend no hook for."""
+    """Wraps `simple_evaluate`, for the things that lm-eval gives a backend no hook for."""
     from lm_eval.evaluator import simple_evaluate
     from lm_eval.utils import sanitize_model_name
 
@@ -24,12 +25,24 @@ def _evaluate(**options: Any) -> Any:
     # A missing llama-server is reported as the tasks load, and not after hours of scoring.
     if options["model"] == "scoreproxy" and options["model_args"].get("pretrained"):
         load, options["task_manager"].load = options["task_manager"].load, load_and_check
+    if options["model"] == "scoreproxy":
+        options["device"] = _chosen_device(options["device"], options["model_args"])
     results = simple_evaluate(**options)
     # lm-eval names the results after the arguments, even if the proxy served another model.
     if name := results and results["config"].get("scored_name"):
         tracker = options["evaluation_tracker"].general_config_tracker
         tracker.model_name, tracker.model_name_sanitized = name, sanitize_model_name(name)
     return results
+
+
+def _chosen_device(device: str | None, arguments: dict[str, Any]) -> str | None:
+    """Tells `--device cuda:0` from lm-eval's default, which the backend alone cannot do."""
+    if device == DEFAULT_DEVICE:
+        is_named = any(word.partition("=")[0] == "--device" for word in sys.argv)
+        device = "cuda" if is_named else None
+    if device and "device" in arguments:
+        raise InputError("name the device in --device or in --model_args, not in both")
+    return device
 
 
 def main() -> None:
