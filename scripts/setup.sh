@@ -68,6 +68,32 @@ use_environment() {
     fi
 }
 
+# Makes $cache/peers/NAME, an environment that holds what tests/peers/NAME.txt lists.
+# It needs the main environment to be active, and copies its build of llama-cpp-python.
+use_peer() {
+    local list=$root/tests/peers/$1.txt venv=$cache/peers/$1 wanted from to
+    local site='import sysconfig; print(sysconfig.get_path("platlib"))'
+    wanted="$root $(cat "$list" "$root/pyproject.toml" | cksum)"
+    [ "$(cat "$venv/installed" 2>/dev/null)" != "$wanted" ] || return 0
+    say "Installing $1 in $venv"
+    [ -x "$venv/bin/pip" ] || python -m venv "$venv"
+    from=$(python -c "$site")
+    to=$("$venv/bin/python" -c "$site")
+    rm -rf "$to/llama_cpp" "$to"/llama_cpp_python-*.dist-info
+    cp -R "$from/llama_cpp" "$from/llama_cpp_python-$binding.dist-info" "$to/"
+    (cd "$root" && with_progress "$venv/bin/pip" install --no-compile -r "$list")
+    # No test reads images, and Transformers fails beside a torchvision made for another PyTorch build.
+    with_progress "$venv/bin/pip" uninstall -y torchvision
+    echo "$wanted" >"$venv/installed"
+}
+
+use_peers() {
+    local list
+    for list in "$root"/tests/peers/*.txt; do
+        use_peer "$(basename "$list" .txt)"
+    done
+}
+
 # Unpacks the llama.cpp that the binding vendors: its converter, vocabularies and server.
 use_llama_source() {
     local work
