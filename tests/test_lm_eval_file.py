@@ -179,7 +179,9 @@ def test_generation_stops_at_a_token_and_not_at_its_spelling(thinker, where):
         asked = [{}, {"stop_token_ids": [a]}, {"eos_token_id": 12}, {"stop": " pie"}]
         asked += [{"stop_token_ids": f"[{a}, {apple}]"}, {"stop_token_ids": a, "until": "pp"}]
         requests = [
-            Instance("generate_until", {}, ("A", {"max_gen_toks": 20, "grammar": grammar} | some), 0)
+            Instance(
+                "generate_until", {}, ("A", {"max_gen_toks": 20, "grammar": grammar} | some), 0
+            )
             for some in asked
         ]
         texts = [" apple pie a pie", " apple pie", " apple", " apple", "", " a"]
@@ -238,7 +240,9 @@ def test_a_device_is_used_or_refused(tiny):
         idle = [psutil.Process(server.process.pid).memory_info().rss for server in (first, second)]
         with on_file("tiny", device="RPC1", rpc=[first.endpoint, second.endpoint]) as lm:
             responses(lm, None, "own_choice")
-            now = [psutil.Process(server.process.pid).memory_info().rss for server in (first, second)]
+            now = [
+                psutil.Process(server.process.pid).memory_info().rss for server in (first, second)
+            ]
     assert now[0] - idle[0] < 10e6 < now[1] - idle[1]
 
 

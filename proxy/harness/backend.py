@@ -69,7 +69,9 @@ class ScoreproxyLM(LM):  # type: ignore[misc]
             self._name = {"scored_name": os.path.join(pretrained, subfolder or "", gguf_file)}
             pretrained = hf_arguments.gguf_path(str(pretrained), gguf_file, subfolder, revision)
         elif gguf_file or subfolder or revision:
-            raise InputError("gguf_file, subfolder and revision need pretrained=FOLDER,gguf_file=FILE")
+            raise InputError(
+                "gguf_file, subfolder and revision need pretrained=FOLDER,gguf_file=FILE"
+            )
         if pretrained:
             settings = hf_arguments.device_settings(device) | settings
             self._target = LocalTarget(str(pretrained), num_concurrent, settings)

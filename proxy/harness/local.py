@@ -26,6 +26,7 @@ class LocalTarget:
         self._concurrency, self._source, self._retries = concurrency, path, retries
         self._key, self._name = settings.get("api_key"), settings.get("name")
         self.longest_window = windows.longest_window(scorer.framing)
+        self.added_bos, self.adds_space = scorer.framing.bos, scorer.vocabulary.adds_space
         self.chat_template = scorer.chat_template
         self.special_tokens = templates.special_tokens_of(scorer.vocabulary)
         self.fingerprint = scorer.fingerprint

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from urllib.parse import quote
 
 from proxy.harness.client import Client, root_url
@@ -31,6 +32,13 @@ class RemoteTarget:
         self.special_tokens = {name: info[name] for name in ("bos_token", "eos_token", "pad_token")}
         empty = client.ask("/tokenize", {"prompt": ""})
         self.longest_window: int = empty["max_model_len"] - empty["count"] - 1
+        self.added_bos: int | None = next(iter(empty["tokens"]), None)
+
+    @cached_property
+    def adds_space(self) -> bool:
+        """Whether the tokenizer puts a space before a text, as SentencePiece does."""
+        spelled = self._client.ask("/detokenize", {"tokens": self.encode("a")})
+        return bool(spelled["content"] != spelled["prompt"])
 
     def _checked_name(self, model: str | None) -> str:
         """The name for the results. Only a router reads `model`, so elsewhere it can be wrong."""

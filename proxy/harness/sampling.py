@@ -57,7 +57,9 @@ def take_stop_ids(options: dict[str, Any]) -> frozenset[int]:
 def _take_ids(options: dict[str, Any], name: str) -> list[int]:
     value = options.pop(name, None)
     with suppress(TypeError, ValueError):
-        value = json.loads(value)  # `simple_evaluate` leaves a list in a string of arguments as text
+        value = json.loads(
+            value
+        )  # `simple_evaluate` leaves a list in a string of arguments as text
     ids = [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
     if any(type(token) is not int for token in ids):
         raise InputError(f"{name} must be a token id or a list of them, and {value!r} is not")
