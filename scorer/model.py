@@ -10,6 +10,7 @@ from typing import Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
 import psutil
 
+from scorer.errors import Unsupported
 from scorer.identity import Adapter
 from scorer.options import ScorerInfo
 from scorer.text.prompts import Framing
@@ -25,6 +26,14 @@ class Capabilities(NamedTuple):
 
     whole_rows: bool  # `Span.reader` is given the logits of the whole vocabulary
     repeatable: bool | None  # the same input gives the same bits; None until the weights load
+
+    def require_whole_rows(self, option: str) -> None:
+        if not self.whole_rows:
+            raise Unsupported(
+                f"{option} needs the logits of the whole vocabulary, which llama-server does not "
+                "give; score the GGUF with the local engine",
+                option,
+            )
 
 
 class Progress(NamedTuple):

@@ -1,8 +1,11 @@
 """The reduction of logits, against plain float64 arithmetic."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
+from scorer.engine.readers import StatisticsReader
 from scorer.engine.rows import Query, Reducer, numpy_sum_of_exps
 from scorer.errors import ScorerError
 from scorer.llama.decoder import LlamaDecoder
@@ -54,3 +57,22 @@ def test_a_row_past_the_batch_is_an_error():
     logits, _ = logits_and_queries(10)
     with pytest.raises(IndexError):
         Reducer(2).reduce(logits, [Query(len(logits), 1, [0], ())])
+
+
+@pytest.mark.parametrize("width", [10, 150_000])
+@pytest.mark.parametrize("sharpness", [0.01, 1, 30])
+def test_moments_and_a_mass_are_those_of_the_whole_row(width, sharpness):
+    logits = logits_and_queries(width)[0][:5] * sharpness + 20
+    some = np.arange(5, width, 3, dtype=np.int32)
+    readers = [partial(StatisticsReader(moments=True, mass_of=some), 0)]
+    queries = [Query(row, 1, [0], (), readers) for row in range(len(logits))]
+    for row, answer in zip(logits, Reducer(2).reduce(logits, queries), strict=True):
+        logprobs = row.astype(np.float64) - np.logaddexp.reduce(row.astype(np.float64))
+        finite = logprobs[np.isfinite(logprobs)]
+        entropy = -np.exp(finite) @ finite
+        variance = np.exp(finite) @ (finite + entropy) ** 2
+        mass = max(np.logaddexp.reduce(logprobs[some]), LOWEST_LOGPROB)
+        (read,) = answer.row_values
+        assert read.entropy == pytest.approx(entropy, abs=1e-5)
+        assert read.variance == pytest.approx(variance, rel=1e-4, abs=1e-12)
+        assert read.log_mass == pytest.approx(mass, abs=1e-4)
