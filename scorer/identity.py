@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 _COARSEST_CLOCK = 2 * 10**9
 _FIRST_SHARD = re.compile(r"-00001-of-(\d{5})\.gguf$")
+_SHARD_NUMBER = re.compile(r"-\d{5}(?=-of-\d{5}\.gguf$)")
 
 
 class FileVersion(NamedTuple):
@@ -99,13 +100,22 @@ def absolute(path: str | os.PathLike[str]) -> str:
     return os.path.abspath(os.path.expanduser(path))
 
 
-def versions(path: str) -> tuple[FileVersion, ...]:
-    """The version of a GGUF, or of each of its shards."""
+def first_shard(path: str) -> str:
+    return _SHARD_NUMBER.sub("-00001", path)
+
+
+def shards(path: str) -> list[str]:
+    """The paths of a GGUF's shards, given the first one's. Most have only that one."""
     paths = [path]
     if shard := _FIRST_SHARD.search(path):
         stem, total = path[: shard.start()], shard[1]
         paths += [f"{stem}-{n:05}-of-{total}.gguf" for n in range(2, int(total) + 1)]
-    return tuple(FileVersion.of(part) for part in paths)
+    return paths
+
+
+def versions(path: str) -> tuple[FileVersion, ...]:
+    """The version of a GGUF, or of each of its shards."""
+    return tuple(FileVersion.of(part) for part in shards(path))
 
 
 async def fingerprint(

@@ -1,4 +1,4 @@
-"""Opens the model that a `Scorer` is given: a GGUF, or a llama-server's URL."""
+"""Opens the model that a `Scorer` is given: a GGUF's path or name, or a llama-server's URL."""
 
 import warnings
 from collections.abc import Mapping
@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 from scorer.errors import InputError, LoadError
 from scorer.identity import Adapter
-from scorer.library import inputs
+from scorer.library import inputs, names
 from scorer.library.inputs import Lora, Path
 from scorer.model import Model
 from scorer.options import ScorerOptions
 from scorer.server.api import Refusal
 from scorer.server.model import ServerModel
 from scorer.server.props import Props, listed_adapter, listed_model
+from scorer.tasks import in_thread
 from scorer.worker.local import LocalModel
 
 SERVER_SETTINGS = ("server_slots", "cache_size", "max_context", "stall_timeout")
@@ -37,8 +38,11 @@ async def open_file(
     lora: Lora | None,
     settings: Mapping[str, Any],
 ) -> Opened:
-    options = ScorerOptions.of(inputs.model_path(path), inputs.settings(settings), add_bos)
-    opened = Opened(LocalModel(options), options, inputs.adapters(lora))
+    checked = inputs.settings(settings)  # before a download, which may take an hour
+    found = await in_thread(names.find, path)
+    options = ScorerOptions.of(inputs.model_path(found.path), checked, add_bos)
+    adapters = inputs.adapters(dict(found.adapters.items())) + inputs.adapters(lora)
+    opened = Opened(LocalModel(options), options, adapters)
     stack.push_async_callback(opened.model.close)
     return opened
 
