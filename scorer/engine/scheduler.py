@@ -49,7 +49,7 @@ class Scheduler:
             range(len(shapes)), key=lambda n: (shapes[n], work.spans[n].tokens.tobytes())
         )
         # If scores depend on the batch, `cache_prompt: false` still repeats, by running alone.
-        isolated = not (work.use_cache or self._shapes.repeatable)
+        isolated = not (work.use_cache or work.exclusive or self._shapes.repeatable)
         self.requests[id] = Request(id, work, shapes, order[::-1], isolated=isolated)
 
     def remove(self, id: int) -> Request | None:
@@ -71,6 +71,10 @@ class Scheduler:
     def batchable(self) -> list[Job]:
         """Returns the most urgent job, followed by those that may share a batch with it."""
         jobs = sorted(self.jobs(), key=lambda job: job.finish_time)
+        if not self._shapes.repeatable and any(job.request.work.exclusive for job in jobs):
+            # One request runs at a time, so the batches do not depend on when the next arrives.
+            oldest = self.jobs()[0].request
+            jobs = [job for job in jobs if job.request is oldest]
         if not jobs or jobs[0].request.isolated:
             return jobs[:1]
         kind = jobs[0].shape, jobs[0].request.work.adapters
