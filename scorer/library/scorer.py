@@ -37,6 +37,8 @@ class Scorer:
     With a URL, `api_key` is llama-server's key, and `name` picks a router's model.
     """
 
+    _open_file = staticmethod(opening.open_file)
+
     def __init__(
         self,
         model: Path,
@@ -61,7 +63,7 @@ class Scorer:
             elif api_key or name:
                 raise InputError("api_key and name apply to a llama-server's URL, not to a file")
             else:
-                opens = opening.open_file(stack, model, add_bos, lora, settings)
+                opens = self._open_file(stack, model, add_bos, lora, settings)
             self._model, self.options, self.adapters = self._loop.run(opens)
             if not lazy:
                 self._loop.submit(self._model.load())  # loads while the tokenizer does

@@ -91,4 +91,5 @@ class LlamaTokenizer:
             longrope=header.longrope,
             suppressed=self._suppressed(),
             is_recurrent=self._model.is_recurrent,
+            asks_for_eos=bool(llama.llama_vocab_get_add_eos(vocab)),
         )

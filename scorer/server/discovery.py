@@ -64,6 +64,7 @@ async def discover(api: Api, props: Props, meta: Json) -> Discovery:
         "fim": FimTokens(*(named(fim.get(role)) for role in FimTokens._fields)),
         "chat_template": None if props.has_fallback_template else props.chat_template,
         "trained_context": meta.get("n_ctx_train", 0),
+        "asks_for_eos": framed[-len(plain) :] != plain,
     }
     unknown: Json = {"pad": None, "longrope": None, "suppressed": (), "is_recurrent": True}
     vocabulary = await in_thread(

@@ -53,6 +53,7 @@ class Vocabulary:
     longrope: LongRope | None
     suppressed: tuple[int, ...]  # llama-server never draws these
     is_recurrent: bool = False  # has a recurrent layer, whose state cannot be rolled back
+    asks_for_eos: bool = False  # llama-server then ends each prompt with EOS, which we never do
     keys: list[str] = field(init=False)  # a distinct string for each id
     longest_piece: int = field(init=False)
 
