@@ -1,0 +1,1 @@
+"""Reads documents and chats from the files in which data sets are published."""

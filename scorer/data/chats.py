@@ -1,0 +1,98 @@
+"""Reads chats in the row shapes of the common training tools, as lists of OpenAI's messages."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from scorer.data import containers, messages
+from scorer.data.fields import Fields
+from scorer.data.remarks import Remarks
+from scorer.errors import InputError
+
+_LISTS = ("messages", "conversations", "conversation")
+_QUESTIONS = ("prompt", "instruction", "question", "query", "input")
+_DETAILS = ("input", "context")  # Alpaca's and Dolly's, which follow an instruction
+_ANSWERS = ("completion", "chosen", "output", "response", "answer")
+
+
+class Transcript(NamedTuple):
+    place: str  # such as "line 3"
+    messages: list[dict[str, Any]]
+    tools: object
+
+
+def read(remarks: Remarks) -> Iterator[Transcript]:
+    with containers.opened(remarks.file) as container:
+        for place, row in remarks.readable(container.rows()):
+            with remarks.checking(place):
+                yield _transcript(place, row, remarks)
+
+
+def is_chat(fields: Fields) -> bool:
+    has_pair = all(any(name in fields for name in names) for names in (_QUESTIONS, _ANSWERS))
+    return has_pair or any(name in fields for name in (*_LISTS, "chosen"))
+
+
+def _transcript(place: str, row: object, remarks: Remarks) -> Transcript:
+    fields, reader = Fields(row if isinstance(row, dict) else {"messages": row}), messages.Reader()
+    if not is_chat(fields):
+        cure = "; name the file with --text" if "text" in fields else ""
+        raise InputError(
+            'expected a chat: "messages", "conversations", "prompt" and "completion", or '
+            f'"instruction" and "output"; {fields.listed()}{cure}'
+        )
+    turns = list(map(reader.message, _turns(fields)))
+    if not any(turn["role"] == "system" for turn in turns):
+        system = fields.take("system", "system_prompt")
+        turns[:0] = [reader.message({"role": "system", "content": system})] if system else []
+    tools = reader.tools(fields.take("tools", "functions"))
+    try:
+        json.dumps([turns, tools], ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise InputError("the chat holds half of a surrogate pair") from None
+    except TypeError as error:
+        raise InputError(f"a chat may hold only JSON values ({error})") from None
+    if reader.dropped_nulls:
+        remarks.count("have null tool arguments, which are taken as padding and left out", place)
+    remarks.note_unread(fields.unread())
+    return Transcript(place, turns, tools)
+
+
+def _turns(fields: Fields) -> list[Any]:
+    if (listed := fields.take(*_LISTS)) is not None:
+        if not isinstance(listed := messages.decoded(listed), list):
+            raise InputError("expected a chat, with its messages in a list")
+        # A set of preferences keeps the last answer apart, beside the one that was rejected.
+        is_open = bool(listed) and not messages.is_answer(listed[-1])
+        return _joined(listed, _as_turns(fields.take("chosen") if is_open else None, "assistant"))
+    question = fields.take(*_QUESTIONS)
+    if "instruction" in fields and "prompt" not in fields and (detail := fields.take(*_DETAILS)):
+        question = "\n\n".join(filter(None, map(messages.text, (question, detail))))
+    asked = _history(fields.take("history")) + _as_turns(question, "user")
+    return _joined(asked, _as_turns(fields.take(*_ANSWERS), "assistant"))
+
+
+def _joined(asked: list[Any], answered: list[Any]) -> list[Any]:
+    """Some sets repeat the prompt at the start of the answer, or hold the whole chat there."""
+    if len(answered) > 1 and not messages.is_answer(answered[0]):
+        return answered
+    return asked + answered
+
+
+def _as_turns(value: Any, role: str) -> list[Any]:
+    if value is None or containers.is_message(value):
+        return [value] if value else []
+    is_listed = isinstance(value, list) and value and containers.is_message(value[0])
+    return list(value) if is_listed else [{"role": role, "content": value}]
+
+
+def _history(pairs: object) -> list[Any]:
+    """LLaMA-Factory's earlier turns, as pairs of a question and its answer."""
+    pairs = messages.decoded(pairs) or []
+    if not isinstance(pairs, list) or not all(isinstance(p, list) and len(p) == 2 for p in pairs):
+        raise InputError('"history" must be a list of pairs: a question and its answer')
+    return [
+        {"role": role, "content": text}
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]

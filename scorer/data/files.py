@@ -1,0 +1,130 @@
+"""Finds the input files, and opens them whether they are compressed or not."""
+
+import io
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from xopen import xopen
+
+from scorer.errors import InputError, ScorerError
+
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
+_DATA_SETS = (".parquet", ".arrow", ".jsonl", ".ndjson")
+# The Hugging Face Hub and `save_to_disk` put these beside a data set's rows.
+_ABOUT_A_DATA_SET = {"readme.md", "license", "license.md", "license.txt", "state.json"}
+_ABOUT_A_DATA_SET |= {"dataset_info.json", "dataset_infos.json", "dataset_dict.json"}
+
+
+class InputFile(NamedTuple):
+    path: Path
+    name: str  # results get published, so this has folders only where two files need them
+    argument: int = 0  # the files of one folder share this number
+    is_metadata: bool = False  # it describes the data set in its folder, and is no part of it
+
+    @property
+    def suffix(self) -> str:
+        return _suffix(self.path)
+
+
+def _suffix(path: Path) -> str:
+    """`.jsonl` for `rows.jsonl.gz` too."""
+    return (Path(path.stem) if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
+
+
+def find(arguments: Sequence[Path]) -> list[InputFile]:
+    """Lists each file once. A folder gives its files at any depth, except for hidden ones."""
+    found: dict[str, InputFile] = {}
+    for number, given in enumerate(arguments):
+        files = _inside(given, number) if given.is_dir() else [InputFile(given, given.name, number)]
+        for file in files:
+            with reading(file.path):
+                file.path.stat()
+            found.setdefault(os.path.realpath(file.path), file)
+    uses = Counter(file.name for file in found.values())
+    return [
+        file._replace(name=as_text(file.name if uses[file.name] == 1 else str(file.path)))
+        for file in found.values()
+    ]
+
+
+def _inside(folder: Path, argument: int) -> list[InputFile]:
+    # A link that leads nowhere is listed, so that it gives an error and is not silently missed.
+    inside = (p for p in folder.rglob("*") if p.is_file() or (p.is_symlink() and not p.exists()))
+    relative = sorted(path.relative_to(folder) for path in inside)
+    shown = [path for path in relative if not any(p.startswith(".") for p in path.parts)]
+    if not shown:
+        raise InputError(f"the folder {folder} holds no files")
+    is_data_set = any(_suffix(path) in _DATA_SETS for path in shown)
+    metadata = _ABOUT_A_DATA_SET if is_data_set else set()
+    return [
+        InputFile(folder / path, path.as_posix(), argument, path.name.lower() in metadata)
+        for path in shown
+    ]
+
+
+def as_text(name: str) -> str:
+    """Replaces the bytes of a file name that are not UTF-8, since JSON cannot hold them."""
+    return os.fsencode(name).decode(errors="replace")
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Names the file in any failure to read it. Each decompressor has errors of its own."""
+    try:
+        yield
+    except ScorerError:
+        raise
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"cannot read {path}: {cause}") from None
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[io.BufferedReader]:
+    """The bytes that a file unpacks to. It is opened only once, so it may be a pipe."""
+    with reading(path), ExitStack() as stack:
+        unpacked: Any = xopen(stack.enter_context(path.open("rb")), "rb", threads=0)
+        yield stack.enter_context(io.BufferedReader(unpacked))
+
+
+def decoded(stream: IO[bytes]) -> IO[str]:
+    """A byte that is not UTF-8 is kept for `require_text`, so that only its own row is bad."""
+    return io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")
+
+
+def require_text(text: str, path: Path | None = None) -> str:
+    """With `path`, the text is that whole file, and an error gives the line."""
+
+    def refusal(offset: int, problem: str) -> InputError:
+        line = text.count("\n", 0, offset) + 1
+        return InputError(f"{path}, line {line}: {problem}" if path else problem)
+
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise refusal(error.start, "this is not UTF-8; save it as UTF-8") from None
+    if "\0" in text:
+        raise refusal(text.index("\0"), "text cannot hold a zero byte; save it as UTF-8")
+    return text
+
+
+def read(path: Path) -> str:
+    """The whole of a small text file."""
+    with opened(path) as stream:
+        text = require_text(decoded(stream).read(), path)
+    if not text.strip():
+        raise InputError(f"{path} is empty")
+    return text
+
+
+@contextmanager
+def errors_at(place: str) -> Iterator[None]:
+    """Puts a place, such as "chats.jsonl, line 3", before the message of an input error."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
