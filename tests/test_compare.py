@@ -1,7 +1,7 @@
 """scoreproxy-compare from end to end, against Transformers and lm-eval's own `hf`."""
 
 import json
-import shutil
+import re
 import zipfile
 from types import SimpleNamespace
 
@@ -10,14 +10,13 @@ import numpy as np
 import pytest
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
-from playwright.sync_api import sync_playwright
 from scipy import stats
 
-from scorer import InputError, ScorerError
+from scorer import ScorerError
 from scorer.library.bulk import BulkScorer
 from tests.release.compare import small_models
 from tests.support import models, oracle
-from tests.support.compare import compare
+from tests.support.compare import browser_page, compare
 from tests.support.harness import TASKS
 from tests.support.texts import STORY
 
@@ -42,7 +41,14 @@ def run(tmp_path_factory):
     (folder / "<b>.gguf").write_bytes(weights.replace(b"blk.2.attn_q.", b"blk.2.attn_x.", 1))
     words = [models.path("tiny"), near(), models.path("other"), models.path("tiny")]
     words += [folder / "<b>.gguf", "--text", folder / "texts", "--context", CONTEXT]
-    words += ["--tasks", "own_sums", "--include_path", TASKS, "--limit", 24]
+    words += [
+        "--tasks",
+        "own_sums,own_last_word,own_rolling",
+        "--include_path",
+        TASKS,
+        "--limit",
+        24,
+    ]
     words += ["--json", folder / "out.json", "--report", folder / "out.html"]
     done = compare(*words, "--save-reference", folder / "saved.zip", "--settings", "threads=1")
     results = json.loads((folder / "out.json").read_text())
@@ -73,6 +79,11 @@ def test_the_numbers_are_those_of_transformers_full_logits(run, index, name, lor
     assert result["kl"]["mean"] == pytest.approx(kl.mean(), rel=0.01)
     later = np.concatenate([np.arange(part.shape[1]) % (CONTEXT - 1) for part in parts.values()])
     assert result["kl_without_first"] == pytest.approx(kl[later > 0].mean(), rel=0.01)
+    assert [(p["first"], p["last"]) for p in result["kl_by_position"]][::5] == [(1, 1), (32, 47)]
+    for part in result["kl_by_position"]:
+        inside = kl[(part["first"] <= later + 1) & (later + 1 <= part["last"])]
+        assert part["tokens"] == len(inside)
+        assert part["kl"]["value"] == pytest.approx(inside.mean(), rel=0.05)
     assert result["kl"]["median"] == pytest.approx(np.median(kl), rel=0.02)
     assert result["top_agreement"]["value"] == pytest.approx(agrees.mean(), abs=0.01)
     assert run.reference["perplexity"]["value"] == pytest.approx(np.exp(-ours.mean()), rel=1e-3)
@@ -107,19 +118,38 @@ def test_a_model_against_itself_gives_zero(run):
     assert result["system_fingerprint"] == run.reference["system_fingerprint"]
     assert result["kl"]["max"] == 0 and result["top_agreement"]["value"] == 1
     assert result["perplexity_ratio"]["value"] == 1
-    assert [task["changed"] for task in result["tasks"]] == [0, 0]
+    assert [task["changed"] for task in result["tasks"]] == [0, 0, 0]
+    assert {measure["difference"]["value"] for measure in result["task_metrics"]} == {0}
 
 
-def test_accuracies_and_flips_are_those_of_lm_evals_samples(run):
+@pytest.fixture(scope="module")
+def by_lm_eval():
+    """The results of its own `hf`, for the reference and for the far candidate."""
     manager = TaskManager(include_path=str(TASKS), include_defaults=False)
+    options = {"task_manager": manager, "limit": 24, "bootstrap_iters": 0}
+    options["tasks"] = ["own_sums", "own_last_word", "own_rolling"]
+    hf = {"tokenizer": oracle._tokenizer(), "batch_size": 32, "max_length": 64}
+    return [
+        lm_eval.simple_evaluate(HFLM(oracle._model(name), **hf), **options)
+        for name in ("tiny", "other")
+    ]
 
-    def samples(name):
-        lm = HFLM(oracle._model(name), tokenizer=oracle._tokenizer(), batch_size=32)
-        options = {"task_manager": manager, "limit": 24, "bootstrap_iters": 0}
-        return lm_eval.simple_evaluate(lm, tasks=["own_sums"], **options)["samples"]["own_sums"]
 
-    ours, theirs = samples("tiny"), samples("other")
-    results = zip(run.reference["tasks"], run.candidates[FAR]["tasks"], strict=True)
+def test_the_other_metrics_are_lm_evals(run, by_lm_eval):
+    for model, expected in zip((run.reference, run.candidates[FAR]), by_lm_eval, strict=True):
+        found = {(m["task"], m["metric"]): m["value"]["value"] for m in model["task_metrics"]}
+        assert [metric for _, metric in sorted(found)] == ["perplexity", "word_perplexity"]
+        for (task, metric), value in found.items():
+            assert value == pytest.approx(expected["results"][task][f"{metric},none"], rel=5e-3)
+        (greedy,) = (task for task in model["tasks"] if task["task"] == "own_last_word")
+        assert greedy["accuracy"]["value"] == expected["results"]["own_last_word"]["acc,none"]
+        assert (greedy["accuracy"]["value"] > 0) == (model is run.reference)
+
+
+def test_accuracies_and_flips_are_those_of_lm_evals_samples(run, by_lm_eval):
+    ours, theirs = (results["samples"]["own_sums"] for results in by_lm_eval)
+    both = zip(run.reference["tasks"], run.candidates[FAR]["tasks"], strict=True)
+    results = [pair for pair in both if pair[0]["task"] == "own_sums"]
     for metric, (reference, result) in zip(("acc", "acc_norm"), results, strict=True):
         before, after = (np.array([s[metric] for s in some], bool) for some in (ours, theirs))
         lost, gained = np.sum(before & ~after), np.sum(after & ~before)
@@ -128,9 +158,14 @@ def test_accuracies_and_flips_are_those_of_lm_evals_samples(run):
         assert result["accuracy"]["value"] == after.mean()
         assert (result["right_to_wrong"], result["wrong_to_right"]) == (lost, gained)
         assert result["p_value"] == pytest.approx(stats.binomtest(lost, lost + gained).pvalue)
-        pairs = {(p["first"], p["second"], p["metric"]): p for p in run.task_pairs}
-        pair = pairs[FAR, SAME, metric]
+        pairs = {(p["first"], p["second"], p["task"], p["metric"]): p for p in run.task_pairs}
+        pair = pairs[FAR, SAME, "own_sums", metric]
         assert (pair["only_first"], pair["only_second"]) == (gained, lost)
+
+
+def test_the_noise_floor_is_rounding_and_the_reference_itself_is_not_the_closest(run):
+    assert 0 < run.noise_floor["kl"] < 1e-5 and run.noise_floor["tokens"] == run.tokens
+    assert "noise floor" in run.table and run.closest == NEAR
 
 
 def test_a_candidate_that_does_not_load_loses_no_others_results(run):
@@ -145,18 +180,17 @@ def test_the_terminal_shows_the_numbers_and_says_what_they_cannot_tell(run):
     assert f"{run.candidates[FAR]['kl']['mean']:.3g}" in run.table
     assert "<i>[red]b.txt" in run.table and "\x1b" not in run.table
     assert "Too little data for KL at 99% and 99.9%" in run.table
-    assert "Too little data in own_sums" in run.table
+    assert re.search("Too little data in .*own_sums", run.table)
     assert all(pair["distinguishable"] for pair in run.pairs) and len(run.pairs) == 3
     assert f"{run.tokens}/{run.tokens}" in run.progress
 
 
 def test_the_report_loads_nothing_and_keeps_text_as_text(run):
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+    with browser_page() as page:
         requests = []
         page.on("request", lambda request: requests.append(request.url))
         page.goto((run.folder / "out.html").as_uri())
-        assert len(requests) == 1 and page.locator("svg").count() == 2
+        assert len(requests) == 1 and page.locator("svg").count() == 3
         assert page.locator("img, script, i, b").count() == 0
         text = page.text_content("body")
         assert "<i>[red]b.txt" in text and "<b>.gguf failed" in text
@@ -173,8 +207,14 @@ def test_a_saved_reference_stands_in_for_the_model_and_the_inputs(run, tmp_path)
         run.saved, near(), near(), "--json", tmp_path / "out.json", "--settings", "threads=1"
     )
     results = json.loads((tmp_path / "out.json").read_text())
-    assert results["reference"] == run.reference
-    assert results["candidates"] == [run.candidates[NEAR]] * 2
+
+    def without_rolling(model):  # its metric needs the task's code
+        kept = [measure for measure in model["task_metrics"] if measure["task"] != "own_rolling"]
+        return model | {"task_metrics": kept}
+
+    assert results["reference"] == without_rolling(run.reference)
+    assert results["candidates"] == [without_rolling(run.candidates[NEAR])] * 2
+    assert "own_rolling: word_perplexity can be computed only by" in done.table
     assert done.status == 0 and "cannot tell" in done.table
 
 
@@ -186,7 +226,7 @@ def test_numpy_reads_a_saved_reference_as_the_manual_says(run):
     copies = np.concatenate([[1 + min(count // 32, 15)] + [1] * (count - 1) for count in rows])
     assert len(sketches) == copies.sum() > run.tokens
     sketches = sketches[np.cumsum(copies) - 1]
-    assert (header["format"], header["version"]) == ("scoreproxy-reference", 1)
+    assert (header["format"], header["version"]) == ("scoreproxy-reference", 2)
     assert np.exp(-sketches["logprob"].mean()) == pytest.approx(
         run.reference["perplexity"]["value"]
     )
@@ -227,9 +267,3 @@ def test_errors_come_before_any_model_is_scored(tmp_path, monkeypatch, make, mes
     reference = small_models.write(tmp_path) / "base.gguf"
     with pytest.raises(ScorerError, match=message):
         compare(reference, make(tmp_path), "--text", tmp_path / "text")
-
-
-def test_an_output_may_not_replace_an_input(tmp_path):
-    (tmp_path / "text").write_text(STORY)
-    with pytest.raises(InputError, match="already reads"):
-        compare("a.gguf", "b.gguf", "--text", tmp_path, "--json", tmp_path / "text")

@@ -71,7 +71,11 @@ def results_in(path):
 def test_a_reference_that_the_release_saved_gives_its_figures(small, tmp_path):
     done = compare(SAVED, *candidates(small), *SETTINGS, "--json", tmp_path / "out.json")
     assert done.status == 0
-    assert_keeps(results_in(tmp_path / "out.json"), results_in(RESULTS), 1e-3)
+    assert_keeps(results := results_in(tmp_path / "out.json"), results_in(RESULTS), 1e-3)
+    assert results["candidates"][0]["tokenizer"] == {
+        "checked": ["tokens", "flags"],
+        "differences": [],
+    }
 
 
 def test_the_releases_command_gives_its_results_and_saves_the_same_reference(small, tmp_path):
@@ -81,12 +85,12 @@ def test_the_releases_command_gives_its_results_and_saves_the_same_reference(sma
     # On another CPU, rounding can move a sketch's sample to a neighbouring token.
     assert_keeps(results_in(tmp_path / "out.json"), results_in(RESULTS), 0.02)
     with np.load(tmp_path / "new.zip") as now, np.load(SAVED) as then:
-        assert now.files == then.files
         header = json.loads(now["header.json"])
-        assert header == json.loads(then["header.json"]) | {
-            "llama_cpp_python": header["llama_cpp_python"]
-        }
-        for name in set(then.files) - {"header.json", "answers", "sketches"}:
+        # The release saved null for add_bos, and each candidate then followed its own flag.
+        changed = {"version": 2, "add_bos": True, "llama_cpp_python": header["llama_cpp_python"]}
+        assert_keeps(header, json.loads(then["header.json"]) | changed, 0)
+        assert_keeps(*(json.loads(saved["tasks.json"]) for saved in (now, then)), 0)
+        for name in set(then.files) - {"header.json", "tasks.json", "answers", "sketches"}:
             np.testing.assert_array_equal(now[name], then[name], name, strict=True)
         np.testing.assert_allclose(now["answers"], then["answers"], 1e-4)
         assert now["sketches"].dtype == then["sketches"].dtype
@@ -120,7 +124,7 @@ def _with(field, value):
 @pytest.mark.parametrize(
     ("member", "rewrite", "message"),
     [
-        ("header.json", lambda d: d.replace(b'"version": 1', b'"version": 2'), "version 2"),
+        ("header.json", lambda d: d.replace(b'"version": 1', b'"version": 3'), "version 3"),
         ("header.json", lambda d: b"[]", "another format"),
         ("tasks.json", lambda d: b"[]", "answers has the wrong length"),
         ("tokens.npy", _array(lambda a: a.astype(object)), "tokens has the wrong type"),

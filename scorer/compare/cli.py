@@ -4,19 +4,20 @@ import argparse
 import importlib.util
 import io
 import json
+import os
 import re
-import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from scorer.compare import interruptions
 from scorer.errors import ScorerError
 
 _PROGRAM = "scoreproxy-compare"
-_EXTRA = ("gguf", "matplotlib", "rich", "scipy")
+_EXTRA = ("gguf", "ijson", "matplotlib", "pyarrow", "rich", "scipy", "xopen")
 
 
 def main() -> None:
@@ -27,7 +28,7 @@ def main() -> None:
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may be unable to encode a file name
         sys.stdout.reconfigure(errors="backslashreplace")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as for Ctrl-C
+    interruptions.prepare()
     try:
         sys.exit(command.run(options))
     except (ScorerError, OSError) as error:
@@ -42,53 +43,80 @@ def main() -> None:
 def parse(words: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog=_PROGRAM,
-        usage="%(prog)s REFERENCE CANDIDATE... --text FILE... [options]",
+        usage="%(prog)s REFERENCE CANDIDATE... [--text PATH...] [options]",
         description="Measures how far each candidate model is from a reference.",
-        epilog="Settings for one model follow its path, as in q8_0.gguf:cache_type=q4_0 or "
-        "f16.gguf:lora=tuned.gguf,gpu_layers=20.",
+        epilog="A GGUF is a path, org/repo:QUANT or an Ollama name. Its settings follow it, as in "
+        "q8_0.gguf:cache_type=q4_0 or f16.gguf:lora=tuned.gguf,gpu_layers=20. With no inputs, the "
+        "reference writes the text.",
     )
     add = parser.add_argument
-    add("reference", metavar="REFERENCE", help="a GGUF, or a file from --save-reference")
-    add("candidates", metavar="CANDIDATE", nargs="*", help="GGUFs with the same vocabulary")
+    kinds = "a GGUF, a Transformers folder or org/repo, or a file from --save-reference"
+    add("reference", metavar="REFERENCE", help=kinds)
+    kinds = "GGUFs with the same vocabulary, folders of them, or llama-server URLs"
+    add("candidates", metavar="CANDIDATE", nargs="*", help=kinds)
     add("--settings", metavar="K=V,…", help="the scorer's settings for every model")
     add("--version", action="version", version=f"%(prog)s {version('scoreproxy')}")
 
     add = parser.add_argument_group("inputs").add_argument
     many: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
-    add("--text", metavar="PATH", type=Path, **many, help="text files, or folders of them")
-    add("--chats", metavar="PATH", type=Path, **many, help="OpenAI or ShareGPT chats, as JSON(L)")
+    add("--text", metavar="PATH", type=Path, **many, help="text, or rows with a field of text")
+    add("--chats", metavar="PATH", type=Path, **many, help="chats, or rows of prompts and answers")
+    add("--text-field", metavar="NAME", help='the field of each row to score (default: "text")')
+    add("--plain", action="store_true", help="score JSON and CSV files as they are, as plain text")
+    add("--skip-bad-rows", action="store_true", help="count bad rows and go on without them")
+    first = "only the first N windows of each text, and the first N chats of each set"
+    add("--chunks", metavar="N", type=_at_least(1), help=first)
     window = "tokens in a window (default: 512 for text, and the model's limit for chats)"
-    add("--context", metavar="N", type=_context, help=window)
+    add("--context", metavar="N", type=_at_least(2), help=window)
     add("--chat-template-args", metavar="JSON", type=_object, help="variables for the template")
-    add("--tasks", metavar="NAME", **many, help="lm-eval's multiple-choice tasks")
+    add("--tasks", metavar="NAME", **many, help="lm-eval's log-likelihood tasks")
     add("--include_path", "--include-path", metavar="FOLDER", type=Path, help="your own tasks")
     add("--limit", metavar="N", type=_limit, help="questions per task; a fraction if under 1")
+    shots = "examples before each question (default: the task's own)"
+    add("--num_fewshot", "--num-fewshot", metavar="N", type=_at_least(0), help=shots)
 
     add = parser.add_argument_group("outputs").add_argument
     add("--json", metavar="FILE", type=Path, help="write all results")
     add("--report", metavar="FILE.html", type=Path, help="write a page with charts")
+    add("--markdown", metavar="FILE", type=Path, help="write a table for a model card")
     add("--save-reference", metavar="FILE", type=Path, help="save the inputs and their scores")
 
     options = parser.parse_intermixed_args(words)
     options.tasks = [name.strip() for word in options.tasks for name in word.split(",") if name]
-    for path in (*options.text, *options.chats):
-        if re.search(r"\.gguf($|:)", str(path)):
-            parser.error(f"{path} is among the inputs; name the models before --text and --chats")
-    if not (options.candidates or options.save_reference):
-        parser.error("name at least one candidate after the reference, or use --save-reference")
-    if not options.tasks and (options.include_path or options.limit):
-        parser.error("--include_path and --limit apply only to --tasks")
-    if not options.chats and options.chat_template_args:
-        parser.error("--chat-template-args applies only to --chats")
-    if options.context and options.tasks and not (options.text or options.chats):
-        parser.error("--context applies only to --text and --chats")
+    _check(parser, options)
     return options
 
 
-def _context(text: str) -> int:
-    if not text.isdecimal() or int(text) < 2:
-        raise argparse.ArgumentTypeError("expected a whole number of at least 2")
-    return int(text)
+def _check(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    for path in (*options.text, *options.chats):
+        if re.search(r"\.gguf($|:)|^https?:", str(path)):
+            parser.error(f"{path} is among the inputs; name the models before --text and --chats")
+    is_several = os.path.isdir(options.reference) or re.search(r"[*?[]", options.reference)
+    if not (options.candidates or options.save_reference or is_several):
+        parser.error("name at least one candidate after the reference, or use --save-reference")
+    if not options.tasks and (options.include_path or options.limit or options.num_fewshot):
+        parser.error("--include_path, --limit and --num_fewshot apply only to --tasks")
+    if (options.text_field or options.plain) and not options.text:
+        parser.error("--text-field and --plain apply only to --text")
+    if options.text_field and options.plain:
+        parser.error("give either --text-field or --plain")
+    if not options.chats and options.chat_template_args:
+        parser.error("--chat-template-args applies only to --chats")
+    if (
+        options.tasks
+        and not (options.text or options.chats)
+        and (options.context or options.chunks)
+    ):
+        parser.error("--context and --chunks do not apply to --tasks")
+
+
+def _at_least(lowest: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if not text.isdecimal() or int(text) < lowest:
+            raise argparse.ArgumentTypeError(f"expected a whole number of at least {lowest}")
+        return int(text)
+
+    return number
 
 
 def _limit(text: str) -> float:

@@ -2,59 +2,108 @@
 
 import tempfile
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
 import orjson
 
-from scorer.compare import corpus, files, harness, models, passes, reference, summary, terminal
+from scorer.compare import (
+    building,
+    fit,
+    harness,
+    journal,
+    markdown,
+    models,
+    outputs,
+    passes,
+    reference,
+    selection,
+    summary,
+    terminal,
+    tokenization,
+)
+from scorer.compare.corpus import Corpus
 from scorer.compare.models import ModelSpec
 from scorer.compare.reference import Reference
 from scorer.compare.results import Candidate, Comparison
+from scorer.data import files
 from scorer.errors import InputError, ScorerError
 
 _INTERRUPTED = "the run was interrupted"
+_INPUT_FLAGS = ("text", "chats", "context", "chunks", "save_reference")
 
 
 def run(options: Namespace) -> int:
     """Returns the exit status."""
-    first, *candidates = models.parse([options.reference, *options.candidates], options.settings)
-    texts, chats = files.find(options.text), files.find(options.chats)
-    outputs = [path for path in (options.json, options.report, options.save_reference) if path]
-    read = [model.path for model in (first, *candidates)] + [file.path for file in texts + chats]
-    files.check_outputs(outputs, read)
+    inputs = _inputs(options)
+    given, notes = selection.select([options.reference, *options.candidates])
+    for note in notes:
+        terminal.say(note)
+    if len(given) < 2 and not options.save_reference:
+        raise InputError("name at least one candidate after the reference, or use --save-reference")
+    first, *candidates = every = [spec.found() for spec in models.parse(given, options.settings)]
+    _check_outputs(options, every, inputs)
 
     with ExitStack() as stack:
-        if reference.is_archive(first.path):
+        path = first.path
+        if reference.is_archive(path):
             _refuse_inputs(first, options)
-            saved = stack.enter_context(closing(Reference(first.path)))
-            notes = _check(candidates, saved.corpus)
+            saved = stack.enter_context(closing(Reference(path)))
+            tasks = _tasks_again(options, saved.corpus)
+            notes += _check(candidates, saved.corpus)
         else:
-            if first.path.exists() and not (texts or chats or options.tasks):
-                raise InputError("there is nothing to score; give --text, --chats or --tasks")
             # Candidates always read the reference from a file, so one model is loaded at a time.
             path = options.save_reference
             path = path or Path(stack.enter_context(tempfile.TemporaryDirectory())) / "reference"
             with first.open() as scorer:
-                inputs = corpus.build(
-                    scorer, texts, chats, options.context, options.chat_template_args or {}
-                )
-                inputs.tasks = harness.load(options.tasks, options.include_path, options.limit)
-                inputs.add_bos = first.arguments.get("add_bos")
-                notes = _check(candidates, inputs)
-                passes.save_reference(first, scorer, inputs, path, bool(options.save_reference))
+                builder = building.Builder(scorer, inputs)
+                builder.add_files()
+                tasks = _tasks(options)
+                builder.add_tasks(tasks.tasks, [n for n, c in tasks.code.items() if c.is_rolling])
+                builder.corpus.notes += tasks.notes
+                if not (inputs.texts or inputs.chats or options.tasks):
+                    _check(candidates, builder.corpus)  # sampling is slow, so errors come first
+                    builder.add_sample(first.label)
+                notes += _check(candidates, builder.corpus)
+                compress = bool(options.save_reference)
+                passes.save_reference(first, scorer, builder.corpus, path, compress)
+            del builder  # the saved reference holds the same corpus
             saved = stack.enter_context(closing(Reference(path)))
-        comparison = summary.summarise(saved, list(_measure(candidates, saved)))
+        comparison = summary.summarise(saved, _measure(candidates, saved), tasks.code)
 
-    comparison.notes += notes
+    comparison.notes += [*(note for spec in every for note in spec.notes), *notes]
+    comparison.notes += _lacking_code(saved.corpus, tasks)
     _publish(comparison, options)
     errors = [candidate.error for candidate in comparison.candidates]
     return 130 if _INTERRUPTED in errors else int(any(errors))
 
 
+def _inputs(options: Namespace) -> building.Inputs:
+    return building.Inputs(
+        texts=files.find(options.text),
+        chats=files.find(options.chats),
+        context=options.context,
+        chunks=options.chunks,
+        variables=options.chat_template_args or {},
+        text_field=options.text_field,
+        plain=options.plain,
+        skips_bad_rows=options.skip_bad_rows,
+    )
+
+
+def _check_outputs(options: Namespace, every: list[ModelSpec], inputs: building.Inputs) -> None:
+    written = [options.json, options.report, options.markdown, options.save_reference]
+    written.append(options.save_reference and journal.path_beside(options.save_reference))
+    read = [path for spec in every for path in spec.files()]
+    read += [file.path for file in (*inputs.texts, *inputs.chats)]
+    for pattern in ("*.yaml", "*.py") if options.include_path else ():
+        read += options.include_path.rglob(pattern)
+    outputs.check([path for path in written if path], read)
+
+
 def _refuse_inputs(saved: ModelSpec, options: Namespace) -> None:
-    for name in ("text", "chats", "tasks", "context", "save_reference"):
+    for name in _INPUT_FLAGS:
         if getattr(options, name):
             flag = f"--{name.replace('_', '-')}"
             raise InputError(f"{saved.path} is a saved reference with its own inputs; drop {flag}")
@@ -62,48 +111,94 @@ def _refuse_inputs(saved: ModelSpec, options: Namespace) -> None:
         raise InputError(f"{saved.path} is a saved reference, so it takes no settings")
 
 
-def _check(candidates: Sequence[ModelSpec], inputs: corpus.Corpus) -> list[str]:
+def _tasks(options: Namespace) -> harness.Loaded:
+    return harness.load(options.tasks, options.include_path, options.limit, options.num_fewshot)
+
+
+def _tasks_again(options: Namespace, corpus: Corpus) -> harness.Loaded:
+    """A saved reference holds no code, so a metric that needs some takes its task named again."""
+    loaded, saved = _tasks(options), {task.name: task.questions for task in corpus.tasks}
+    for task in loaded.tasks:
+        if saved.get(task.name) != task.questions:
+            raise InputError(
+                f"the saved reference does not hold these questions of {task.name}; drop --tasks, "
+                "or give the --limit and --num_fewshot that it was saved with"
+            )
+    return loaded
+
+
+def _lacking_code(corpus: Corpus, loaded: harness.Loaded) -> list[str]:
+    return [
+        f"{task.name}: {', '.join(coded)} can be computed only by the task's own code, which a "
+        "saved reference does not hold. To get that too, name the task again with --tasks."
+        for task in corpus.tasks
+        if task.name not in loaded.code
+        and (coded := [metric for metric, rule in task.rules.items() if rule == "code"])
+    ]
+
+
+def _check(candidates: Sequence[ModelSpec], corpus: Corpus) -> list[str]:
     """Refuses a bad candidate before any model is scored. Returns notes for the results."""
     notes = []
     for candidate in candidates:
         if reference.is_archive(candidate.path):
             raise InputError(f"{candidate.path} is not a GGUF; a saved reference must come first")
-        with candidate.open(inputs.add_bos) as scorer:
-            notes += models.check_fit(candidate.name, scorer, inputs)
+        with candidate.open(corpus.add_bos) as scorer:
+            notes += fit.check(candidate.name, scorer, corpus)
     return notes
 
 
 def _measure(
-    candidates: Sequence[ModelSpec], saved: Reference
-) -> Iterator[passes.Measured | Candidate]:
-    """A candidate that fails yields its error, so that the others' results are not lost."""
-    for index, candidate in enumerate(candidates):
+    specs: Sequence[ModelSpec], saved: Reference
+) -> list[tuple[Candidate, passes.Measured | None]]:
+    """A candidate that fails keeps its error, so that the others' results are not lost."""
+    candidates, corpus = [Candidate(spec.name) for spec in specs], saved.corpus
+    measured: list[passes.Measured | None] = [None] * len(specs)
+    for index, (spec, candidate) in enumerate(zip(specs, candidates, strict=True)):
         try:
-            with candidate.open(saved.corpus.add_bos) as scorer:
+            with spec.open(corpus.add_bos) as scorer:
                 # The first check may be hours old, and the file may have been replaced since.
-                models.check_fit(candidate.name, scorer, saved.corpus)
-                measured = passes.measure(candidate, scorer, saved)
-            yield measured
+                fit.check(spec.name, scorer, corpus)
+                candidate.tokenizer = tokenization.check(scorer, corpus)
+                measured[index] = passes.measure(spec, scorer, saved)
         except ScorerError as error:
-            terminal.say(f"{candidate.name} failed: {error}")
-            yield Candidate(candidate.name, error=str(error))
+            terminal.say(f"{spec.name} failed: {error}")
+            candidate.error = str(error)
         except KeyboardInterrupt:
             if not index:
                 raise
-            yield from (Candidate(other.name, error=_INTERRUPTED) for other in candidates[index:])
-            return
+            for unfinished in candidates[index + bool(measured[index]) :]:
+                unfinished.error = _INTERRUPTED
+            break
+    return list(zip(candidates, measured, strict=True))
 
 
 def _publish(comparison: Comparison, options: Namespace) -> None:
-    """The tables are printed first, so that a full disk does not lose the numbers."""
+    """Each output is tried, so that a full disk or a closed terminal does not lose the numbers."""
+    writers: dict[Path | None, Callable[[Comparison], bytes]] = {
+        options.json: lambda c: orjson.dumps(c, option=orjson.OPT_INDENT_2) + b"\n",
+        options.markdown: lambda c: markdown.render(c).encode(),
+        options.report: _report,
+    }
+    failures = []
     try:
         terminal.show(comparison)
+    except OSError as error:
+        terminal.say(f"cannot write to standard output: {error.strerror}")
+        failures += [] if any(writers) else ["the results are lost"]
     finally:
-        if options.json:
-            with files.replacing(options.json) as stream:
-                stream.write(orjson.dumps(comparison, option=orjson.OPT_INDENT_2) + b"\n")
-        if options.report:
-            from scorer.compare import report  # Matplotlib takes a second to import
+        for path, writer in writers.items():
+            try:
+                if path:
+                    with outputs.replacing(path) as stream:
+                        stream.write(writer(comparison))
+            except ScorerError as error:
+                failures.append(str(error))
+    if failures:
+        raise ScorerError("; ".join(failures))
 
-            with files.replacing(options.report) as stream:
-                stream.write(report.render(comparison).encode())
+
+def _report(comparison: Comparison) -> bytes:
+    from scorer.compare import report  # Matplotlib takes a second to import
+
+    return report.render(comparison).encode()

@@ -1,64 +1,110 @@
-"""The sentences that say what the results show (findings) and where they are weak (notes)."""
+"""The verdict: the sentences that say what the results show."""
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from scorer.compare import statistics, tables
-from scorer.compare.results import Candidate, Comparison, ModelResult
+from scorer.compare.results import Accuracy, Comparison
 
-_ENOUGH_WINDOWS = 20
-_ENOUGH_IN_TAIL = 10
-_ENOUGH_QUESTIONS = 100
-_LOWER_MEAN = 0.9  # a note is added if mean KL falls to this share without first predictions
+_NEAR_THE_FLOOR = 2  # times the noise floor
 
 
 def findings(comparison: Comparison) -> list[str]:
-    return [*_on_divergence(comparison), *_on_tasks(comparison)]
+    parts = (on_tokenizers, _on_divergence, _on_noise, _on_accuracy, _on_other_metrics)
+    return [sentence for part in parts for sentence in part(comparison)]
+
+
+def ranked(comparison: Comparison) -> list[int]:
+    """The indices of the candidates that have a KL, from the lowest."""
+    means = {n: c.kl.mean for n, c in enumerate(comparison.candidates) if c.kl}
+    return sorted(means, key=means.__getitem__)
+
+
+def closest(comparison: Comparison) -> int | None:
+    """The reference itself is no rival. A lower bound that comes first leaves the matter open."""
+    candidates, own = comparison.candidates, comparison.reference.system_fingerprint
+    rivals = [n for n in ranked(comparison) if candidates[n].system_fingerprint != own]
+    return rivals[0] if len(rivals) > 1 and not candidates[rivals[0]].kl_is_lower_bound else None
+
+
+def closest_label(comparison: Comparison) -> str:
+    """It says so if the data leaves open that another candidate is the closest."""
+    own = comparison.reference.system_fingerprint
+    rivals = {n for n, c in enumerate(comparison.candidates) if c.system_fingerprint != own}
+    tied = ({pair.first, pair.second} for pair in comparison.pairs if not pair.distinguishable)
+    is_open = any(comparison.closest in both and both <= rivals for both in tied)
+    return "closest, but not surely" if is_open else "closest"
+
+
+def on_tokenizers(comparison: Comparison) -> list[str]:
+    found = [
+        f"{candidate.name} {difference.message}."
+        for candidate in comparison.candidates
+        for difference in (candidate.tokenizer.differences if candidate.tokenizer else ())
+    ]
+    if found and comparison.tokens:
+        found.append("KL does not show this, since every model was given the reference's tokens.")
+    return found
 
 
 def _on_divergence(comparison: Comparison) -> Iterator[str]:
     candidates, pairs = comparison.candidates, comparison.pairs
-    measured = [(c, c.kl) for c in candidates if c.kl]
-    if measured and measured[0][1].interval is None:
+    order = [candidates[n] for n in ranked(comparison)]
+    if order and not comparison.has_intervals:
         yield (
-            f"Too little data: these {comparison.tokens:,} tokens give no intervals, and cannot "
-            f"tell any candidates apart. That takes at least {statistics.FEWEST_BLOCKS} windows "
-            "or chats of like size."
+            f"These {comparison.tokens:,} tokens are too few for intervals, which take at least "
+            f"{statistics.FEWEST_BLOCKS} different windows or chats of like size."
         )
+        if pairs:
+            means = (f"{c.name} ({tables.kl_of(c)(c.kl.mean)})" for c in order if c.kl)
+            yield f"By mean KL alone, from the lowest: {', '.join(means)}."
         return
-    beaten: dict[int, Candidate] = {}  # by a candidate's index, one that is smaller and closer
+    beaten: dict[int, str] = {}  # by a candidate's index, one that is smaller and closer
     for pair in pairs:
         closer, further = pair.first, pair.second
         if pair.kl_difference.value < 0:
             closer, further = further, closer
         a, b = candidates[closer], candidates[further]
-        if not pair.distinguishable:
+        if a.kl_is_lower_bound:
+            yield f"The KL of {a.name} is only a lower bound, so it may be further than {b.name}."
+        elif not pair.distinguishable:
             yield f"This data cannot tell {a.name} and {b.name} apart by mean KL."
         elif (a.size_bytes or 0) < (b.size_bytes or 0):
-            beaten.setdefault(further, a)
+            beaten.setdefault(further, a.name)
     if pairs and all(pair.distinguishable for pair in pairs):
-        ranked = ", ".join(c.name for c, _ in sorted(measured, key=lambda item: item[1].mean))
-        yield f"This data tells all candidates apart by mean KL. From the closest: {ranked}."
+        names = ", ".join(candidate.name for candidate in order)
+        yield f"This data tells all candidates apart by mean KL. From the closest: {names}."
     for index, better in beaten.items():
-        yield f"{better.name} is both smaller and closer than {candidates[index].name}."
+        yield f"{better} is both smaller and closer than {candidates[index].name}."
 
 
-def _on_tasks(comparison: Comparison) -> Iterator[str]:
-    scored = [candidate for candidate in comparison.candidates if candidate.tasks]
+def _on_noise(comparison: Comparison) -> Iterator[str]:
+    limit = _NEAR_THE_FLOOR * comparison.noise_floor.kl if comparison.noise_floor else 0
+    exact = (c for c in comparison.candidates if not c.kl_is_lower_bound)
+    if names := [c.name for c in exact if c.kl and 0 < c.kl.mean <= limit]:
+        yield (
+            f"The KL of {tables.listed(names)} is at most twice the noise floor, so rounding alone "
+            "could cause it."
+        )
+
+
+def _on_accuracy(comparison: Comparison) -> Iterator[str]:
+    candidates = comparison.candidates
+    scored = [candidate for candidate in candidates if candidate.tasks]
     for index, task in enumerate(comparison.reference.tasks):
         if task.groups or not scored:
             continue
-        flips = [candidate.tasks[index] for candidate in scored]
-        significant, differences = statistics.holm([flip.p_value for flip in flips]), []
-        for candidate, flip in itertools.compress(zip(scored, flips, strict=True), significant):
-            verdict = _verdict(flip.wrong_to_right, flip.right_to_wrong)
-            differences.append(f"{candidate.name} is {verdict} the reference")
+        significant = statistics.holm([candidate.tasks[index].p_value for candidate in scored])
+        differences = [
+            f"{candidate.name} is {_verdict(candidate.tasks[index], task)} the reference"
+            for candidate in itertools.compress(scored, significant)
+        ]
         for pair in comparison.task_pairs:
             if pair.distinguishable and (pair.task, pair.metric) == (task.task, task.metric):
-                first, second = (comparison.candidates[n].name for n in (pair.first, pair.second))
-                verdict = _verdict(pair.only_first, pair.only_second)
-                differences.append(f"{first} is {verdict} {second}")
+                first, second = candidates[pair.first], candidates[pair.second]
+                verdict = _verdict(first.tasks[index], second.tasks[index])
+                differences.append(f"{first.name} is {verdict} {second.name}")
         place = f"On {task.task} ({task.metric})"
         if not differences:
             yield f"{place}, this data cannot tell any two models apart."
@@ -68,58 +114,20 @@ def _on_tasks(comparison: Comparison) -> Iterator[str]:
             yield f"{place}, {'; '.join(differences)}. This data cannot tell other models apart."
 
 
-def _verdict(won: int, lost: int) -> str:
-    return "better than" if won > lost else "worse than"
+def _verdict(first: Accuracy, second: Accuracy) -> str:
+    return "better than" if first.accuracy.value > second.accuracy.value else "worse than"
 
 
-def notes(comparison: Comparison) -> Iterator[str]:
-    reference, tokens = comparison.reference, comparison.tokens
-    has_intervals = reference.perplexity and reference.perplexity.interval
-    if has_intervals and comparison.windows < _ENOUGH_WINDOWS:
-        yield f"With only {comparison.windows} windows, the intervals are rough."
-    thin = [f"{q:g}%" for q in (90, 99, 99.9) if tokens * (100 - q) / 100 < _ENOUGH_IN_TAIL]
-    if tokens and thin:
-        yield (
-            f"Too little data for KL at {_listed(thin)}: fewer than {_ENOUGH_IN_TAIL} of the "
-            f"{tokens:,} tokens lie above."
+def _on_other_metrics(comparison: Comparison) -> Iterator[str]:
+    scored = [candidate for candidate in comparison.candidates if candidate.task_metrics]
+    for index, ours in enumerate(comparison.reference.task_metrics):
+        theirs = [candidate.task_metrics[index] for candidate in scored]
+        if ours.groups or all(measure.p_value is None for measure in theirs):
+            continue
+        significant = statistics.holm([measure.p_value for measure in theirs])
+        differences = "; ".join(
+            f"{c.name} is {'above' if m.value.value > ours.value.value else 'below'} the reference"
+            for c, m in itertools.compress(zip(scored, theirs, strict=True), significant)
         )
-    few = [t.task for t in reference.tasks if not t.groups and t.questions < _ENOUGH_QUESTIONS]
-    if few:
-        yield (
-            f"Too little data in {_listed(list(dict.fromkeys(few)))}: under {_ENOUGH_QUESTIONS} "
-            "questions show only a large change in accuracy."
-        )
-    if reference.llama_cpp_python != comparison.llama_cpp_python:
-        yield (
-            f"The reference was scored with llama-cpp-python {reference.llama_cpp_python}, and "
-            f"the candidates with {comparison.llama_cpp_python}, so KL includes their differences."
-        )
-    if lowered := [
-        f"{tables.nats(c.kl_without_first)} for {c.name}"
-        for c in comparison.candidates
-        if c.kl and c.kl_without_first and c.kl_without_first < _LOWER_MEAN * c.kl.mean
-    ]:
-        yield (
-            "The first prediction of a window has one token of context, and weighs heavily here. "
-            f"Without it, mean KL is {_listed(lowered)}."
-        )
-    for candidate in comparison.candidates:
-        is_same = candidate.system_fingerprint == reference.system_fingerprint
-        if is_same and candidate.kl and candidate.kl.mean:
-            yield (
-                f"{candidate.name} is the reference itself, so its KL of {candidate.kl.mean:.2g} "
-                "is the rounding of this hardware and placement. Smaller differences mean nothing."
-            )
-        if candidate.kl and _cache_types(candidate) != _cache_types(reference):
-            yield (
-                f"{candidate.name} has another KV cache type. Its size leaves the cache out, and "
-                f"its numbers hold for windows of up to {comparison.longest_window:,} tokens."
-            )
-
-
-def _cache_types(model: ModelResult) -> list[object]:
-    return [model.settings.get(f"cache_type_{side}") for side in "kv"]
-
-
-def _listed(names: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+        none = "this data cannot tell any candidate from the reference"
+        yield f"On {ours.task} ({ours.metric}), {differences or none}."

@@ -1,22 +1,31 @@
-"""Takes the questions from lm-eval's multiple-choice tasks, with its default prompts and seeds."""
+"""Takes the questions from lm-eval's log-likelihood tasks, with its default prompts and seeds."""
 
 import importlib.util
 import itertools
 import random
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from scorer.compare.divergence import Array
-from scorer.compare.questions import Choice, Metric, Question, Task
+from scorer.compare.questions import Task
+from scorer.compare.task_code import TaskCode
 from scorer.errors import InputError, did_you_mean
 
 
-def load(names: Sequence[str], include_path: Path | None, limit: float | None) -> list[Task]:
+class Loaded(NamedTuple):
+    tasks: list[Task]
+    code: dict[str, TaskCode]  # by the task's name
+    notes: list[str]
+
+
+def load(
+    names: Sequence[str], include_path: Path | None, limit: float | None, shots: int | None = None
+) -> Loaded:
+    found = Loaded([], {}, [])
     if not names:
-        return []
+        return found
     if importlib.util.find_spec("lm_eval") is None:
         raise InputError("--tasks needs lm-eval: install scoreproxy with its extra [eval]")
     if include_path and not include_path.is_dir():
@@ -28,17 +37,22 @@ def load(names: Sequence[str], include_path: Path | None, limit: float | None) -
     np.random.seed(DEFAULT_OTHER_SEED)
     try:
         loaded = manager.load(matched)
-        groups = {g: group.get_all_tasks() for g, group in loaded["groups"].items() if g in matched}
-        members = {group: {task.task_name for task in tasks} for group, tasks in groups.items()}
-        return [
-            _task(name, task, [g for g in members if name in members[g]], limit, DEFAULT_OTHER_SEED)
-            for name, task in loaded["tasks"].items()
-        ]
+        groups = {name: group for name, group in loaded["groups"].items() if name in matched}
+        members = {g: {task.task_name for task in groups[g].get_all_tasks()} for g in groups}
+        for name, task in loaded["tasks"].items():
+            code = found.code[name] = _prepared(name, task, limit, shots, DEFAULT_OTHER_SEED)
+            own = {group: _means(groups[group]) for group in groups if name in members[group]}
+            found.tasks.append(code.as_data(name, own, found.notes))
+            if shots and not task.get_config("num_fewshot"):
+                found.notes.append(
+                    f"{name} sets num_fewshot to 0, which lm-eval does not override."
+                )
     except InputError:
         raise
     except Exception as error:  # a task runs its own code and downloads data, so anything can fail
         reason = f"{type(error).__name__}: {error}"
         raise InputError(f"lm-eval could not load {', '.join(names)}: {reason}") from error
+    return found
 
 
 def _find(names: Sequence[str], include_path: Path | None) -> tuple[Any, list[str]]:
@@ -55,47 +69,23 @@ def _find(names: Sequence[str], include_path: Path | None) -> tuple[Any, list[st
     return manager, manager.match_tasks(list(names))
 
 
-def _task(name: str, task: Any, groups: list[str], limit: float | None, seed: int) -> Task:
+def _means(group: Any) -> dict[str, bool]:
+    return {mean.metric: bool(mean.weight_by_size) for mean in group.aggregate_metric_list or ()}
+
+
+def _prepared(name: str, task: Any, limit: float | None, shots: int | None, seed: int) -> TaskCode:
     from lm_eval.evaluator_utils import get_sample_size
 
-    if task.OUTPUT_TYPE != "multiple_choice":
-        raise InputError(f"{name} is a {task.OUTPUT_TYPE} task; only multiple_choice is compared")
+    refusal = InputError(f"{name} generates text, so it cannot be compared; use scoreproxy-eval")
+    if task.OUTPUT_TYPE == "generate_until":
+        raise refusal
     if getattr(task, "UNSAFE_CODE", False) or getattr(task, "MULTIMODAL", False):
         raise InputError(f"{name} runs unsafe code or holds media, so it cannot be compared")
-    if task.get_config("num_fewshot") is None:
-        task.set_config(key="num_fewshot", value=0)
+    own = task.get_config("num_fewshot")
+    task.set_config(key="num_fewshot", value=(own or 0) if shots is None or own == 0 else shots)
     task.set_fewshot_seed(seed=seed)
     task.build_all_requests(limit=get_sample_size(task, limit), rank=0, world_size=1)
+    if any(request.request_type == "generate_until" for request in task.instances):
+        raise refusal
     by_document = itertools.groupby(task.instances, lambda request: request.doc_id)
-    read = [_question(task, list(requests)) for _, requests in by_document]
-    if not (metrics := [m for m in get_args(Metric) if all(m in valid for _, valid in read)]):
-        raise InputError(
-            f"{name} has no acc or acc_norm that marks the likeliest choice right or wrong, so "
-            "its answers cannot be compared; run it with scoreproxy-eval"
-        )
-    return Task(name=name, groups=groups, metrics=metrics, questions=[q for q, _ in read])
-
-
-def _question(task: Any, requests: list[Any]) -> tuple[Question, set[Metric]]:
-    """The question, and the metrics under which we mark trial scores just as the task does.
-
-    Tasks define the right answer in many ways, some in code. So we let each choice win in turn,
-    and ask the task whether that is right.
-    """
-
-    def marks(logprobs: Array) -> Any:  # acc_mutual_info requests each choice twice
-        results = [(value, False) for value in np.resize(logprobs, len(requests)).tolist()]
-        with np.errstate(all="ignore"):
-            return task.process_results(requests[0].doc, results)
-
-    texts, choices = task.doc_to_choice(requests[0].doc), []
-    contexts = list(dict.fromkeys(request.args[0] for request in requests[: len(texts)]))
-    for text, request, wins in zip(texts, requests, np.eye(len(texts)), strict=False):
-        marked, (context, ending) = marks(np.where(wins, -1e-3, -1e3)), request.args
-        index, right = contexts.index(context), marked.get("acc", marked.get("acc_norm")) == 1
-        choices.append(Choice(context=index, continuation=ending, length=len(text), is_right=right))
-    question, metrics = Question(contexts=contexts, choices=choices), set(get_args(Metric))
-    for scores in -np.random.default_rng(0).uniform(1, 3, (3, len(texts))):
-        marked = marks(scores)
-        metrics = {m for m in metrics if marked.get(m) == question.answer(scores, m).is_right}
-    return question, metrics
+    return TaskCode(task, [list(requests) for _, requests in by_document])

@@ -15,6 +15,10 @@ _CURES = {
 }
 
 
+def path_beside(reference: Path) -> Path:
+    return reference.with_name(f"{reference.name}.partial")
+
+
 @contextmanager
 def opened(path: Path) -> Iterator[sqlite3.Connection]:
     """Locks the file against other runs, and removes it when the block succeeds."""

@@ -4,24 +4,28 @@ import os
 import re
 from collections import Counter
 from collections.abc import Sequence
-from itertools import zip_longest
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
 import gguf
 from pydantic import Field, PositiveFloat, TypeAdapter, ValidationError
 
 from scorer import identity
-from scorer.compare import files
-from scorer.compare.corpus import Corpus
 from scorer.compare.questions import Strict
-from scorer.errors import InputError, LoadError, ModelMismatch
+from scorer.compare.selection import SEPARATOR, Given
+from scorer.data import files
+from scorer.errors import InputError, LoadError, Unsupported
+from scorer.library import names, opening
 from scorer.library.bulk import BulkScorer
-from scorer.options import comma_separated, scaled_path
+from scorer.options import Overrides, ScorerSettings, comma_separated, scaled_path
+from scorer.original import model as original
 
-# A value may hold commas and colons (tensor_split=3,1), so only one before "name=" separates.
-_SEPARATOR = re.compile(r"[:,]\s*(?=[A-Za-z][\w-]*=)")
 _FOLDERS = re.compile(rf"(?<==)([A-Za-z]:)?[^=:,]*[/{re.escape(os.sep)}]")
+_KEY = re.compile(r"api[_-]key")
+_FOR_EVERY_KIND = ("add_bos", "chat_template")
+# What a model of each kind takes from --settings. A GGUF takes everything.
+_SHARED = {"server": (*opening.SERVER_SETTINGS, "api_key"), "transformers": original.SETTINGS}
+_LEAVES_SCORES_ALONE = ScorerSettings.model_fields.keys() - Overrides.model_fields.keys()
 
 _Scalar = bool | int | float | str
 
@@ -34,14 +38,35 @@ class Identity(Strict):
     settings: dict[str, _Scalar | list[_Scalar]]
     size_bytes: int = Field(ge=0, lt=2**63)
     bits_per_weight: PositiveFloat
+    engine: str = "local"
 
 
 class ModelSpec(NamedTuple):
     name: str
     label: str  # of its progress bars
-    path: Path
+    engine: str  # "local", "server" or "transformers"
+    source: str  # a path, a name or a URL
     arguments: dict[str, Any]  # for `Scorer`
     has_own_settings: bool
+    template_files: list[Path]
+    notes: list[str]
+
+    @property
+    def path(self) -> Path:
+        return Path(self.source)
+
+    def found(self) -> "ModelSpec":
+        """Replaces a GGUF's name by its path, which may take a download."""
+        if self.engine != "local" or not names.is_name(self.source):
+            return self
+        path, adapters = names.find(self.source)
+        lora = {"lora": {**adapters, **self.arguments.get("lora", {})}} if adapters else {}
+        return self._replace(source=path, arguments=self.arguments | lora)
+
+    def files(self) -> list[Path]:
+        """Those that it reads, which no output may replace."""
+        own = self.path.iterdir() if os.path.isdir(self.path) else identity.shards(self.source)
+        return [*map(Path, (*own, *self._adapters())), *self.template_files]
 
     def open(self, add_bos: bool | None = None) -> BulkScorer:
         """Reads the vocabulary. The weights are loaded when they are first needed."""
@@ -53,21 +78,30 @@ class ModelSpec(NamedTuple):
             except (ValueError, IndexError, KeyError) as error:
                 raise LoadError(f"{path} is damaged, or is not a GGUF: {error}") from None
         arguments = self.arguments if add_bos is None else dict(self.arguments, add_bos=add_bos)
+        kind = original.OriginalScorer if self.engine == "transformers" else BulkScorer
         with files.errors_at(self.name):
-            return BulkScorer(self.path, lazy=True, **arguments)
+            return kind(self.source, lazy=True, **arguments)
 
     def identify(self, scorer: BulkScorer) -> Identity:
         """Loads the weights."""
         info, settings = scorer.load(), dict[str, Any](scorer.settings)
+        if not (info.parameters and info.tensor_bytes):
+            raise Unsupported("it does not give its size in /v1/models, as llama-server does")
         if vectors := settings.get("control_vector"):
             settings["control_vector"] = [files.as_text(Path(vector).name) for vector in vectors]
-        parts = (*identity.versions(scorer.path), *map(identity.FileVersion.of, self._adapters()))
+        name, size = self.name, info.tensor_bytes
+        if self.engine == "local":
+            parts = (*scorer.options.files, *map(identity.FileVersion.of, self._adapters()))
+            size = sum(part.size for part in parts)
+        elif self.engine == "server":
+            name = f"{PureWindowsPath(scorer.path).name} at {name}"
         return Identity(
-            name=self.name,
+            name=name,
             system_fingerprint=scorer.fingerprint,
             settings=settings,
-            size_bytes=sum(part.size for part in parts),
+            size_bytes=size,
             bits_per_weight=8 * info.tensor_bytes / info.parameters,
+            engine=self.engine,
         )
 
     def _adapters(self) -> list[str]:
@@ -77,38 +111,71 @@ class ModelSpec(NamedTuple):
         return [identity.absolute(path) for path in (*loras, *(path for path, _ in vectors))]
 
 
-def parse(texts: Sequence[str], shared: str | None = None) -> list[ModelSpec]:
+def parse(given: Sequence[Given], shared: str | None = None) -> list[ModelSpec]:
     """The reference comes first. `shared` holds settings for all, and a model's own ones win."""
-    models, uses = [], Counter(map(_short_name, set(texts)))
-    for number, text in enumerate(texts, 1):
+    models, uses = [], Counter(map(_name, set(given)))
+    for number, model in enumerate(given, 1):
         # A name keeps its folders only if two different models would have the same name without.
-        name = files.as_text(_short_name(text) if uses[_short_name(text)] == 1 else text)
-        path, *own = _split(text)
+        name = _name(model, is_short=uses[_name(model)] == 1)
+        engine = _engine(model.source, is_reference=number == 1)
         with files.errors_at(name):
-            for key, _ in _settings(*own) if number > 1 else ():
-                if key in ("add_bos", "chat_template"):
-                    raise InputError(f"all models read the same tokens; set {key} on the reference")
-            arguments = _arguments(_settings(shared) + _settings(*own))
-        label = f"[{number}/{len(texts)}] {name}"
-        models.append(ModelSpec(name, label, Path(path).expanduser(), arguments, bool(own)))
+            own, (taken, notes) = _settings(model.settings), _shared(shared, engine, name)
+            for key in dict(own).keys() & _FOR_EVERY_KIND if number > 1 else ():
+                raise InputError(f"all models read the same tokens; set {key} on the reference")
+            arguments = _arguments(taken + own)
+        if engine == "server" and (key := os.environ.get("LLAMA_API_KEY", "")):
+            arguments.setdefault("api_key", key)
+        templates = [Path(v).expanduser() for k, v in taken + own if k == "chat_template"]
+        label = f"[{number}/{len(given)}] {name}"
+        models.append(
+            ModelSpec(name, label, engine, model.source, arguments, bool(own), templates, notes)
+        )
     return models
 
 
-def _split(text: str) -> list[str]:
-    """The path, followed by the text of the settings if there are any."""
-    return [text] if os.path.exists(text) else _SEPARATOR.split(text, maxsplit=1)
+def _engine(source: str, is_reference: bool) -> str:
+    if opening.is_url(source):
+        if is_reference:
+            raise InputError(
+                "a llama-server shows only its likeliest tokens, so it can be a candidate but not "
+                "the reference; name a GGUF or a Transformers model first"
+            )
+        return "server"
+    is_original = is_reference and names.is_untagged_repository(source)
+    return "transformers" if is_original or os.path.isdir(source) else "local"
 
 
-def _short_name(text: str) -> str:
-    path, *own = _split(text)
-    return ":".join([Path(path).name, *(_FOLDERS.sub("", settings) for settings in own)])
+def _name(model: Given, is_short: bool = True) -> str:
+    """It never holds a key or a password."""
+    source, parts = model.source, SEPARATOR.split(model.settings) if model.settings else []
+    settings = model.settings or ""
+    if any(map(_KEY.match, parts)):
+        settings = ",".join(part for part in parts if not _KEY.match(part))
+    if opening.is_url(source):
+        source = re.sub(r"^\w+://(.*@)?|/*(\?.*)?$", "", source)
+    elif is_short and not names.is_name(source):
+        source = Path(identity.absolute(source)).name
+    settings = _FOLDERS.sub("", settings) if is_short else settings
+    return files.as_text(f"{source}:{settings}" if settings else source)
 
 
-def _settings(text: str | None = None) -> list[tuple[str, str]]:
-    parts = [part.partition("=") for part in _SEPARATOR.split(text)] if text else []
-    if not all(value for _, _, value in parts):
-        raise InputError(f"expected settings such as threads=8,cache_type=q8_0, but got {text}")
+def _settings(text: str | None) -> list[tuple[str, str]]:
+    parts = [part.partition("=") for part in SEPARATOR.split(text)] if text else []
+    for name, _, value in parts:
+        if not value:
+            raise InputError(f"expected settings such as threads=8,cache_type=q8_0, but got {name}")
     return [(name.replace("-", "_"), value) for name, _, value in parts]
+
+
+def _shared(text: str | None, engine: str, name: str) -> tuple[list[tuple[str, str]], list[str]]:
+    """The settings that apply to this kind of model, and a note on any others that matter."""
+    settings = _settings(text)
+    if engine not in _SHARED:
+        return settings, []
+    taken = [(k, v) for k, v in settings if k in (*_SHARED[engine], *_FOR_EVERY_KIND)]
+    ignored = dict(settings).keys() - dict(taken).keys() - _LEAVES_SCORES_ALONE
+    note = f"{name} is not a GGUF, so it ignores these --settings: {', '.join(sorted(ignored))}."
+    return taken, [note] if ignored else []
 
 
 def _arguments(settings: list[tuple[str, str]]) -> dict[str, Any]:
@@ -130,25 +197,3 @@ def _arguments(settings: list[tuple[str, str]]) -> dict[str, Any]:
         else:
             arguments[name] = value
     return arguments
-
-
-def check_fit(name: str, scorer: BulkScorer, corpus: Corpus) -> list[str]:
-    """Fails unless the candidate can read the reference's tokens. Notes harmless differences."""
-    if scorer.max_length < corpus.longest:
-        raise InputError(
-            f"{name} takes {scorer.max_length} tokens at most, and the longest window holds "
-            f"{corpus.longest}; lower --context"
-        )
-    pairs = enumerate(zip_longest(corpus.pieces, scorer.vocabulary.pieces))
-    differing = {token: theirs for token, (ours, theirs) in pairs if ours != theirs}
-    used = {token for window in corpus.windows for token in window.tokens.tolist()}
-    for token, theirs in differing.items():
-        # An ordinary token matters even if no input holds it, since the reference can predict it.
-        if token in used or (token < len(corpus.spare) and not corpus.spare[token]):
-            found = "absent" if theirs is None else repr(theirs.decode(errors="backslashreplace"))
-            raise ModelMismatch(
-                f"{name} has another vocabulary: token {token} is {corpus.text([token])!r} in the "
-                f"reference, and {found} here"
-            )
-    note = f"{name} differs from the reference in {len(differing)} special or padding tokens."
-    return [f"{note} The inputs hold none of them."] if differing else []

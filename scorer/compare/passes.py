@@ -1,28 +1,25 @@
 """One model's pass over the corpus. The reference's is saved, and a candidate's is compared."""
 
 import shutil
-import zlib
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from importlib.metadata import version
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
-from scorer.compare import divergence, journal, reference, terminal
-from scorer.compare.corpus import Corpus, Window
-from scorer.compare.divergence import SKETCH, Array, Sketcher
+from scorer.compare import bounds, divergence, journal, noise, reference, sketching, terminal
+from scorer.compare.corpus import Corpus
+from scorer.compare.divergence import SKETCH, Array
 from scorer.compare.models import Identity, ModelSpec
+from scorer.compare.questions import ANSWER
 from scorer.compare.reference import Header, Reference
 from scorer.errors import InputError, ScorerError
 from scorer.library.bulk import BulkScorer
-from scorer.work import Span
 
-_TOKENS_PER_BATCH = 512
 _QUESTIONS_PER_BATCH = 256
 
 
@@ -33,21 +30,24 @@ class Measured(NamedTuple):
     kl: Array
     predictions: Array
     answers: Array
+    is_bound: bool  # `kl` is a lower bound
 
 
 def save_reference(
     model: ModelSpec, scorer: BulkScorer, corpus: Corpus, path: Path, compress: bool
 ) -> None:
-    binding = version("llama-cpp-python")
-    run = reference.digest(corpus, scorer.fingerprint, binding)
+    is_original = model.engine == "transformers"
+    binding = "" if is_original else version("llama-cpp-python")
+    library = version("transformers") if is_original else None
+    run = reference.digest(corpus, scorer.fingerprint, library or binding)
     with suppress(InputError), closing(Reference(path)) as old:
-        made_with = old.header.model.system_fingerprint, old.header.llama_cpp_python
-        if reference.digest(old.corpus, *made_with) == run:
+        made_with = old.header.transformers or old.header.llama_cpp_python
+        if reference.digest(old.corpus, old.header.model.system_fingerprint, made_with) == run:
             terminal.say(f"{path} already holds this reference.")
             return
 
     def sketch(done: int) -> Iterator[Array]:
-        for batch in _sketches(model, scorer, corpus, divergence.sample, _uniforms, done):
+        for batch in sketching.of_reference(model.label, scorer, corpus.windows, done):
             if not np.isfinite((sketches := np.concatenate(batch))["logprob"]).all():
                 raise ScorerError(
                     "the reference gives zero probability to a token of the inputs, so its "
@@ -55,38 +55,66 @@ def save_reference(
                 )
             yield sketches
 
-    partial_file = path.with_name(f"{path.name}.partial")
+    partial_file = journal.path_beside(path)
     _require_room(partial_file, 2 * reference.count_sketches(corpus) * SKETCH.itemsize)
     with journal.opened(partial_file) as saved:
+        identity = _load(model, scorer)
+        sketched = f"sketches, {sketching.tokens_per_batch(scorer)} tokens each"
+        journal.complete(saved, run, sketched, sketch)
+        journal.complete(saved, run, "answers", partial(_answers, model, scorer, corpus))
         header = Header(
-            model=_load(model, scorer),
+            model=identity,
             add_bos=corpus.add_bos,
             files=corpus.files,
             notes=corpus.notes,
             llama_cpp_python=binding,
+            transformers=library,
+            noise_floor=noise.measure(scorer, corpus.windows),
         )
-        journal.complete(saved, run, "sketches", sketch)
-        journal.complete(saved, run, "answers", partial(_answers, model, scorer, corpus))
         scorer.unload()
-        answers, sketches = (journal.parts(saved, run, kind) for kind in ("answers", "sketches"))
-        reference.write(path, header, corpus, b"".join(answers), sketches, compress)
+        answers = np.frombuffer(b"".join(journal.parts(saved, run, "answers")), ANSWER)
+        reference.write(
+            path, header, corpus, answers, journal.parts(saved, run, sketched), compress
+        )
 
 
 def measure(model: ModelSpec, scorer: BulkScorer, saved: Reference) -> Measured:
-    identity, corpus = _load(model, scorer), saved.corpus
+    identity = _load(model, scorer)
+    kl, predictions = [np.empty(0, "f4")], [np.empty(0, divergence.PREDICTION)]
+    each = (_estimated if scorer.has_whole_rows else _bounded)(model, scorer, saved)
+    for values, predicted in each:
+        kl.append(values.astype("f4"))
+        predictions.append(predicted)
+    answers = np.concatenate([np.empty(0, ANSWER), *_answers(model, scorer, saved.corpus)])
+    found = np.concatenate(kl), np.concatenate(predictions), answers
+    return Measured(identity, *found, is_bound=not scorer.has_whole_rows)
+
+
+def _estimated(model: ModelSpec, scorer: BulkScorer, saved: Reference) -> Iterator[Sequence[Array]]:
+    """Yields the KL and the predictions of each window."""
+    windows = saved.corpus.windows
     # Batches are sent ahead of the loop below, so the saved sketches are read twice over.
-    ahead = saved.sketches()
-    batches = _sketches(model, scorer, corpus, divergence.match, lambda _: next(ahead))
-    kl, predictions = [np.empty(0)], [np.empty(0, divergence.PREDICTION)]
+    batches = sketching.of_candidate(model.label, scorer, windows, saved.sketches())
     with closing(batches):  # ends the progress bar's line before an error is printed
         matched = chain.from_iterable(batches)
-        for window, ours, theirs in zip(corpus.windows, saved.sketches(), matched, strict=True):
-            counts = window.sketch_counts()[window.scored]
-            sums = np.add.reduceat(divergence.divergence(ours, theirs), counts.cumsum() - counts)
-            kl.append(sums / counts)  # the mean over each token's sketches
-            predictions.append(divergence.predictions(theirs, counts))
-    answers = np.concatenate([np.empty(0), *_answers(model, scorer, corpus)])
-    return Measured(identity, np.concatenate(kl, dtype="f4"), np.concatenate(predictions), answers)
+        for window, ours, theirs in zip(windows, saved.sketches(), matched, strict=True):
+            predictions = divergence.predictions(theirs, window.sketch_counts())
+            yield sketching.kl_by_token(window, ours, theirs), predictions
+
+
+def _bounded(model: ModelSpec, scorer: BulkScorer, saved: Reference) -> Iterator[Sequence[Array]]:
+    """As `_estimated`, for each run of scored tokens."""
+    batches, sketches = sketching.batches(scorer, saved.corpus.windows), saved.sketches()
+    top = min(bounds.TOP, len(scorer.vocabulary))
+    scored = scorer.read(([s for w in batch for s in bounds.spans(w)] for batch in batches), top)
+    with terminal.progress(model.label, "token", len(saved.predictions)) as progress:
+        for batch, results in zip(batches, map(iter, scored), strict=True):
+            for window, ours in zip(batch, sketches, strict=False):
+                ours = ours[window.sketch_counts()[window.scored].cumsum() - 1]
+                for scores, *_ in islice(results, len(bounds.spans(window))):
+                    yield bounds.divergence(ours[: len(scores)], scores), bounds.predictions(scores)
+                    ours = ours[len(scores) :]
+                    progress.update(len(scores))
 
 
 def _load(model: ModelSpec, scorer: BulkScorer) -> Identity:
@@ -100,70 +128,34 @@ def _require_room(partial_file: Path, size: int) -> None:
     if needed > (free := shutil.disk_usage(partial_file.parent).free):
         raise InputError(
             f"writing the reference needs {needed / 1e9:.1f} GB in {partial_file.parent}, and "
-            f"{free / 1e9:.1f} GB is free; name another place with --save-reference"
+            f"{free / 1e9:.1f} GB is free; take less with --chunks, or name another place with "
+            "--save-reference"
         )
-
-
-def _uniforms(window: Window) -> Array:
-    """Seeded by the window's tokens, so it has the same sample in any corpus and after a resume."""
-    random = np.random.default_rng(zlib.crc32(window.tokens.tobytes()))
-    return random.random(int(window.sketch_counts().sum()))
-
-
-def _sketches(
-    model: ModelSpec,
-    scorer: BulkScorer,
-    corpus: Corpus,
-    sketcher: Sketcher,
-    given: Callable[[Window], Array],
-    done: int = 0,
-) -> Generator[list[Array], None, None]:
-    """Yields each window's sketches, a batch at a time, after skipping `done` batches.
-
-    `given(window)` has one value for each sketch, which `sketcher` gets with the row of logits.
-    """
-
-    def span(window: Window) -> Span:
-        tokens, first = window.tokens, int(window.scored.argmax())
-        by_row = np.split(given(window), window.sketch_counts()[first:-1].cumsum())
-        reader = partial(divergence.read_row, sketcher, tokens[first:], by_row)
-        return Span(tokens, first, reader=reader)
-
-    # Every model gets the same batches, since on some devices a batch's shape changes the scores.
-    batches: list[list[Window]] = []
-    for window in corpus.windows:
-        if not batches or sum(len(other.tokens) for other in batches[-1]) >= _TOKENS_PER_BATCH:
-            batches.append([])
-        batches[-1].append(window)
-    sizes = [sum(int(window.scored.sum()) for window in batch) for batch in batches]
-    with _progress(model, "token", sizes, done) as progress:
-        scored = scorer.read(list(map(span, batch)) for batch in batches[done:])
-        for size, results in zip(sizes[done:], scored, strict=True):
-            rows = (cast(list[bytes], result.row_values) for result in results)
-            yield [np.frombuffer(b"".join(some), SKETCH) for some in rows]
-            progress.update(size)
 
 
 def _answers(
     model: ModelSpec, scorer: BulkScorer, corpus: Corpus, done: int = 0
 ) -> Iterator[Array]:
-    """The log-likelihood of each choice, a batch of questions at a time."""
-    asked, step = [question.pairs() for question in corpus.questions], _QUESTIONS_PER_BATCH
-    batches = [list(chain(*asked[start : start + step])) for start in range(0, len(asked), step)]
+    """An `ANSWER` for each choice, a batch of questions at a time."""
+    batches: list[tuple[int | None, list[tuple[str, str]]]] = []
+    for task in corpus.tasks:
+        step = 1 if task.window else _QUESTIONS_PER_BATCH
+        for start in range(0, len(task.questions), step):
+            some = task.questions[start : start + step]
+            batches.append((task.window, [pair for question in some for pair in question.pairs()]))
     # Our lm-eval backend truncates to this length too, so both give the same numbers.
     longest = scorer.max_length - (scorer.framing.bos is not None)
-    with _progress(model, "choice", list(map(len, batches)), done) as progress:
-        for pairs in batches[done:]:
-            logprobs = np.empty(len(pairs))
-            for index, score in scorer.as_scored(pairs, truncate=longest):
-                logprobs[index] = score.logprob
-                progress.update()
-            yield logprobs
-
-
-def _progress(model: ModelSpec, unit: str, sizes: Sequence[int], done: int) -> Any:
-    label, total, resumed = terminal.printable(model.label), sum(sizes), sum(sizes[:done])
-    if resumed:
-        terminal.say(f"Resuming after {resumed:,} of {total:,} {unit}s.")
-    # Results come in bursts, so the time left is estimated from the mean rate, not the latest.
-    return tqdm(desc=label, total=total, initial=resumed, unit=unit, smoothing=0, disable=not total)
+    sizes = [len(pairs) for _, pairs in batches]
+    with terminal.progress(model.label, "choice", sum(sizes), sum(sizes[:done])) as progress:
+        for window, pairs in batches[done:]:
+            answers = np.zeros(len(pairs), ANSWER)
+            if window:
+                for index, (_, text) in enumerate(pairs):
+                    logprob = scorer.perplexity(text, window=window).logprob if text else 0
+                    answers[index] = logprob, False
+                    progress.update()
+            else:
+                for index, score in scorer.as_scored(pairs, truncate=longest):
+                    answers[index] = score.logprob, score.is_greedy
+                    progress.update()
+            yield answers

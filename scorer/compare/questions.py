@@ -1,13 +1,24 @@
-"""Multiple-choice questions as plain data, so that a saved reference can hold them."""
+"""The questions of lm-eval's tasks as plain data, so that a saved reference can hold them."""
 
+import math
+from collections.abc import Sequence
 from typing import Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, Field, NonNegativeInt, model_validator
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
 
 from scorer.compare.divergence import Array
 
+# These pick the likeliest choice, the second after dividing by each one's length.
 Metric = Literal["acc", "acc_norm"]
+# How any other metric is computed:
+#   greedy      the share of questions whose right answer has only top tokens, as in LAMBADA
+#   mass        the mean share of probability that the right choices get, as in TruthfulQA's mc2
+#   perplexity  of the first choice, taken as one word
+#   code        only by the task's own code, which a saved reference does not hold
+Rule = Literal["greedy", "mass", "perplexity", "code"]
+
+ANSWER = np.dtype([("logprob", "<f8"), ("is_greedy", "?")])
 
 
 class Strict(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
@@ -24,6 +35,7 @@ class Choice(Strict):
 class Question(Strict):
     contexts: list[str]
     choices: list[Choice] = Field(min_length=1)
+    others: list[tuple[str, str]] = []  # more pairs to score, such as the choices with no context
 
     @model_validator(mode="after")
     def _has_its_contexts(self) -> Self:
@@ -31,17 +43,57 @@ class Question(Strict):
             raise ValueError("a choice has no context")
         return self
 
-    def pairs(self) -> list[tuple[str, str]]:
-        return [(self.contexts[choice.context], choice.continuation) for choice in self.choices]
+    @property
+    def size(self) -> int:
+        return len(self.choices) + len(self.others)
 
-    def answer(self, logprobs: Array, metric: Metric) -> Choice:
+    def pairs(self) -> list[tuple[str, str]]:
+        own = [(self.contexts[choice.context], choice.continuation) for choice in self.choices]
+        return own + self.others
+
+    def pick(self, answers: Array, metric: Metric) -> int:
         lengths = [choice.length if metric == "acc_norm" else 1 for choice in self.choices]
         with np.errstate(divide="ignore", invalid="ignore"):  # lm-eval allows an empty choice
-            return self.choices[np.argmax(logprobs / lengths)]
+            return int(np.argmax(answers["logprob"][: len(lengths)] / lengths))
+
+    def value(self, answers: Array, rule: Metric | Rule) -> float:
+        """This question's part of a metric, which `aggregate` joins with the others'."""
+        own, right = answers[: len(self.choices)], [choice.is_right for choice in self.choices]
+        if rule == "acc" or rule == "acc_norm":
+            return float(right[self.pick(answers, rule)])
+        if rule == "greedy":
+            return float(own["is_greedy"][right].any())
+        if rule == "mass":
+            weights = np.exp(own["logprob"] - own["logprob"].max())
+            return float(weights[right].sum() / weights.sum())
+        return float(own["logprob"][0])
+
+
+def aggregate(rule: Metric | Rule, values: Sequence[float]) -> float:
+    mean = math.fsum(values) / len(values)
+    return math.exp(-mean) if rule == "perplexity" else mean
 
 
 class Task(Strict):
     name: str
     groups: list[str]
-    metrics: list[Metric] = Field(min_length=1)
+    metrics: list[Metric]
     questions: list[Question] = Field(min_length=1)
+    rules: dict[str, Rule] = {}  # for each of its other metrics
+    # For each group, the metrics that it averages, and whether it weights its tasks by their size.
+    by_size: dict[str, dict[str, bool]] = {}
+    shots: NonNegativeInt | None = None
+    window: PositiveInt | None = None  # if its choices are whole texts, scored in rolling windows
+
+    @property
+    def size(self) -> int:
+        return sum(question.size for question in self.questions)
+
+    def split(self, answers: Array) -> list[Array]:
+        """The answers of each question."""
+        return np.split(answers, np.cumsum([question.size for question in self.questions])[:-1])
+
+
+def by_task(tasks: Sequence[Task], answers: Array) -> list[tuple[Task, list[Array]]]:
+    parts = np.split(answers, np.cumsum([task.size for task in tasks], dtype=int)[:-1])
+    return [(task, task.split(part)) for task, part in zip(tasks, parts, strict=False)]

@@ -18,14 +18,15 @@ import orjson
 from numpy.lib import format as npy
 from pydantic import TypeAdapter, ValidationError
 
-from scorer.compare import divergence, files
-from scorer.compare.corpus import Corpus, Window
+from scorer.compare import divergence, outputs
+from scorer.compare.corpus import Corpus, Sources, Window
 from scorer.compare.divergence import SKETCH, SLOTS, Array
 from scorer.compare.models import Identity
-from scorer.compare.questions import Strict, Task
+from scorer.compare.noise import Noise
+from scorer.compare.questions import ANSWER, Strict, Task
 from scorer.errors import InputError
 
-_FORMAT, _VERSION = "scoreproxy-reference", 1
+_FORMAT, _VERSION = "scoreproxy-reference", 2
 _TASKS = TypeAdapter(list[Task])
 _TYPES: dict[str, Any] = {
     "tokens": "<i4",
@@ -34,7 +35,9 @@ _TYPES: dict[str, Any] = {
     "pieces": "u1",
     "piece_lengths": "<u4",
     "spare": "u1",
+    "source_tokens": "<i4",
     "answers": "<f8",
+    "greedy": "u1",
     "sketches": SKETCH,
 }
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, OSError, RuntimeError)
@@ -43,12 +46,14 @@ _PARSING_ERRORS = (ValueError, TypeError, SyntaxError, TokenError)  # an NPY hea
 
 class Header(Strict):
     format: str = _FORMAT
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     model: Identity
     add_bos: bool | None
     files: list[str]
     notes: list[str]
-    llama_cpp_python: str
+    llama_cpp_python: str  # empty for a Transformers model
+    transformers: str | None = None
+    noise_floor: Noise | None = None
 
 
 def is_archive(path: Path) -> bool:
@@ -62,11 +67,16 @@ def count_sketches(corpus: Corpus) -> int:
     return sum(int(window.sketch_counts().sum()) for window in corpus.windows)
 
 
-def digest(corpus: Corpus, fingerprint: str, llama_cpp_python: str) -> str:
-    """Two runs have the same digest if they would save the same scores."""
-    about = orjson.dumps([_VERSION, fingerprint, llama_cpp_python, corpus.files])
-    parts = (about, *_packed_windows(corpus.windows).values(), _TASKS.dump_json(corpus.tasks))
+def digest(corpus: Corpus, fingerprint: str, library_version: str) -> str:
+    """Two runs have the same digest if they would save the same file."""
+    about = orjson.dumps([_VERSION, fingerprint, library_version, corpus.files, corpus.notes])
+    parts = (about, *_packed_windows(corpus.windows).values(), *_documents(corpus).values())
     return hashlib.sha256(b"".join(parts)).hexdigest()
+
+
+def _documents(corpus: Corpus) -> dict[str, bytes]:
+    sources = corpus.sources.model_dump_json().encode() if corpus.sources else b"null"
+    return {"tasks.json": _TASKS.dump_json(corpus.tasks), "sources.json": sources}
 
 
 def _packed_windows(windows: Sequence[Window]) -> dict[str, bytes]:
@@ -82,7 +92,7 @@ def write(
     path: Path,
     header: Header,
     corpus: Corpus,
-    answers: bytes,
+    answers: Array,
     sketches: Iterable[bytes],
     compress: bool,
 ) -> None:
@@ -90,15 +100,17 @@ def write(
         "pieces": b"".join(corpus.pieces),
         "piece_lengths": np.array(list(map(len, corpus.pieces)), "<u4").tobytes(),
         "spare": bytes(corpus.spare),
-        "answers": answers,
+        "source_tokens": b"".join(tokens.tobytes() for tokens in corpus.source_tokens),
+        "answers": answers["logprob"].tobytes(),
+        "greedy": answers["is_greedy"].tobytes(),
     }
     method = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
-    with files.replacing(path) as stream, zipfile.ZipFile(stream, "w", method, True, 1) as archive:
+    documents = {"header.json": header.model_dump_json(indent=1).encode(), **_documents(corpus)}
+    with outputs.replacing(path) as out, zipfile.ZipFile(out, "w", method, True, 1) as archive:
         add = partial(archive.open, mode="w", force_zip64=True)
-        with add("header.json") as member:
-            member.write(header.model_dump_json(indent=1).encode())
-        with add("tasks.json") as member:
-            member.write(_TASKS.dump_json(corpus.tasks))
+        for name, data in documents.items():
+            with add(name) as member:
+                member.write(data)
         for name, data in arrays.items():
             with add(f"{name}.npy") as member:
                 np.save(member, np.frombuffer(data, _TYPES[name]))
@@ -118,9 +130,7 @@ class Reference:
             self._archive = on_failure.enter_context(zipfile.ZipFile(path))
             self.header = self._header()
             self.corpus = self._corpus()
-            choices = sum(len(question.choices) for question in self.corpus.questions)
-            (self.answers,) = self._read("answers", [choices])
-            _require(_are_logprobs(self.answers), "an answer's score is not a log-probability")
+            self.answers = self._answers()
             parts = [np.empty(0, divergence.PREDICTION)]
             for window, sketches in zip(self.corpus.windows, self.sketches(), strict=True):
                 is_sound = _are_distributions(sketches, len(self.corpus.pieces))
@@ -145,10 +155,10 @@ class Reference:
         _require(methods <= {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}, "unknown compression")
         fields = orjson.loads(self._json("header.json"))
         _require(isinstance(fields, dict) and fields.get("format") == _FORMAT, "another format")
-        if (version := fields.get("version")) != _VERSION:
+        if (version := fields.get("version")) not in (1, _VERSION):
             raise InputError(
                 f"{self._path} has format version {version!r:.20}, and this scoreproxy reads "
-                f"version {_VERSION}; upgrade it, or save the reference again"
+                f"up to version {_VERSION}; upgrade it, or save the reference again"
             )
         return Header.model_validate(fields)
 
@@ -161,7 +171,21 @@ class Reference:
         for window in windows:
             _require(_within(window.tokens, len(pieces)), "a token is outside the vocabulary")
         header, spare = self.header, (flags > 0).tolist()
-        return Corpus(pieces, spare, windows, header.files, header.notes, tasks, header.add_bos)
+        corpus = Corpus(pieces, spare, windows, header.files, header.notes, tasks, header.add_bos)
+        if header.version > 1:
+            corpus.sources = sources = Sources.model_validate_json(self._json("sources.json"))
+            corpus.source_tokens = [*self._read("source_tokens", [t.length for t in sources.texts])]
+            for tokens in (*corpus.source_tokens, np.array([sources.bos or 0])):
+                _require(_within(tokens, len(pieces)), "a token is outside the vocabulary")
+        return corpus
+
+    def _answers(self) -> Array:
+        answers = np.zeros(sum(task.size for task in self.corpus.tasks), ANSWER)
+        (answers["logprob"],) = self._read("answers", [len(answers)])
+        _require(_are_logprobs(answers["logprob"]), "an answer's score is not a log-probability")
+        if self.header.version > 1:
+            (answers["is_greedy"],) = self._read("greedy", [len(answers)])
+        return answers
 
     def _windows(self) -> list[Window]:
         (records,) = self._read("windows")

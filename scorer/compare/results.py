@@ -38,6 +38,34 @@ class FileResult:
 
 
 @dataclass(frozen=True)
+class PositionResult:
+    """The tokens that have from `first` to `last` tokens of context."""
+
+    first: int
+    last: int
+    tokens: int
+    kl: Estimate
+
+
+@dataclass(frozen=True)
+class Difference:
+    kind: str  # "tokens", "flags" or "template"
+    message: str  # continues a sentence that starts with the candidate's name
+
+
+@dataclass(frozen=True)
+class TokenizerCheck:
+    checked: list[str]  # the kinds
+    differences: list[Difference]
+
+
+@dataclass(frozen=True)
+class NoiseFloor:
+    kl: float
+    tokens: int
+
+
+@dataclass(frozen=True)
 class Guess:
     """One model's prediction at one position."""
 
@@ -64,6 +92,7 @@ class Accuracy:
     metric: str
     questions: int
     accuracy: Estimate
+    shots: int | None
 
 
 @dataclass(frozen=True)
@@ -74,6 +103,20 @@ class Flips(Accuracy):
     p_value: float
 
 
+@dataclass(frozen=True)
+class Measure:
+    """A task's metric that is not a share of right answers."""
+
+    task: str
+    groups: list[str]
+    metric: str
+    questions: int
+    shots: int | None
+    value: Estimate
+    difference: Estimate | None  # from the reference
+    p_value: float | None
+
+
 @dataclass
 class ModelResult:
     name: str
@@ -82,11 +125,14 @@ class ModelResult:
     size_bytes: int | None = None
     bits_per_weight: float | None = None
     perplexity: Estimate | None = None
+    engine: str | None = None
+    task_metrics: list[Measure] = field(default_factory=list)
 
 
 @dataclass
 class ReferenceResult(ModelResult):
     llama_cpp_python: str = ""
+    transformers: str | None = None
     tasks: list[Accuracy] = field(default_factory=list)
 
 
@@ -102,6 +148,9 @@ class Candidate(ModelResult):
     moved_most: list[MovedToken] = field(default_factory=list)
     kl_without_first: float | None = None  # mean KL without each window's first prediction
     kl_percentiles: list[tuple[float, float]] = field(default_factory=list)
+    kl_by_position: list[PositionResult] = field(default_factory=list)
+    kl_is_lower_bound: bool = False  # true of every KL above, for a llama-server
+    tokenizer: TokenizerCheck | None = None
 
 
 @dataclass(frozen=True)
@@ -143,3 +192,11 @@ class Comparison:
     task_pairs: list[TaskPair]
     findings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    noise_floor: NoiseFloor | None = None
+    closest: int | None = None  # a candidate's index
+    repeated_windows: int = 0
+
+    @property
+    def has_intervals(self) -> bool:
+        """Whether the text and the chats are enough for them."""
+        return bool(self.reference.perplexity and self.reference.perplexity.interval)

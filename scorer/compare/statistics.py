@@ -16,7 +16,8 @@ from scorer.compare.divergence import Array
 
 _LEVEL = 0.05
 FEWEST_BLOCKS = 5
-_MOST_BLOCKS = 64  # more would hardly narrow an interval
+MOST_BLOCKS = 64  # more would hardly narrow an interval
+_SIMULATIONS = 100_000
 _Z = float(special.ndtri(1 - _LEVEL / 2))
 
 Interval = tuple[float, float]
@@ -38,7 +39,7 @@ class Blocks:
 
     def __init__(self, units: Array) -> None:
         distinct, ranks = np.unique(units, return_inverse=True)
-        self._block = ranks * min(len(distinct), _MOST_BLOCKS) // len(distinct)
+        self._block = ranks * min(len(distinct), MOST_BLOCKS) // len(distinct)
         self._sizes = np.bincount(self._block).astype(float)
         # Kish's effective sample size: a short window or chat counts as less than a whole block.
         self.effective = float(self._sizes.sum() ** 2 / np.square(self._sizes).sum())
@@ -94,6 +95,36 @@ def wilson(share: float, count: float) -> Estimate:
 def mcnemar(lost: int, gained: int) -> float:
     """The p-value of the exact two-sided test that answers flip either way equally often."""
     return min(1.0, 2 * float(special.bdtr(min(lost, gained), lost + gained, 0.5)))
+
+
+def weighted_mcnemar(lost: Array, gained: Array, weights: Array) -> float:
+    """The same test where each task's flips have a weight. It is simulated, with a fixed seed."""
+    random, flips = np.random.default_rng(0), lost + gained
+    sums = np.zeros(_SIMULATIONS)
+    for count, weight in zip(flips, weights, strict=True):
+        sums += weight * (2 * random.binomial(count, 0.5, _SIMULATIONS) - count)
+    as_extreme = np.abs(sums) >= abs(weights @ (gained - lost)) - 1e-12
+    return float((as_extreme.sum() + 1) / (_SIMULATIONS + 1))
+
+
+def jackknife(
+    value: float, parts: Sequence[Array], weights: Array
+) -> tuple[Estimate, float | None]:
+    """The interval of a weighted sum of independent parts, and the p-value that it is zero.
+
+    Each part is given as its values without each of its blocks in turn.
+    """
+    freedoms = np.array([len(part) - 1 for part in parts])
+    with np.errstate(all="ignore"):
+        variances = np.square(weights) * freedoms * [part.var() for part in parts]
+        error = np.sqrt(variances.sum())
+        freedom = variances.sum() ** 2 / np.sum(variances**2 / freedoms)  # Welch's rule
+    has_spread = np.isfinite(freedom) and error > 1e-12 * abs(value)
+    if not (has_spread and freedoms.sum() + 1 >= FEWEST_BLOCKS):
+        return Estimate(value, None), None
+    margin = float(special.stdtrit(freedom, 1 - _LEVEL / 2) * error)
+    p_value = float(2 * special.stdtr(freedom, -abs(value) / error))
+    return Estimate(value, (value - margin, value + margin)), p_value
 
 
 def holm(p_values: Sequence[float | None]) -> list[bool]:

@@ -1,28 +1,32 @@
 """Turns each token's and each question's numbers into the results."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from importlib.metadata import version
 
 import numpy as np
 
-from scorer.compare import findings, marking, results, statistics
+from scorer.compare import findings, marking, metrics, notes, repeats, results, statistics
 from scorer.compare.divergence import Array
 from scorer.compare.passes import Measured
 from scorer.compare.reference import Reference
 from scorer.compare.results import Candidate, Comparison
 from scorer.compare.statistics import Blocks, Estimate
+from scorer.compare.task_code import TaskCode
 
 _MOVED, _TOKENS_BEFORE, _TOKENS_AFTER = 8, 20, 5
 _PERCENTILES = (50, 60, 70, 80, 85, 90, 93, 95, 97, 98, 99, 99.5, 99.8, 99.9, 99.97, 99.99)
 
 
-def summarise(saved: Reference, outcomes: Sequence[Measured | Candidate]) -> Comparison:
-    """An outcome that is already a `Candidate` has failed, and holds only its error."""
-    corpus, header = saved.corpus, saved.header
-    measured = {n: outcome for n, outcome in enumerate(outcomes) if isinstance(outcome, Measured)}
-    ours = marking.mark(corpus.tasks, saved.answers)
-    theirs = {n: marking.mark(corpus.tasks, outcome.answers) for n, outcome in measured.items()}
+def summarise(
+    saved: Reference,
+    outcomes: Sequence[tuple[Candidate, Measured | None]],
+    code: Mapping[str, TaskCode],
+) -> Comparison:
+    """A candidate with no measurements has failed, and holds its error."""
+    corpus, header, floor = saved.corpus, saved.header, saved.header.noise_floor
+    measured = {n: outcome for n, (_, outcome) in enumerate(outcomes) if outcome}
     comparison = Comparison(
         version=1,
         llama_cpp_python=version("llama-cpp-python"),
@@ -33,21 +37,47 @@ def summarise(saved: Reference, outcomes: Sequence[Measured | Candidate]) -> Com
         reference=results.ReferenceResult(
             **header.model.model_dump(),
             llama_cpp_python=header.llama_cpp_python,
-            tasks=[marking.accuracy(key, answers) for key, answers in ours.items()],
+            transformers=header.transformers,
         ),
         candidates=[
-            Candidate(**o.model.model_dump()) if isinstance(o, Measured) else o for o in outcomes
+            replace(c, **m.model.model_dump(), kl_is_lower_bound=m.is_bound) if m else c
+            for c, m in outcomes
         ],
         pairs=[],
-        task_pairs=[pair for key in ours for pair in marking.pairs(key, theirs)],
+        task_pairs=[],
+        noise_floor=results.NoiseFloor(floor.kl, floor.tokens) if floor else None,
     )
-    for n, answers in theirs.items():
-        comparison.candidates[n].tasks = [marking.flips(k, ours[k], answers[k]) for k in ours]
+    _add_tasks(comparison, saved, measured, code)
     if corpus.windows:
         _Tokens(saved).add_to(comparison, measured)
+    comparison.closest = findings.closest(comparison)
     comparison.findings = findings.findings(comparison)
-    comparison.notes = [*findings.notes(comparison), *corpus.notes]
+    comparison.notes = [*notes.notes(comparison), *corpus.notes]
     return comparison
+
+
+def _add_tasks(
+    comparison: Comparison,
+    saved: Reference,
+    measured: Mapping[int, Measured],
+    code: Mapping[str, TaskCode],
+) -> None:
+    tasks, reference = saved.corpus.tasks, comparison.reference
+    ours, our_values = (
+        marking.mark(tasks, saved.answers),
+        metrics.compute(tasks, saved.answers, code),
+    )
+    reference.tasks = [marking.accuracy(*item) for item in ours.items()]
+    reference.task_metrics = [metrics.measure(*item) for item in our_values.items()]
+    theirs = {n: marking.mark(tasks, outcome.answers) for n, outcome in measured.items()}
+    comparison.task_pairs = [pair for key in ours for pair in marking.pairs(key, theirs)]
+    for n, marks in theirs.items():
+        candidate, values = (
+            comparison.candidates[n],
+            metrics.compute(tasks, measured[n].answers, code),
+        )
+        candidate.tasks = [marking.flips(key, ours[key], marks[key]) for key in ours]
+        candidate.task_metrics = [metrics.measure(k, values[k], our_values[k]) for k in values]
 
 
 class _Tokens:
@@ -59,19 +89,36 @@ class _Tokens:
         self._position = np.concatenate([np.flatnonzero(window.scored) for window in windows])
         self._window = np.repeat(range(len(windows)), [window.scored.sum() for window in windows])
         self._file = np.array([window.file for window in windows])[self._window]
-        self._unit = np.array([window.unit for window in windows])[self._window]
+        units = repeats.units(windows)
+        self._repeated = len({window.unit for window in windows}) - len(set(units.tolist()))
+        self._unit = units[self._window]
         self._blocks = Blocks(self._unit)
 
     def add_to(self, comparison: Comparison, measured: Mapping[int, Measured]) -> None:
         comparison.reference.perplexity = self._blocks.mean(-self._ours["logprob"]).exp()
-        for index, (_, kl, predictions, _) in measured.items():
-            self._describe(comparison.candidates[index], kl, predictions)
+        comparison.repeated_windows = self._repeated
+        for index, outcome in measured.items():
+            self._describe(comparison.candidates[index], outcome.kl, outcome.predictions)
         tests = [
-            (first, second, self._blocks.mean(b.kl - a.kl), self._blocks.p_value(b.kl - a.kl))
+            (first, second, *self._test(a, b))
             for (first, a), (second, b) in itertools.combinations(measured.items(), 2)
         ]
         verdicts = statistics.holm([p_value for *_, p_value in tests])
         comparison.pairs = [results.Pair(*test, verdicts[n]) for n, test in enumerate(tests)]
+
+    def _test(self, first: Measured, second: Measured) -> tuple[Estimate, float | None]:
+        difference = self._blocks.mean(second.kl - first.kl)
+        # A lower bound can show that a model is further than another, but never that it is closer.
+        is_open = (first if difference.value >= 0 else second).is_bound
+        return difference, None if is_open else self._blocks.p_value(second.kl - first.kl)
+
+    def _by_position(self, kl: Array) -> Iterator[results.PositionResult]:
+        """Each range of positions is twice as long as the one before."""
+        ranges = np.frexp(self._position)[1]
+        for part in (ranges == number for number in np.unique(ranges)):
+            positions, mean = self._position[part], Blocks(self._unit[part]).positive_mean(kl[part])
+            first, last = int(positions.min()), int(positions.max())
+            yield results.PositionResult(first, last, len(positions), mean)
 
     def _describe(self, candidate: Candidate, kl: Array, theirs: Array) -> None:
         ours, later = self._ours, self._position > 1  # later than a window's first prediction
@@ -90,6 +137,7 @@ class _Tokens:
             candidate.files.append(results.FileResult(name, len(part), *distance(part)))
         candidate.perplexity = self._blocks.mean(-theirs["logprob"]).exp()
         candidate.kl_without_first = float(kl[later].mean()) if later.any() else None
+        candidate.kl_by_position = list(self._by_position(kl))
         shown = [q for q in _PERCENTILES if len(kl) * (100 - q) >= 100]  # enough tokens for these
         candidate.kl_percentiles = list(zip(shown, np.percentile(kl, shown).tolist(), strict=True))
 

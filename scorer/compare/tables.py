@@ -1,55 +1,90 @@
-"""The tables that the terminal and the report both show."""
+"""The tables that the terminal, the report and the Markdown show."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from scorer.compare.results import Accuracy, Candidate, Comparison, FileResult, Flips, ModelResult
+from scorer.compare.results import (
+    Accuracy,
+    Candidate,
+    Comparison,
+    FileResult,
+    Flips,
+    Measure,
+    ModelResult,
+)
 from scorer.compare.statistics import Estimate
 
 Cells = dict[str, str]  # by column; a cell's second line, if it has one, is its interval
 
+_MOST_FILES_SHOWN = 6
+
 
 class Table(NamedTuple):
+    kind: str  # "distance", "percentiles", "positions", "true token", "task" or "file"
     title: str
     rows: list[tuple[str, int | None, Cells]]  # a name, and a candidate's index or None
     is_detail: bool  # the terminal leaves it out, and the report folds it
 
     @property
     def columns(self) -> list[str]:
-        return list(dict.fromkeys(column for *_, cells in self.rows for column in cells))
+        widest_first = sorted((cells for *_, cells in self.rows), key=len, reverse=True)
+        return list(dict.fromkeys(column for cells in widest_first for column in cells))
 
 
 def scope(comparison: Comparison) -> str:
     """Says what was scored."""
-    files, ranges = comparison.files, "Ranges are 95% intervals."
-    source = files[0] if len(files) == 1 else f"{len(files)} files"
-    scored = f"{comparison.tokens:,} tokens of {source}, in windows of up to"
-    return f"{scored} {comparison.longest_window:,}. KL is in nats. {ranges}" if files else ranges
+    files, reference, sentences = comparison.files, comparison.reference, []
+    if files:
+        source = files[0] if len(files) == 1 else f"{len(files)} files"
+        scored = f"{comparison.tokens:,} tokens of {source}, in windows of up to"
+        sentences += [f"{scored} {comparison.longest_window:,}.", "KL is in nats."]
+    if comparison.noise_floor:
+        sentences.append("The noise floor is the reference's KL from itself, with other rounding.")
+    if comparison.has_intervals:
+        sentences.append("Ranges are 95% intervals.")
+    elif reference.tasks or any(measure.value.interval for measure in reference.task_metrics):
+        sentences.append("The tasks' ranges are 95% intervals.")
+    return " ".join(sentences)
 
 
 def tables(comparison: Comparison) -> Iterator[Table]:
     reference, candidates = comparison.reference, comparison.candidates
 
-    def table(title: str, ours: Cells, theirs: Iterable[Cells], is_detail: bool = False) -> Table:
+    def table(
+        kind: str, title: str, ours: Cells, theirs: Iterable[Cells], folds: object = 0
+    ) -> Table:
         rows = [(candidates[n].name, n, cells) for n, cells in enumerate(theirs) if cells]
-        return Table(title, [(reference.name, None, ours), *rows] if ours else [*rows], is_detail)
+        first = [(reference.name, None, ours)] if ours else []
+        return Table(kind, title, [*first, *rows], bool(folds))
 
-    title = "Distance from the reference" if comparison.tokens else "Models"
-    yield table(title, _size(reference), (_size(c) | _distance(c) for c in candidates))
+    title, ours = "Distance from the reference" if comparison.tokens else "Models", _size(reference)
+    if comparison.noise_floor:
+        ours["Mean KL"] = f"{nats(comparison.noise_floor.kl)}\nnoise floor"
+    theirs = (_size(c) | _distance(c, kl_of(c)) | _tokenizer(c) for c in candidates)
+    yield table("distance", title, ours, theirs)
     if any(candidate.kl for candidate in candidates):
-        yield table("KL by token", {}, map(_percentiles, candidates))
+        yield table("percentiles", "KL by token", {}, map(_percentiles, candidates))
+        yield table(
+            "positions", "KL by position in the context", {}, map(_positions, candidates), 1
+        )
     if reference.perplexity:
+        title = "The true token (Δp in percentage points)"
         ours = {"Perplexity": _cell(reference.perplexity, "{:.3f}".format)}
-        yield table("The true token (Δp in percentage points)", ours, map(_true_token, candidates))
+        yield table("true token", title, ours, map(_true_token, candidates))
     for n, task in enumerate(reference.tasks):
-        title = f"{task.task}: {task.metric}, {task.questions:,} questions"
         theirs = (_answers(c.tasks[n]) if c.tasks else {} for c in candidates)
-        yield table(title, _answers(task), theirs, is_detail=bool(task.groups))
+        yield table("task", _title(task), _answers(task), theirs, task.groups)
+    grouped = {(measure.task, measure.metric) for measure in reference.task_metrics}
+    for n, measure in enumerate(reference.task_metrics):
+        theirs = (_measure(c.task_metrics[n]) if c.task_metrics else {} for c in candidates)
+        has_mean = any((group, measure.metric) in grouped for group in measure.groups)
+        yield table("task", _title(measure), _measure(measure), theirs, has_mean)
     files = max((candidate.files for candidate in candidates), key=len, default=[])
     for n, file in enumerate(files if len(files) > 1 else []):
-        theirs = (_distance(c.files[n]) if c.files else {} for c in candidates)
-        yield table(f"{file.name}: {file.tokens:,} tokens", {}, theirs, is_detail=len(files) > 6)
+        theirs = (_distance(c.files[n], kl_of(c)) if c.files else {} for c in candidates)
+        title = f"{file.name}: {file.tokens:,} tokens"
+        yield table("file", title, {}, theirs, len(files) > _MOST_FILES_SHOWN)
 
 
 def nats(value: float) -> str:
@@ -59,11 +94,22 @@ def nats(value: float) -> str:
     return f"{value:.{max(2 - math.floor(math.log10(value)), 0)}f}"
 
 
+def kl_of(candidate: Candidate) -> Callable[[float], str]:
+    """Spells this candidate's KL, so that a bound never looks like a value."""
+    return (lambda value: f"≥{nats(value)}") if candidate.kl_is_lower_bound else nats
+
+
+def listed(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
 def _points(change: float) -> str:
     return f"{100 * change:+.2f}"
 
 
 def _cell(estimate: Estimate, spell: Callable[[float], str]) -> str:
+    if math.isnan(estimate.value):
+        return "undefined"
     return f"{spell(estimate.value)}\n{' to '.join(map(spell, estimate.interval or ()))}".strip()
 
 
@@ -74,20 +120,38 @@ def _size(model: ModelResult) -> Cells:
     return {"Size": text, "Bits/weight": f"{model.bits_per_weight:.2f}"}
 
 
-def _distance(result: Candidate | FileResult) -> Cells:
+def _distance(result: Candidate | FileResult, spell: Callable[[float], str]) -> Cells:
     if not ((kl := result.kl) and result.top_agreement and result.perplexity_ratio):
         return {}
     return {
-        "Mean KL": _cell(Estimate(kl.mean, kl.interval), nats),
-        **({"99% KL": nats(kl.p99)} if isinstance(result, FileResult) else {}),
+        "Mean KL": _cell(Estimate(kl.mean, kl.interval), spell),
+        "99% KL": spell(kl.p99),
         "Same top token": _cell(result.top_agreement, "{:.1%}".format),
         "Perplexity ratio": _cell(result.perplexity_ratio, "{:.4f}".format),
     }
 
 
+def _tokenizer(candidate: Candidate) -> Cells:
+    if (check := candidate.tokenizer) is None:
+        return {}
+    kinds = ", ".join(d.kind for d in check.differences) or ", ".join(check.checked)
+    verdict = "differs" if check.differences else "same" if check.checked else "not checked"
+    return {"Tokenizer": f"{verdict}\n{kinds}".strip()}
+
+
 def _percentiles(candidate: Candidate) -> Cells:
     columns = {"Median": "median", "90%": "p90", "99%": "p99", "99.9%": "p999", "Maximum": "max"}
-    return {c: nats(getattr(candidate.kl, name)) for c, name in columns.items() if candidate.kl}
+    spell, kl = kl_of(candidate), candidate.kl
+    return {column: spell(getattr(kl, name)) for column, name in columns.items() if kl}
+
+
+def _positions(candidate: Candidate) -> Cells:
+    return {
+        " to ".join(f"{n:,}" for n in dict.fromkeys((p.first, p.last))): kl_of(candidate)(
+            p.kl.value
+        )
+        for p in candidate.kl_by_position
+    }
 
 
 def _true_token(candidate: Candidate) -> Cells:
@@ -102,10 +166,23 @@ def _true_token(candidate: Candidate) -> Cells:
     }
 
 
+def _title(result: Accuracy | Measure) -> str:
+    shots = f", {result.shots}-shot" if result.shots else ""
+    return f"{result.task}: {result.metric}, {result.questions:,} questions{shots}"
+
+
 def _answers(result: Accuracy) -> Cells:
     cells = {"Accuracy": _cell(result.accuracy, "{:.1%}".format)}
     if isinstance(result, Flips):
         for name in ("right_to_wrong", "wrong_to_right", "changed"):
             cells[name.replace("_", " ").capitalize()] = str(getattr(result, name))
         cells["p"] = f"{result.p_value:.2g}"
+    return cells
+
+
+def _measure(result: Measure) -> Cells:
+    cells = {"Value": _cell(result.value, "{:.4g}".format)}
+    if result.difference:
+        cells["Difference"] = _cell(result.difference, "{:+.3g}".format)
+        cells["p"] = "" if result.p_value is None else f"{result.p_value:.2g}"
     return cells

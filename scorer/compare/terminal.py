@@ -1,13 +1,15 @@
 """Prints results and messages. They quote users' files, so nothing is read as markup."""
 
 import sys
+from typing import Any
 
 import rich.box
 import rich.console
 import rich.table
 from rich.text import Text
+from tqdm import tqdm
 
-from scorer.compare import tables
+from scorer.compare import findings, tables
 from scorer.compare.results import Comparison
 
 
@@ -20,24 +22,39 @@ def say(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
 
 
+def progress(label: str, unit: str, total: int, resumed: int = 0) -> Any:
+    if resumed:
+        say(f"Resuming after {resumed:,} of {total:,} {unit}s.")
+    # Results come in bursts, so the time left is estimated from the mean rate, not the latest.
+    options = {"initial": resumed, "unit": unit, "smoothing": 0, "disable": not total}
+    return tqdm(desc=printable(label), total=total, **options)
+
+
 def show(comparison: Comparison) -> None:
     # The width is unlimited, since squeezing a table to fit would cut digits off.
     console = rich.console.Console(width=10_000, highlight=False, markup=False, emoji=False)
-    every = list(tables.tables(comparison))
-    console.print(printable(tables.scope(comparison)))
+    every, alarms = list(tables.tables(comparison)), findings.on_tokenizers(comparison)
+    for line in alarms:
+        console.print(printable(line), style="bold red")
+    console.print("\n" * bool(alarms) + printable(tables.scope(comparison)))
     for table in (table for table in every if not table.is_detail):
-        columns = (rich.table.Column(column, justify="right") for column in table.columns)
-        grid = rich.table.Table("", *columns, box=rich.box.SIMPLE_HEAD, collapse_padding=True)
-        grid.show_edge = grid.pad_edge = False
-        for name, candidate, cells in table.rows:
-            parts = (cell.partition("\n") for cell in cells.values())
-            texts = (Text.assemble(value, ("".join(interval), "dim")) for value, *interval in parts)
-            grid.add_row(printable(name) + (" (reference)" if candidate is None else ""), *texts)
-        console.print(Text(f"\n{printable(table.title)}", "bold"), grid)
+        console.print(Text(f"\n{printable(table.title)}", "bold"), _grid(table))
     console.print()
     for failed in (candidate for candidate in comparison.candidates if candidate.error):
         console.print(printable(f"{failed.name} failed: {failed.error}"), style="red")
-    for line in (*comparison.findings, *comparison.notes):
-        console.print(printable(line))
-    if hidden := sum(table.is_detail for table in every):
-        console.print(f"--json and --report hold {hidden} more tables, by file or by task.")
+    for line in (*comparison.findings, *comparison.notes):  # the alarms may have scrolled away
+        console.print(printable(line), style="bold red" if line in alarms else None)
+    if kinds := list(dict.fromkeys(table.kind for table in every if table.is_detail)):
+        more = tables.listed([f"by {kind.removesuffix('s')}" for kind in kinds])
+        console.print(f"--json and --report also hold the results {more}.")
+
+
+def _grid(table: tables.Table) -> rich.table.Table:
+    columns = (rich.table.Column(column, justify="right") for column in table.columns)
+    grid = rich.table.Table("", *columns, box=rich.box.SIMPLE_HEAD, collapse_padding=True)
+    grid.show_edge = grid.pad_edge = False
+    for name, candidate, cells in table.rows:
+        parts = (cells.get(column, "").partition("\n") for column in table.columns)
+        texts = (Text.assemble(value, ("".join(interval), "dim")) for value, *interval in parts)
+        grid.add_row(printable(name) + (" (reference)" if candidate is None else ""), *texts)
+    return grid

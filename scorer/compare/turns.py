@@ -2,53 +2,77 @@
 
 Each assistant turn is rendered as the chat's last, which is what the model saw when it wrote it.
 One rendering of the whole chat would not do: thinking templates drop earlier turns' reasoning.
+
+This runs in the process that holds the tokenizer.
 """
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from scorer import InputError, Scorer
+import numpy as np
+from numpy.typing import NDArray
+
+from scorer.compare import omissions
+from scorer.errors import InputError
+from scorer.scores import Ids
+from scorer.text import templates
 from scorer.text.pairs import common_length
 from scorer.text.prompts import Prompt
-from scorer.text.templates import Message
+from scorer.text.templates import Chat, Message
+from scorer.text.vocabulary import Tokenizer
 
 _PLACEHOLDER = "\U0010fffd"  # a private-use character, which no message starts or ends with
 
 
-def sequences(
-    scorer: Scorer, messages: Sequence[Message], variables: Mapping[str, Any]
-) -> list[tuple[list[int], list[bool]]]:
-    """Each sequence's ids, with a mask of the assistant's. Turns share one where they can."""
-    found: list[tuple[list[int], list[bool]]] = []
-    for index, message in enumerate(messages):
-        if message["role"] != "assistant":
+class Rendered(NamedTuple):
+    tokens: Ids  # from BOS, if there is one, to the end of the turn
+    scored: NDArray[np.bool_]  # true for the assistant's
+    text: str  # as the template wrote it
+    text_tokens: Ids
+
+
+class Turns(NamedTuple):
+    sequences: list[Rendered]  # turns share one where they can
+    omissions: list[str]  # each ends a sentence that starts like "2 of 9 chats"
+
+
+def find(
+    tokenizer: Tokenizer,
+    template: str,
+    bos: int | None,
+    messages: Sequence[Message],
+    variables: Mapping[str, Any],
+) -> Turns:
+    def render(some: Sequence[Message], prompts: bool = False, **changes: Any) -> str:
+        chat = Chat(some, prompts, False, {**variables, **changes})
+        return templates.render_one(tokenizer, template, chat)
+
+    found, left_out, seen = list[Rendered](), list[str](), 0
+    for index in (n for n, message in enumerate(messages) if message["role"] == "assistant"):
+        chat = messages[: index + 1]
+        turn = _turn(tokenizer, bos, chat, render)
+        dropped = omissions.dropped(render, chat, seen, variables.get("tools"))
+        left_out, seen = left_out + dropped, index + 1
+        if omissions.WHOLE_ANSWER in dropped or not turn.scored.any():
             continue
-        tokens, first = _turn(scorer, messages[:index], message, variables)
-        if first < len(tokens):
-            scored = [False] * first + [True] * (len(tokens) - first)
-            if found and tokens[: len(found[-1][0])] == found[-1][0]:  # it extends the last turn
-                _, earlier = found.pop()
-                scored[: len(earlier)] = earlier
-            found.append((tokens, scored))
-    return found
+        if found and np.array_equal(turn.tokens[: len(found[-1].tokens)], found[-1].tokens):
+            earlier = found.pop().scored  # this turn extends the last
+            turn.scored[: len(earlier)] = earlier
+        found.append(turn)
+    if 0 < seen < len(messages):
+        roles = " and ".join(sorted({message["role"] for message in messages[seen:]}))
+        left_out.append(f"end with {roles} messages that have no answer, and those are left out")
+    return Turns(found, list(dict.fromkeys(left_out)))
 
 
 def _turn(
-    scorer: Scorer, before: Sequence[Message], message: Message, variables: Mapping[str, Any]
-) -> tuple[list[int], int]:
-    """The chat's tokens up to the end of this turn, and the index of the turn's first token."""
-
-    def render(*last: Message) -> str:
-        chat: dict[str, Any] = dict(variables, messages=[*before, *last])
-        chat.update(add_generation_prompt=not last, continue_final_message=False)
-        chat.pop("self", None)  # Jinja reserves this name, and a method cannot take it
-        return scorer.apply_chat_template(**chat)
-
-    text, bos = render(message), scorer.framing.bos
-    ids = scorer.tokenize(text)
+    tokenizer: Tokenizer, bos: int | None, chat: Sequence[Message], render: omissions.Render
+) -> Rendered:
+    before, text, vocabulary = chat[:-1], render(chat), tokenizer.vocabulary
+    ids = tokenizer.encode(text)
     lead = [] if bos is None or ids[:1] == [bos] else [bos]
-    tokens, offsets = lead + ids, [*Prompt(ids, text=text).offsets(scorer.vocabulary), len(text)]
+    tokens, offsets = lead + ids, [*Prompt(ids, text=text).offsets(vocabulary), len(text)]
 
     def token_at(offset: int) -> int:
         """The first token that holds a byte of the character at this offset."""
@@ -56,11 +80,13 @@ def _turn(
 
     # The generation prompt is not scored. Nor is text that stays when a placeholder replaces the
     # message, such as the turn's header or an empty thinking block: the template wrote it.
-    blank = render({"role": "assistant", "content": _PLACEHOLDER})
+    blank = render([*before, {"role": "assistant", "content": _PLACEHOLDER}])
     if _PLACEHOLDER not in blank:
         raise InputError("the chat template leaves out the assistant's message")
-    start = max(common_length(text, other) for other in (blank, render() if before else ""))
+    prompt = render(before, True) if before else ""
+    start = max(common_length(text, other) for other in (blank, prompt))
     end = token_at(len(text) - common_length(text[start:][::-1], blank[::-1]))
-    end_tokens = scorer.vocabulary.end_tokens  # the model generates the first of these itself
+    end_tokens = vocabulary.end_tokens  # the model generates the first of these itself
     stop = next((n + 1 for n in range(end, len(tokens)) if tokens[n] in end_tokens), end)
-    return tokens[:stop], token_at(start)
+    scored = np.arange(stop) >= token_at(start)
+    return Rendered(np.array(tokens[:stop], np.int32), scored, text, np.array(ids, np.int32))

@@ -43,7 +43,7 @@ class Network:
         )
         self._last: tuple[bytes, Any] | None = None  # an input, and its hidden states
         for module in self._model.modules():
-            module.register_forward_hook(lambda *_: report(0))
+            module.register_forward_hook(self._show_life)
         self._require_causal(options)
         self.info = ScorerInfo(
             self._model.num_parameters(), options.weight_bytes, True, None, (), ()
@@ -133,6 +133,9 @@ class Network:
             yield
         finally:
             body.forward = forward
+
+    def _show_life(self, *_: Any) -> None:
+        self._report(0)
 
     def _on_device(self, ids: Any) -> Any:
         device = self._model.device

@@ -2,7 +2,8 @@
 
 import io
 import json
-from contextlib import redirect_stderr, redirect_stdout
+import shutil
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from types import SimpleNamespace
 
 from scorer.compare import cli, command
@@ -23,3 +24,13 @@ def compare(*words):
     with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
         status = command.run(cli.parse(list(map(str, words))))
     return SimpleNamespace(status=status, table=out.getvalue(), progress=err.getvalue())
+
+
+@contextmanager
+def browser_page(**options):
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(
+            **options
+        )

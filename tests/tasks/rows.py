@@ -32,3 +32,9 @@ def sums(**_):
         if a + b <= 10
     ]
     return {"test": Dataset.from_list(rows[4:]), "shots": Dataset.from_list(rows[:4])}
+
+
+def last_words(**_):
+    """The first two end with the top token of the random model `tiny`."""
+    texts = ["We took the remote", "Bees make customize", "It was late", "She ran a shipyard"]
+    return {"test": Dataset.from_list([{"text": text} for text in texts])}

@@ -1,0 +1,193 @@
+"""Tokenizes the inputs with the reference, and cuts them into the corpus's windows."""
+
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import closing
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from scorer.compare import terminal, tokenization, turns
+from scorer.compare.corpus import Corpus, SourceChat, Sources, SourceText, Window, cut
+from scorer.compare.questions import Task
+from scorer.data import chats, documents
+from scorer.data.files import InputFile
+from scorer.data.remarks import Remarks
+from scorer.errors import InputError
+from scorer.library.bulk import BulkScorer
+from scorer.scores import Ids
+from scorer.text import prompts, templates
+from scorer.text.windows import longest_window
+
+_TEXT_CONTEXT = 512
+_SAMPLED_CONTEXT, _SAMPLED_WINDOWS = 256, 20
+_SAMPLED = "text sampled from the reference"
+_QUESTIONS_CHECKED = 20  # of each task, by the tokenizer check
+
+_Units = Generator[list[Window], None, None]  # the windows of each chat, or each window of a text
+
+
+class Inputs(NamedTuple):
+    texts: Sequence[InputFile] = ()
+    chats: Sequence[InputFile] = ()
+    context: int | None = None
+    chunks: int | None = None  # the most units to take from each file or folder that was named
+    variables: Mapping[str, Any] = {}  # for the chat template
+    text_field: str | None = None
+    plain: bool = False
+    skips_bad_rows: bool = False
+
+
+class Builder:
+    def __init__(self, scorer: BulkScorer, inputs: Inputs) -> None:
+        limit, vocabulary = scorer.max_length, scorer.vocabulary
+        if inputs.context and inputs.context > limit:
+            reason = f"--context {inputs.context} is over the reference's limit of {limit} tokens"
+            raise InputError(reason)
+        self._scorer, self._inputs, self._bos = scorer, inputs, scorer.framing.bos
+        spare = [not piece or n in vocabulary.special for n, piece in enumerate(vocabulary.pieces)]
+        is_replaced = scorer.chat_template != vocabulary.chat_template
+        self._sources = Sources(
+            max_length=limit,
+            bos=self._bos,
+            bos_is_set=scorer.options.add_bos is not None,
+            asks_for_eos=vocabulary.asks_for_eos,
+            template=None if is_replaced else vocabulary.chat_template,
+            special_tokens=templates.special_tokens_of(vocabulary),
+            texts=[],
+            chats=[],
+        )
+        self.corpus = Corpus(vocabulary.pieces, spare, sources=self._sources)
+        self.corpus.add_bos = self._bos is not None
+        self._keep(None, tokenization.SAMPLE_TEXT, self._encode(tokenization.SAMPLE_TEXT))
+
+    def add_files(self) -> None:
+        self._add_each(self._inputs.texts, "rows", self._text_units)
+        self._add_each(self._inputs.chats, "chats", self._chat_units)
+
+    def add_tasks(self, tasks: Sequence[Task], rolling: Iterable[str]) -> None:
+        """The tasks named in `rolling` get the longest window that their texts can fill."""
+        for task in tasks:
+            texts = ["".join(question.pairs()[0]) for question in task.questions]
+            for text in texts[:_QUESTIONS_CHECKED]:
+                self._keep(task.name, text, self._encode(text))
+            if task.name in rolling:
+                longest = max(len(self._encode(text)) for text in texts)
+                window = min(max(longest, 1), longest_window(self._scorer.framing))
+                task = task.model_copy(update={"window": window})
+            self.corpus.tasks.append(task)
+
+    def add_sample(self, label: str) -> None:
+        """Lets the reference write the text. It is then tokenized as any other text would be."""
+        scorer, count = self._scorer, self._inputs.chunks or _SAMPLED_WINDOWS
+        context = self._inputs.context or min(_SAMPLED_CONTEXT, scorer.max_length)
+        banned = {*np.flatnonzero(self.corpus.spare).tolist(), *scorer.vocabulary.end_tokens}
+        length = context - 1
+        with terminal.progress(f"{label}, sampling", "token", count * length) as progress:
+            drawn = scorer.sample(count, length, tuple(sorted(banned)), progress.update)
+        texts = (scorer.detokenize(ids).replace("\0", "") for ids in drawn)
+        windows = [window for text in texts for window in self._cut(_SAMPLED, text, context, 1)]
+        if not self._add(_SAMPLED, ([window] for window in windows)):
+            raise InputError("the reference wrote too little to score; raise --context")
+        self.corpus.notes.append(
+            "No text was given, so the reference wrote its own, at temperature 1. Perplexity on it "
+            "favours the reference. For the figures on your kind of text, give --text or --chats."
+        )
+
+    def _add_each(
+        self, files: Sequence[InputFile], noun: str, units: Callable[[Remarks, int | None], _Units]
+    ) -> None:
+        chunks, taken, unread = self._inputs.chunks, Counter[int](), dict[str, list[str]]()
+        for file in files:
+            left = chunks and chunks - taken[file.argument]
+            if file.is_metadata or left == 0:
+                why = "describe a data set" if file.is_metadata else "lie beyond --chunks"
+                unread.setdefault(why, []).append(file.name)
+                continue
+            remarks = Remarks(file, noun, self._inputs.skips_bad_rows)
+            with closing(units(remarks, left)) as found:
+                count = self._add(file.name, islice(found, left))
+            if not count:
+                why = " ".join(remarks.sentences())
+                why = why or "a text needs two tokens, and a chat needs an assistant message"
+                raise InputError(f"{file.path} holds nothing to score: {why}")
+            taken[file.argument] += count
+            self.corpus.notes += remarks.notes()
+            if count == left:
+                kind = "chats" if noun == "chats" else "windows"
+                self.corpus.notes.append(f"{file.name}: --chunks stops after {count:,} {kind}.")
+        for why, names in unread.items():
+            listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
+            self.corpus.notes.append(f"These files {why}, and are left out: {listed}.")
+
+    def _add(self, name: str, units: Iterable[list[Window]]) -> int:
+        """Returns the number of units."""
+        corpus, count = self.corpus, 0
+        first = corpus.windows[-1].unit + 1 if corpus.windows else 0
+        for count, windows in enumerate(units, 1):
+            place = {"file": len(corpus.files), "unit": first + count - 1}
+            corpus.windows += [Window(w.tokens, w.scored, **place) for w in windows]
+        corpus.files.append(name)
+        return count
+
+    def _text_units(self, remarks: Remarks, left: int | None) -> _Units:
+        inputs, vocabulary = self._inputs, self._scorer.vocabulary
+        context = inputs.context or min(_TEXT_CONTEXT, self._scorer.max_length)
+        # This many characters hold more tokens than are needed, even if each is the longest.
+        most = left and (left + 1) * context * vocabulary.longest_piece
+        for place, text in documents.read(remarks, inputs.text_field, inputs.plain, most):
+            windows = self._cut(_place(remarks, place), text, context, left)
+            if place and not windows:
+                remarks.count("hold a single token, which cannot be scored", place)
+            left = left and left - len(windows)
+            yield from ([window] for window in windows)
+
+    def _cut(self, place: str, text: str, context: int, most: int | None) -> list[Window]:
+        tokens = self._encode(text)
+        windows = list(islice(cut(tokens, np.ones(len(tokens), bool), self._bos, context), most))
+        if most and len(tokens) > most * context:  # only the part that is scored is kept
+            text = text[: len(self._scorer.detokenize(tokens[: most * context].tolist()))]
+            tokens = self._encode(text)
+        self._keep(place, text, tokens)
+        return windows
+
+    def _chat_units(self, remarks: Remarks, left: int | None) -> _Units:
+        scorer, template = self._scorer, self._scorer.chat_template
+        context = self._inputs.context or scorer.max_length
+        if not template:
+            raise InputError(
+                "the reference has no chat template, so it is probably a base model: use --text, "
+                "or name a Jinja file as in model.gguf:chat_template=FILE"
+            )
+        for place, messages, tools in chats.read(remarks):
+            variables = {"tools": tools, **self._inputs.variables}
+            with remarks.checking(place):
+                found = scorer.apply(turns.find, template, self._bos, messages, variables)
+                if not any(message["role"] == "assistant" for message in messages):
+                    what = "have no turn of the assistant's, and are left out"
+                    remarks.count(what, f"chat {remarks.rows}")
+                for what in found.omissions:
+                    remarks.count(what, place)
+                if any(len(sequence.tokens) > context for sequence in found.sequences):
+                    what = "so their later windows do not see how they began"
+                    remarks.count(f"are longer than {context} tokens, {what}")
+                windows, where = list[Window](), _place(remarks, place)
+                for tokens, scored, text, text_tokens in found.sequences:
+                    windows += cut(tokens, scored, self._bos, context)
+                    self._keep(where, text, text_tokens)
+                if windows:
+                    chat = SourceChat(place=where, messages=messages, variables=variables)
+                    self._sources.chats.append(chat)
+                    yield windows
+
+    def _encode(self, text: str) -> Ids:
+        return self._scorer.apply(prompts.encode_packed, text, None)
+
+    def _keep(self, place: str | None, text: str, tokens: Ids) -> None:
+        self._sources.texts.append(SourceText(place=place, text=text, length=len(tokens)))
+        self.corpus.source_tokens.append(tokens)
+
+
+def _place(remarks: Remarks, place: str) -> str:
+    return f"{remarks.file.name}, {place}" if place else remarks.file.name

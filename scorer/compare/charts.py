@@ -1,0 +1,152 @@
+"""The report's charts, as SVG. They are drawn at a phone's width, so their text never shrinks."""
+
+import io
+import os
+import re
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import matplotlib as mpl
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, NullLocator
+from matplotlib.transforms import Bbox
+
+from scorer.compare.results import Candidate, Comparison
+from scorer.compare.terminal import printable
+
+COLOURS = 8
+
+_SIZE = (4.4, 3.7)  # inches, at 72 pixels each
+_LONGEST_LABEL = 8  # characters; a longer name is shown by its number
+# The page's colours depend on its theme. These stand in for them until the SVG is written.
+_VARIABLES = ["faint", "line", *(f"series-{n}" for n in range(COLOURS))]
+_STAND_INS = {name: f"#0102{n:02x}" for n, name in enumerate(_VARIABLES)}
+_FAINT = _STAND_INS["faint"]
+_LABEL: dict[str, Any] = {"xytext": (7, 0), "textcoords": "offset points", "va": "center"}
+_STYLE: dict[Any, object] = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "scoreproxy",  # the same results then give the same page
+    "text.parse_math": False,
+    "font.family": "sans-serif",
+    "font.sans-serif": ["DejaVu Sans", "Verdana"],
+    "font.size": 11,
+    "grid.color": _STAND_INS["line"],
+    "axes.axisbelow": True,
+    **dict.fromkeys(("axes.spines.top", "axes.spines.right"), False),
+    **dict.fromkeys(("axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color"), _FAINT),
+}
+
+
+class _Series(NamedTuple):
+    candidate: Candidate
+    label: str
+    colour: str
+
+
+def draw(comparison: Comparison) -> dict[str, str | None]:
+    """By the kind of table that holds each one's numbers. None stands for an empty chart."""
+    colours = (_STAND_INS[f"series-{n % COLOURS}"] for n in range(len(comparison.candidates)))
+    series = list(map(_Series, comparison.candidates, _labels(comparison), colours))
+    floor = comparison.noise_floor.kl if comparison.noise_floor else 0
+    plots: dict[str, tuple[Callable[[Axes, list[_Series]], None], float]] = {
+        "distance": (_size_against_kl, floor),
+        "positions": (_kl_by_position, floor),
+        "percentiles": (_kl_by_percentile, 0),
+    }
+    found = {}
+    with mpl.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the browser's fonts draw the text
+        for kind, (plot, line) in plots.items():
+            axes = Figure(_SIZE, dpi=72, layout="constrained").add_subplot(ymargin=0.1)
+            plot(axes, series)
+            found[kind] = _svg(axes, line) if axes.texts else None
+    return found
+
+
+def _labels(comparison: Comparison) -> list[str]:
+    """Leaves out ".gguf", and the words that all names start with, such as "Llama-3-8B-"."""
+    names = [printable(candidate.name).replace(".gguf", "") for candidate in comparison.candidates]
+    shared = os.path.commonprefix([name.partition("=")[0] for name in names])  # noqa: RUF071
+    labels = [name.removeprefix(re.sub(r"[^-/:]*$", "", shared)) for name in names]
+    return [
+        "≥" * candidate.kl_is_lower_bound
+        + (label if len(label) <= _LONGEST_LABEL and labels.count(label) == 1 else f"#{number}")
+        for number, (candidate, label) in enumerate(
+            zip(comparison.candidates, labels, strict=True), 1
+        )
+    ]
+
+
+def _size_against_kl(axes: Axes, series: list[_Series]) -> None:
+    is_large = any((candidate.size_bytes or 0) >= 1e9 for candidate, *_ in series)
+    unit, scale = ("GB", 1e9) if is_large else ("MB", 1e6)
+    axes.set(xlabel=f"size, {unit}", ylabel="mean KL, nats", xmargin=0.1)
+    for candidate, label, colour in series:
+        if (kl := candidate.kl) and kl.mean and candidate.size_bytes:
+            point, marker = (
+                (candidate.size_bytes / scale, kl.mean),
+                "o^"[candidate.kl_is_lower_bound],
+            )
+            errors = [[abs(end - kl.mean)] for end in kl.interval or (kl.mean, kl.mean)]
+            axes.errorbar(*point, errors, fmt=marker, color=colour, capsize=3)
+            axes.annotate(label, point, color=colour, **_LABEL)
+    low, high = axes.get_xlim()
+    axes.set_xlim(min(low, 0.97 * high), max(high, 1.03 * low))  # do not magnify a tiny difference
+    axes.xaxis.set_major_locator(MaxNLocator(4))
+
+
+def _kl_by_position(axes: Axes, series: list[_Series]) -> None:
+    axes.set(xlabel="tokens of context", ylabel="mean KL, nats")
+    axes.set_xscale("log", base=2)
+    for one in series:
+        ranges = one.candidate.kl_by_position
+        _line(axes, one, [((r.first * r.last) ** 0.5, r.kl.value) for r in ranges])
+    axes.xaxis.set(major_locator=LogLocator(2, numticks=5), minor_locator=NullLocator())
+    axes.xaxis.set_major_formatter("{x:g}")
+
+
+def _kl_by_percentile(axes: Axes, series: list[_Series]) -> None:
+    axes.set(xscale="log", xlabel="percentile of tokens", ylabel="KL, nats")
+    for one in series:
+        _line(axes, one, [(100 - q, kl) for q, kl in one.candidate.kl_percentiles])
+    axes.set_xticks([rest for rest in (50, 10, 1, 0.1, 0.01) if rest >= axes.get_xlim()[0]])
+    axes.xaxis.set(major_formatter=lambda rest, _: f"{100 - rest:g}%", inverted=True)
+    axes.xaxis.set_minor_formatter(NullFormatter())
+
+
+def _line(axes: Axes, one: _Series, points: list[tuple[float, float]]) -> None:
+    """A KL of zero cannot be drawn on a logarithmic axis."""
+    if points := [point for point in points if point[1]]:
+        style = ".--" if one.candidate.kl_is_lower_bound else ".-"
+        axes.plot(*zip(*points, strict=True), style, color=one.colour, markersize=5)
+        axes.annotate(one.label, points[-1], color=one.colour, **_LABEL)
+
+
+def _svg(axes: Any, floor: float) -> str:
+    labels, (low, high) = list(axes.texts), axes.dataLim.intervaly
+    if floor > low / 100:  # one far below the data would only squeeze it
+        axes.axhline(floor, color=_FAINT, linestyle=":", linewidth=1)
+        place = {"xycoords": ("axes fraction", "data"), "va": "bottom", "color": _FAINT}
+        axes.annotate("noise floor", (0.03, floor), **place)
+        low, high = min(low, floor), max(high, floor)
+    if high > 5 * low:  # a narrower logarithmic axis would have too few round values
+        axes.set(yscale="log", ylim=(low / 1.3, high * 1.3))
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 300 else (1,)))
+    else:
+        axes.set_ylim(0, high * 1.1)
+    axes.yaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
+    axes.grid(axis="y")
+    axes.figure.draw_without_rendering()
+    placed: list[Bbox] = []
+    for label in sorted(labels, key=lambda label: label.xy[1]):
+        while label.get_window_extent().padded(1).count_overlaps(placed):  # move it up until clear
+            label.set_y(label.get_position()[1] + 3)
+        placed.append(label.get_window_extent())
+    svg, no_metadata = io.StringIO(), dict.fromkeys(("Date", "Creator", "Format", "Type"))
+    axes.figure.savefig(svg, format="svg", transparent=True, metadata=no_metadata)
+    text = svg.getvalue()[svg.getvalue().index("<svg") :]
+    for name, stand_in in _STAND_INS.items():
+        text = text.replace(f": {stand_in}", f": var(--{name})")
+    return text

@@ -1,0 +1,98 @@
+"""The sentences that say where the results are weak, or hold only with a condition."""
+
+from collections.abc import Iterator
+
+from scorer.compare import tables
+from scorer.compare.results import Candidate, Comparison, ModelResult
+from scorer.compare.tables import listed
+
+_ENOUGH_WINDOWS = 20
+_ENOUGH_IN_TAIL = 10
+_ENOUGH_QUESTIONS = 100
+_LOWER_MEAN = 0.9  # a note is added if mean KL falls to this share without first predictions
+_MORE_BITS = 1.1
+
+
+def notes(comparison: Comparison) -> Iterator[str]:
+    yield from _on_data(comparison)
+    reference, binding = comparison.reference, comparison.llama_cpp_python
+    if reference.llama_cpp_python not in ("", binding):
+        yield (
+            f"The reference was scored with llama-cpp-python {reference.llama_cpp_python}, and "
+            f"the candidates with {binding}, so KL includes their differences."
+        )
+    if lowered := [
+        f"{tables.kl_of(c)(c.kl_without_first)} for {c.name}"
+        for c in comparison.candidates
+        if c.kl and c.kl_without_first and c.kl_without_first < _LOWER_MEAN * c.kl.mean
+    ]:
+        yield (
+            "The first prediction of a window has one token of context, and weighs heavily here. "
+            f"Without it, mean KL is {listed(lowered)}."
+        )
+    for candidate in (candidate for candidate in comparison.candidates if not candidate.error):
+        yield from _on_candidate(comparison, candidate)
+    least = _MORE_BITS * (reference.bits_per_weight or 0)
+    finer = [c.name for c in comparison.candidates if (c.bits_per_weight or 0) > least]
+    if finer and reference.engine == "local" and least < _MORE_BITS * 15:
+        yield (
+            f"The reference has fewer bits per weight than {listed(finer)}, so the figures hold "
+            "its error too. Name the most precise model first."
+        )
+
+
+def _on_data(comparison: Comparison) -> Iterator[str]:
+    reference, tokens = comparison.reference, comparison.tokens
+    if repeated := comparison.repeated_windows:
+        yield (
+            f"{repeated:,} windows or chats repeat earlier ones. They count in the means, and do "
+            "not narrow the intervals."
+        )
+    if comparison.has_intervals and comparison.windows - repeated < _ENOUGH_WINDOWS:
+        yield f"With only {comparison.windows - repeated} windows, the intervals are rough."
+    thin = [f"{q:g}%" for q in (90, 99, 99.9) if tokens * (100 - q) / 100 < _ENOUGH_IN_TAIL]
+    if tokens and thin:
+        yield (
+            f"Too little data for KL at {listed(thin)}: fewer than {_ENOUGH_IN_TAIL} of the "
+            f"{tokens:,} tokens lie above."
+        )
+    few = [t.task for t in reference.tasks if not t.groups and t.questions < _ENOUGH_QUESTIONS]
+    if few:
+        yield (
+            f"Too little data in {listed(list(dict.fromkeys(few)))}: under {_ENOUGH_QUESTIONS} "
+            "questions show only a large change in accuracy."
+        )
+
+
+def _on_candidate(comparison: Comparison, candidate: Candidate) -> Iterator[str]:
+    reference, name, kl = comparison.reference, candidate.name, candidate.kl
+    if candidate.system_fingerprint == reference.system_fingerprint and kl and kl.mean:
+        yield (
+            f"{name} is the reference itself, so its KL of {kl.mean:.2g} is the rounding of this "
+            "hardware and placement. Smaller differences mean nothing."
+        )
+    if candidate.engine == "server":
+        bound = "shows only its likeliest tokens, so each KL is a lower bound. It " if kl else ""
+        yield (
+            f"{name} {bound}does not show its file's hash or its settings, such as the KV cache "
+            "type, and its size counts only the model's tensors."
+        )
+    elif kl and _cache_types(candidate) != _cache_types(reference):
+        is_usual = reference.engine == "transformers" and {*_cache_types(candidate)} <= {
+            "f16",
+            "f32",
+        }
+        if candidate.engine == "local" and not is_usual:
+            yield (
+                f"{name} has another KV cache type. Its size leaves the cache out, and its numbers "
+                f"hold for windows of up to {comparison.longest_window:,} tokens."
+            )
+    if reference.engine == "transformers" and (side := candidate.settings.get("longrope")):
+        yield (
+            f"{name} uses its {side} RoPE factors, and Transformers picks them by each window's "
+            "length. If they differ, KL includes that; longrope=short or long sets them."
+        )
+
+
+def _cache_types(model: ModelResult) -> list[object]:
+    return [model.settings.get(f"cache_type_{side}") for side in "kv"]

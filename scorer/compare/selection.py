@@ -1,0 +1,79 @@
+"""Picks the models out of what a folder or a glob such as `repo/*.gguf` gives."""
+
+import glob
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from scorer import identity
+from scorer.data.files import as_text
+from scorer.errors import InputError
+from scorer.library.opening import is_url
+from scorer.original import folder
+
+# A value may hold commas and colons (tensor_split=3,1), so only one before "name=" separates.
+SEPARATOR = re.compile(r"[:,]\s*(?=[A-Za-z][\w-]*=)")
+
+_KINDS = {
+    **dict.fromkeys(("mmproj", "clip"), "a projector"),
+    "imatrix": "an importance matrix",
+    "adapter": "an adapter",
+    "controlvector": "a control vector",
+}
+# These keys come first in a GGUF. The package `gguf` would take seconds to parse a whole header.
+_KIND = re.compile(
+    rb"general\.(?:type|architecture)\x08\0{3}.\0{7}(%b)" % "|".join(_KINDS).encode(), re.S
+)
+_DRAFT = re.compile("mtp-|dflash-|eagle3-|dspark-")
+
+
+class Given(NamedTuple):
+    source: str  # a path, a name or a URL
+    settings: str | None
+
+
+def select(arguments: Sequence[str]) -> tuple[list[Given], list[str]]:
+    """The models, of which the first is the reference, and a note on each kind of file left out."""
+    listed = [g for n, text in enumerate(arguments) for g in _expanded(_split(text), n == 0)]
+    models, left_out, sources = [], dict[str, list[str]](), {given.source for given in listed}
+    for source, settings in listed:
+        first = identity.first_shard(source) if os.path.isfile(source) else source
+        is_later_shard = first != source and first in sources
+        if kind := "read with its first shard" if is_later_shard else _other_kind(source):
+            left_out.setdefault(kind, []).append(as_text(Path(source).name))
+        else:
+            models.append(Given(first, settings))
+            sources.add(first)
+    notes = [
+        f"Not a model of its own, but {k}: {', '.join(names)}." for k, names in left_out.items()
+    ]
+    if not models:
+        raise InputError(f"no model is named. {' '.join(notes)}")
+    return models, notes
+
+
+def _split(text: str) -> Given:
+    source, *own = [text] if os.path.exists(text) else SEPARATOR.split(text, maxsplit=1)
+    return Given(os.path.expanduser(source), own[0] if own else None)
+
+
+def _expanded(given: Given, is_first: bool) -> list[Given]:
+    source, found = given.source, []
+    if os.path.isdir(source):
+        if not (is_first and folder.weights(Path(source))):
+            found = glob.glob(os.path.join(glob.escape(source), "**", "*.gguf"), recursive=True)
+    elif not (os.path.lexists(source) or is_url(source)):
+        found = glob.glob(source, recursive=True)  # Windows' shells leave this to the program
+    return [given._replace(source=path) for path in sorted(found)] or [given]
+
+
+def _other_kind(path: str) -> str | None:
+    with suppress(OSError), open(path, "rb") as stream:
+        if (start := stream.read(2**14)).startswith(b"GGUF"):
+            if kind := _KIND.search(start):
+                return _KINDS[kind[1].decode()]
+            return "a draft for speculative decoding" if _DRAFT.match(Path(path).name) else None
+    return None
