@@ -1,24 +1,20 @@
 """The readers of documents and chats: every container and row shape gives the same data."""
 
-import bz2
-import csv
 import gzip
 import io
 import json
-import lzma
 import os
 import threading
 import tracemalloc
 import zipfile
 
-import pyarrow as pa
 import pytest
-from pyarrow import ipc, parquet
 
 from scorer import InputError
 from scorer.data import chats, containers, documents, files
 from scorer.data.remarks import Remarks
 from tests.support.compare import CHAT, LINE, TEXT
+from tests.support.containers import CONTAINERS, lines
 
 pytestmark = pytest.mark.quick
 
@@ -26,47 +22,6 @@ DOCUMENTS = [TEXT, 'She said: "a, b; c"\tand left.', "{not json}"]
 SPEAKERS = {"system": "system", "user": "human", "assistant": "gpt"}
 SHAREGPT = [{"from": SPEAKERS[m["role"]], "value": m["content"]} for m in CHAT]
 SYSTEM, ASKED, ANSWERED, QUESTION, ANSWER = (message["content"] for message in CHAT)
-
-
-def lines(rows):
-    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()
-
-
-def table(rows, delimiter):
-    writer = csv.DictWriter(text := io.StringIO(), rows[0], delimiter=delimiter)
-    writer.writeheader()
-    writer.writerows(
-        {k: v if isinstance(v, str) else json.dumps(v) for k, v in row.items()} for row in rows
-    )
-    return text.getvalue().encode()
-
-
-def columns(rows, writer):
-    data, stream = pa.Table.from_pylist(rows), io.BytesIO()
-    with writer(stream, data.schema) as opened:
-        opened.write_table(data, 50)
-    return stream.getvalue()
-
-
-CONTAINERS = {
-    "rows.jsonl": lines,
-    "rows.txt": lines,
-    "rows.jsonl.gz": lambda rows: gzip.compress(lines(rows)),
-    "rows.json.bz2": lambda rows: bz2.compress(lines(rows)),
-    "rows.jsonl.xz": lambda rows: lzma.compress(lines(rows), preset=0),
-    "rows.jsonl.zst": lambda rows: pa.compress(lines(rows), "zstd", asbytes=True),
-    "windows.jsonl": lambda rows: b"\xef\xbb\xbf\r\n" + lines(rows).replace(b"\n", b"\r\n \r\n"),
-    "one-line.json": lambda rows: json.dumps(rows).encode(),
-    "indented.json": lambda rows: json.dumps(rows, indent=2).encode(),
-    "joined.json": lambda rows: "\n".join(json.dumps(row, indent=1) for row in rows).encode(),
-    "rows.csv": lambda rows: table(rows, ","),
-    "excel.csv": lambda rows: b"\xef\xbb\xbf" + table([r | {"id": ""} for r in rows], ";"),
-    "rows.tsv": lambda rows: table(rows, "\t"),
-    "rows.parquet": lambda rows: columns(rows, parquet.ParquetWriter),
-    "blob": lambda rows: columns(rows, parquet.ParquetWriter),
-    "data.arrow": lambda rows: columns(rows, ipc.new_stream),
-    "rows.feather": lambda rows: columns(rows, ipc.new_file),
-}
 
 
 @pytest.fixture
@@ -206,6 +161,9 @@ SHAPES = {
     "alpaca": EARLIER | {"instruction": QUESTION, "input": "", "output": ANSWER},
     "query": EARLIER | {"query": QUESTION, "response": ANSWER},
     "chosen": {"prompt": CHAT[:4], "chosen": CHAT[4:]},
+    "chosen as JSON": {"prompt": json.dumps(CHAT[:4]), "chosen": json.dumps(CHAT[4:])},
+    "more turns in the completion": {"prompt": CHAT[:3], "completion": CHAT[3:]},
+    "chosen alone": {"chosen": CHAT},
     "chosen in full": {"prompt": QUESTION, "chosen": CHAT},
     "chosen in sharegpt": {"conversations": SHAREGPT[:4], "chosen": SHAREGPT[4]},
 }
@@ -273,8 +231,9 @@ def test_the_nulls_that_arrow_pads_with_are_dropped_and_counted(saved):
         ('[{"role": "user", "content": [{"type": "image_url"}]}]', "media"),
         ('[{"role": "user", "content": "\\ud83e"}]', "surrogate"),
         ("[" * 100_000, "nested too deeply"),
+        ('{"chosen": "Human: Hi. Assistant: Hello."}', "no prompt"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_bad_chat_is_named_by_its_line_or_skipped_on_request(saved, line, message):
     content = f"{LINE}\r\n\r\n{line}\r\n{LINE}"

@@ -69,21 +69,32 @@ def _turns(fields: Fields) -> list[Any]:
     if "instruction" in fields and "prompt" not in fields and (detail := fields.take(*_DETAILS)):
         question = "\n\n".join(filter(None, map(messages.text, (question, detail))))
     asked = _history(fields.take("history")) + _as_turns(question, "user")
-    return _joined(asked, _as_turns(fields.take(*_ANSWERS), "assistant"))
+    answered = _as_turns(fields.take(*_ANSWERS), "assistant")
+    if len(answered) == 1 and not asked:
+        raise InputError(
+            'this row has "chosen" and no prompt, so its turns cannot be told apart; score it with '
+            "--text and --text-field chosen"
+        )
+    return _joined(asked, answered)
 
 
 def _joined(asked: list[Any], answered: list[Any]) -> list[Any]:
-    """Some sets repeat the prompt at the start of the answer, or hold the whole chat there."""
-    if len(answered) > 1 and not messages.is_answer(answered[0]):
-        return answered
+    """Some sets hold the whole chat in the answer, so the prompt is there a second time."""
+    if len(answered) > 1:
+        prompt, whole = (list(map(messages.Reader().message, some)) for some in (asked, answered))
+        if all(turn in whole for turn in prompt):
+            return answered
     return asked + answered
 
 
 def _as_turns(value: Any, role: str) -> list[Any]:
+    """A cell of a CSV file holds its list of messages as JSON."""
+    listed = messages.decoded(value)
+    if isinstance(listed, list) and listed and containers.is_message(listed[0]):
+        return listed
     if value is None or containers.is_message(value):
         return [value] if value else []
-    is_listed = isinstance(value, list) and value and containers.is_message(value[0])
-    return list(value) if is_listed else [{"role": role, "content": value}]
+    return [{"role": role, "content": value}]
 
 
 def _history(pairs: object) -> list[Any]:
