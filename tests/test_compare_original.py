@@ -97,6 +97,10 @@ def test_the_vocabulary_is_spelt_as_libllama_spells_it(tmp_path, name):
         AutoTokenizer.from_pretrained(models.FOLDER, **gguf).save_pretrained(path := tmp_path)
     ours = OriginalTokenizer(options(path))
     with Scorer(models.path(name), lazy=True) as scorer:
-        assert ours.encode(TEXT) == scorer.tokenize(TEXT)
+        for text in (
+            TEXT,
+            "So  1987 or\n\n25,000",
+        ):  # AutoTokenizer would split the second otherwise
+            assert ours.encode(text) == scorer.tokenize(text)
         for field in ("pieces", "special", "bos", "eos", "asks_for_bos", "adds_space"):
             assert getattr(ours.vocabulary, field) == getattr(scorer.vocabulary, field), field

@@ -7,7 +7,6 @@ from contextlib import ExitStack
 
 import numpy as np
 import pytest
-from transformers import AutoTokenizer
 
 from scorer import InputError
 from scorer.compare.building import Builder, Inputs
@@ -111,7 +110,7 @@ def test_the_template_gets_its_variables_whatever_their_names(opened, saved):
 def test_a_chat_is_rendered_as_transformers_does_and_the_assistant_is_scored(opened, saved):
     scorer = opened("tiny")
     (window,) = windows(scorer, chat=[saved(LINE)])
-    tokenizer = AutoTokenizer.from_pretrained(models.smol_folder())
+    tokenizer = oracle._tokenizer()
     text = tokenizer.apply_chat_template(CHAT, chat_template=models.CHAT_TEMPLATE, tokenize=False)
     assert window.tokens.tolist() == oracle.encode(text.removesuffix("\n"))
     assert scored_runs(scorer, window) == ["In Japan.\u2028🦔<|im_end|>", "In Norway.<|im_end|>"]

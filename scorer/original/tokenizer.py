@@ -2,8 +2,10 @@
 
 import re
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+import tokenizers
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
@@ -21,6 +23,7 @@ class OriginalTokenizer:
         self._folder, trust = options.folder, {"trust_remote_code": options.trust_remote_code}
         self._config: Any = AutoConfig.from_pretrained(self._folder, **trust).get_text_config()
         self._tokenizer: Any = AutoTokenizer.from_pretrained(self._folder, **trust)
+        self._follow_its_file()
         if not self.encode("a"):  # without its files, Transformers makes an empty tokenizer
             raise LoadError(f"{self._folder} holds no tokenizer; copy in that of its base model")
         self.vocabulary = self._read_vocabulary()
@@ -29,6 +32,14 @@ class OriginalTokenizer:
         options = {"add_special_tokens": False, "split_special_tokens": not parse_special}
         return list(self._tokenizer.encode(text, **options))
 
+    def _follow_its_file(self) -> None:
+        """The model was trained with the rules in tokenizer.json. Transformers 5 replaces them by
+        those of a tokenizer class, and so loses SmolLM2's rule for digits, for example."""
+        path = Path(self._folder, "tokenizer.json")
+        if path.is_file() and (backend := getattr(self._tokenizer, "backend_tokenizer", None)):
+            own = tokenizers.Tokenizer.from_file(str(path))
+            backend.normalizer, backend.pre_tokenizer = own.normalizer, own.pre_tokenizer
+
     def _read_vocabulary(self) -> Vocabulary:
         tokenizer, added = self._tokenizer, self._tokenizer.added_tokens_decoder
         names = {token: name for name, token in tokenizer.get_vocab().items()}
@@ -36,9 +47,7 @@ class OriginalTokenizer:
         byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
 
         def piece(token: int) -> bytes:
-            name: str = names.get(
-                token, ""
-            )  # the model's rows are often padded past the last token
+            name: str = names.get(token, "")  # a model often has more rows than tokens
             if token in added and (added[token].special or is_byte_level):
                 return name.encode()
             if is_byte_level and all(character in byte_of for character in name):
