@@ -62,6 +62,10 @@ def test_a_repository_gives_each_model_once_and_names_the_rest(tmp_path):
             (Path(name).name in " ".join(notes)) != (Path(name).name in found) for name in kinds
         )
         assert "a projector: mmproj-F16.gguf, vision.gguf." in " ".join(notes)
+    for name in ("README.md", "m.imatrix", "imatrix_unsloth.dat"):
+        (tmp_path / name).write_text("not a GGUF")
+    everything, notes = selection.select([f"{tmp_path}/*"])
+    assert everything == given and "m.imatrix" in " ".join(notes)
     (alone,), _ = selection.select([f"{by_the_shell[1]}:threads=2"])
     assert alone == (by_the_shell[0], "threads=2")
 

@@ -28,6 +28,9 @@ _KIND = re.compile(
     rb"general\.(?:type|architecture)\x08\0{3}.\0{7}(%b)" % "|".join(_KINDS).encode(), re.S
 )
 _DRAFT = re.compile("mtp-|dflash-|eagle3-|dspark-")
+# `repo/*` gives these too. Any other file that is not a GGUF may be a mistake, and is refused.
+_OLD_MATRIX = re.compile(r"imatrix.*\.dat$|imatrix$")
+_ABOUT = re.compile(r"(README\.md|LICENSE.*|config\.json|params|template|.*\.(png|jpe?g|webp))$")
 
 
 class Given(NamedTuple):
@@ -67,13 +70,21 @@ def _expanded(given: Given, is_first: bool) -> list[Given]:
             found = glob.glob(os.path.join(glob.escape(source), "**", "*.gguf"), recursive=True)
     elif not (os.path.lexists(source) or is_url(source)):
         found = glob.glob(source, recursive=True)  # Windows' shells leave this to the program
+        return [
+            one for path in sorted(found) for one in _expanded(Given(path, given.settings), False)
+        ] or [given]
     return [given._replace(source=path) for path in sorted(found)] or [given]
 
 
 def _other_kind(path: str) -> str | None:
+    name = Path(path).name
     with suppress(OSError), open(path, "rb") as stream:
         if (start := stream.read(2**14)).startswith(b"GGUF"):
             if kind := _KIND.search(start):
                 return _KINDS[kind[1].decode()]
-            return "a draft for speculative decoding" if _DRAFT.match(Path(path).name) else None
+            return "a draft for speculative decoding" if _DRAFT.match(name) else None
+        if _OLD_MATRIX.search(name):
+            return _KINDS["imatrix"]
+        if _ABOUT.match(name):
+            return "a part of the repository's description"
     return None
