@@ -164,7 +164,7 @@ def test_accuracies_and_flips_are_those_of_lm_evals_samples(run, by_lm_eval):
 
 
 def test_the_noise_floor_is_rounding_and_the_reference_itself_is_not_the_closest(run):
-    assert 0 < run.noise_floor["kl"] < 1e-5 and run.noise_floor["tokens"] == run.tokens
+    assert 0 < run.noise_floor["kl"] < 1e-5 and run.noise_floor["tokens"] > 300
     assert "noise floor" in run.table and run.closest == NEAR
 
 

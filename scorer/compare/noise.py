@@ -11,13 +11,15 @@ from pydantic import NonNegativeFloat, PositiveInt
 
 from scorer.compare import sketching, terminal
 from scorer.compare.corpus import Window
+from scorer.compare.divergence import Array
 from scorer.compare.questions import Strict
 from scorer.errors import ScorerError
 from scorer.library.bulk import BulkScorer
 
 _TOKENS, _TOKENS_PER_WINDOW, _MOST_WINDOWS = 1000, 512, 16
-_BATCH = 32  # on a CPU, batches this small have kernels of their own
-_OTHER_WIDTH = {"f16": "f32", "bf16": "f32", "f32": "f16"}
+# Small and large batches have different kernels. A window that gets the same bits in a small batch
+# was scored with that kernel the first time too, so it is tried in a large one.
+_BATCHES = (32, 512)
 
 
 class Noise(Strict):
@@ -26,22 +28,24 @@ class Noise(Strict):
 
 
 def measure(scorer: BulkScorer, windows: Sequence[Window]) -> Noise | None:
-    """None if there are no windows, or if it fails. That must not lose the reference's scores."""
-    kinds = zip(("cache_type_k", "cache_type_v"), scorer.options.settings.cache_types, strict=True)
-    changes: dict[str, object] = {name: _OTHER_WIDTH.get(kind, kind) for name, kind in kinds}
+    """None if no other rounding can be had. A failure here must not lose the reference's scores."""
     if not (chosen := _chosen(windows)):
         return None
+    found: list[Array] = []
     try:
         (results,) = scorer.read([list(map(sketching.reference_span, chosen))])
-        found = []
-        for window, ours in zip(chosen, map(sketching.sketches_in, results), strict=True):
-            (theirs,) = scorer.try_out([sketching.candidate_span(window, ours)], changes, _BATCH)
-            found.append(sketching.kl_by_token(window, ours, sketching.sketches_in(theirs)))
+        left = list(zip(chosen, map(sketching.sketches_in, results), strict=True))
+        for batch in _BATCHES:
+            spans = [sketching.candidate_span(*pair) for pair in left]
+            again = map(sketching.sketches_in, scorer.try_out(spans, batch) if spans else ())
+            kls = [sketching.kl_by_token(*p, theirs) for p, theirs in zip(left, again, strict=True)]
+            found += [kl for kl in kls if kl.any()]
+            left = [pair for pair, kl in zip(left, kls, strict=True) if not kl.any()]
     except ScorerError as error:
         terminal.say(f"The noise floor could not be measured: {error}")
         return None
-    kl = np.concatenate(found)
-    return Noise(kl=float(kl.mean()), tokens=len(kl))
+    kl = np.concatenate([np.empty(0), *found])
+    return Noise(kl=float(kl.mean()), tokens=len(kl)) if found else None
 
 
 def _chosen(windows: Sequence[Window]) -> list[Window]:

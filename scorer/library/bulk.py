@@ -39,9 +39,9 @@ class BulkScorer(Scorer):
         works = (self._once(spans, top) for spans in batches)
         return self._loop.run_ahead(map(self._model.score, works))
 
-    def try_out(self, spans: list[Span], changes: dict[str, object], batch: int) -> list[Scored]:
-        """Reads a few spans under other settings, with the weights that are already loaded."""
-        return self._loop.run(self._model.score(Trial(self._once(spans), changes, batch)))
+    def try_out(self, spans: list[Span], batch: int) -> list[Scored]:
+        """Reads a few spans in batches of this size, with the weights that are already loaded."""
+        return self._loop.run(self._model.score(Trial(self._once(spans), {}, batch)))
 
     def sample(
         self, count: int, length: int, banned: tuple[int, ...], on_tokens: Callable[[int], object]
