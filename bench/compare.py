@@ -1,8 +1,6 @@
-"""scoreproxy-compare: its error, its results and cost beside llama-perplexity, and its scaling."""
+"""scoreproxy-compare: the error of its KL, and its results and cost beside llama-perplexity."""
 
 import argparse
-import json
-import os
 import re
 import shutil
 import subprocess
@@ -16,9 +14,11 @@ import psutil
 from scipy import special
 
 from bench.common import megabytes, print_table, sampling, timed
-from scorer.compare import files, models, passes
+from scorer.compare import models, passes
 from scorer.compare.reference import Reference
-from scorer.options import usable_cores
+from scorer.compare.selection import Given
+from scorer.data import files
+from scorer.system import usable_cores
 from scorer.work import Span
 from scripts import smollm2
 from tests.support import servers
@@ -27,21 +27,24 @@ _CONTEXT = 512
 
 
 def named(options, model):
-    return models.parse([str(model)], f"threads={options.threads}")[0]
+    return models.parse([Given(str(model), None)], f"threads={options.threads}")[0]
 
 
 def command(options, *words):
-    """Runs scoreproxy-compare. Returns its seconds, and the peak MB of all its processes."""
+    return python("-m", "scorer.compare", *words, "--settings", f"threads={options.threads}")
+
+
+def python(*words):
+    """Returns the seconds that it ran, and the peak MB of all its processes."""
 
     def memory():
         with suppress(psutil.NoSuchProcess):
             return megabytes([process, *process.children(recursive=True)])
         return 0
 
-    line = [sys.executable, "-m", "scorer.compare", *map(str, words)]
-    line += ["--settings", f"threads={options.threads}"]
+    line = [sys.executable, *map(str, words)]
     process = psutil.Popen(line, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
-    with sampling(memory, 0.5) as samples:
+    with sampling(memory, 0.2) as samples:
         seconds, (_, errors) = timed(process.communicate)
     assert process.returncode == 0, errors[-2000:]
     return seconds, max(samples)
@@ -51,7 +54,7 @@ def excerpt(options, folder, windows):
     """Writes a text of exactly this many full windows, repeating the input if it is short."""
     with named(options, options.reference).open() as scorer:
         assert scorer.framing.bos is None, "llama-perplexity cuts windows differently with BOS"
-        text, count = files.read_prose(options.text), windows * _CONTEXT
+        text, count = files.read(options.text).strip(), windows * _CONTEXT
         text = "\n".join([text] * (count // len(scorer.tokenize(text)) + 1))
         (folder / "text").write_text(scorer.detokenize(scorer.tokenize(text)[:count]))
     return folder / "text"
@@ -79,22 +82,29 @@ def whole_row(index, logits, normaliser):
     return logits.copy()
 
 
-def transformers_pair(name, folder, windows):
-    """Returns a GGUF of the model with noise on its weights, and its exact KL by Transformers."""
+def in_float32(source):
     import torch
     from transformers import AutoModelForCausalLM
 
-    def rows():
-        return [model(torch.tensor([w.tokens.tolist()])).logits[0, :-1].numpy() for w in windows]
+    return AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).requires_grad_(False)
 
-    source = smollm2.download(name)
-    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+
+def transformers_rows(model, windows):
+    import torch
+
+    return [model(torch.tensor([w.tokens.tolist()])).logits[0, :-1].numpy() for w in windows]
+
+
+def transformers_pair(name, folder, windows):
+    """Returns a GGUF of the model with noise on its weights, and its exact KL by Transformers."""
+    import torch
+
+    model = in_float32(source := smollm2.download(name))
+    before = transformers_rows(model, windows)
     torch.manual_seed(0)
-    with torch.no_grad():
-        before = rows()
-        for weights in model.model.layers.parameters():
-            weights *= 1 + torch.randn_like(weights) / 8
-        after = rows()
+    for weights in model.model.layers.parameters():
+        weights *= 1 + torch.randn_like(weights) / 8
+    after = transformers_rows(model, windows)
     model.save_pretrained(folder / "noisy")
     shutil.copyfile(source / "config.json", folder / "noisy" / "config.json")
     smollm2.convert(folder / "noisy", folder / "noisy-F32.gguf", smollm2.tokenizer_metadata(source))
@@ -186,30 +196,28 @@ def peer(options, folder):
     print_table("KL and agreement on the tokens that both score", rows)
 
 
-def child_seconds():
-    times = os.times()
-    return times.children_user + times.children_system
-
-
-def scale(options, folder):
-    rows = {}
-    for windows in (options.windows, 10 * options.windows):
-        words = ["--text", excerpt(options, folder, windows), "--json", folder / "scale.json"]
-        before = child_seconds()
-        _, peak = command(options, options.reference, options.candidates[0], *words)
-        tokens = json.loads((folder / "scale.json").read_text())["tokens"]
-        rows[f"{tokens:,} tokens"] = {"CPU s": child_seconds() - before, "peak MB": peak}
-    print_table("A reference and a candidate", rows)
+def original(options, folder):
+    """The reference is a Transformers folder, and the first candidate is its F32 conversion."""
+    text, saved_file, rows = excerpt(options, folder, 2), folder / "original.zip", {}
+    _, peak = command(options, options.reference, "--text", text, "--save-reference", saved_file)
+    with closing(Reference(saved_file)) as saved:
+        windows = saved.corpus.windows
+        reference = transformers_rows(in_float32(options.reference.partition(":")[0]), windows)
+        for model in options.candidates:
+            ours, _ = each_token(options, saved, model)
+            truth = exact(reference, full_rows(options, model, windows))
+            rows[Path(model).name] = errors(ours, truth)
+    print_table(f"Against the original, which took {peak:,} MB", rows)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parts = {part.__name__: part for part in (error, peer, scale)}
+    parts = {part.__name__: part for part in (error, original, peer)}
     parser.add_argument("part", choices=parts)
     parser.add_argument("text", type=Path, help="a text file, such as WikiText")
-    parser.add_argument("reference", help="a GGUF of a model without BOS, such as SmolLM2")
+    parser.add_argument("reference", help="a model without BOS, such as SmolLM2")
     parser.add_argument("candidates", nargs="+")
-    parser.add_argument("--windows", type=int, default=16, help="for peer and scale")
+    parser.add_argument("--windows", type=int, default=16, help="for peer")
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument(
         "--transformers", metavar="NAME", help="for error: an F32 reference's, as in SmolLM2-135M"
