@@ -15,7 +15,7 @@ from scorer.identity import Adapter
 from scorer.options import ScorerInfo
 from scorer.text.prompts import Framing
 from scorer.text.vocabulary import Tokenizer, Vocabulary
-from scorer.work import Scored, Trial, Work
+from scorer.work import OnPart, Scored, Trial, Work
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -84,7 +84,8 @@ class Model(Protocol):
     ) -> T:
         """Tokenizes: calls a module-level function, such as `pairs.spans`, with the tokenizer."""
 
-    async def score(self, work: Work | Trial) -> list[Scored]: ...
+    async def score(self, work: Work | Trial, on_part: OnPart | None = None) -> list[Scored]:
+        """`on_part` may get a span's result early, and may get it twice after a retry."""
 
     async def fingerprint(self, vocabulary: Vocabulary, adapters: Iterable[Adapter]) -> str:
         """Differs between any two models or settings that give different scores."""

@@ -1,6 +1,6 @@
 """What the engine is asked, and what it answers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -80,6 +80,10 @@ class Scored(NamedTuple):
     cached_tokens: int
     named: Floats  # the score of each of `Span.named`
     row_values: list[object]  # what `Span.reader` made of each row
+
+
+# Receives the results of some spans, by index, before the whole work is done.
+OnPart = Callable[[Mapping[int, Scored]], None]
 
 
 class Part(NamedTuple):

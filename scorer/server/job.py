@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from collections import Counter
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,7 +13,7 @@ from scorer.scores import UNKNOWN_RANK, Ids, Scores
 from scorer.server.api import Json
 from scorer.server.check import TOP, Abilities
 from scorer.server.forcing import Forcer, Row
-from scorer.server.plan import Piece, Plan
+from scorer.server.plan import Copy, Piece, Plan
 from scorer.server.rows import RowCache
 from scorer.server.slots import Slots
 from scorer.tasks import in_thread
@@ -21,6 +23,7 @@ _MOST_ENTRIES = 2**15  # alternatives in one reply of llama-server's
 # While others wait, a slot is kept for this many seconds, and this many times as long as its
 # first piece took. That piece decoded the prompt, which may have to be done again.
 _TURN_SECONDS, _TURN_PIECES = 2.0, 5
+_SECONDS_PER_PART = 0.2  # each part costs a request that checks the server, so they are gathered
 
 
 @dataclass
@@ -30,11 +33,18 @@ class Job:
     abilities: Abilities
     slots: Slots
     cache: RowCache
+    on_part: Callable[[dict[int, Scored]], Awaitable[None]] | None = None
 
     async def run(self) -> list[Scored]:
         self._top = max(self.work.top, TOP)
         self._decoded = [0] * len(self.work.spans)
         self._plan, self._results = await in_thread(self._prepare)
+        # A span is finished once its pieces are scored, and the span that it copies is finished.
+        self._awaited = Counter(piece.span for piece in self._plan.pieces)
+        self._awaited.update(copy.span for copy in self._plan.copies)
+        self._copy_from = {copy.source: copy for copy in self._plan.copies}
+        self._part: dict[int, Scored] = {}
+        self._part_due = 0.0
         try:
             async with asyncio.TaskGroup() as self._sequences:
                 self._sequences.create_task(self._work_through(range(len(self._plan.pieces))))
@@ -51,17 +61,35 @@ class Job:
         return Plan(self.work.spans), list(map(blank, self.work.spans))
 
     def _finish(self) -> list[Scored]:
-        spans, results = self.work.spans, self._results
-        for span, source, stop in self._plan.copies:
-            first, offset = spans[span].first, spans[source].first
-            for ours, theirs in zip(
-                _columns(results[span]), _columns(results[source]), strict=True
-            ):
-                ours[: stop - first] = theirs[first - offset : stop - offset]
-        return [
-            result._replace(cached_tokens=max(len(span.tokens) - (not span.draws) - decoded, 0))
-            for span, result, decoded in zip(spans, results, self._decoded, strict=True)
-        ]
+        for copy in self._plan.copies:
+            self._copy(copy)
+        return list(map(self._result, range(len(self._results))))
+
+    def _copy(self, copy: Copy) -> None:
+        first, offset = self.work.spans[copy.span].first, self.work.spans[copy.source].first
+        target, source = self._results[copy.span], self._results[copy.source]
+        for ours, theirs in zip(_columns(target), _columns(source), strict=True):
+            ours[: copy.stop - first] = theirs[first - offset : copy.stop - offset]
+
+    def _result(self, index: int) -> Scored:
+        span = self.work.spans[index]
+        cached = len(span.tokens) - (not span.draws) - self._decoded[index]
+        return self._results[index]._replace(cached_tokens=max(cached, 0))
+
+    async def _report(self, piece: Piece) -> None:
+        """Passes on the spans that this piece has finished."""
+        if not self.on_part:
+            return
+        self._awaited[index := piece.span] -= 1
+        while not self._awaited[index]:
+            self._part[index] = self._result(index)
+            if not (copy := self._copy_from.get(index)):
+                break
+            self._copy(copy)
+            self._awaited[index := copy.span] -= 1
+        if self._part and time.monotonic() >= self._part_due:
+            part, self._part, self._part_due = self._part, {}, time.monotonic() + _SECONDS_PER_PART
+            await self.on_part(part)
 
     def _prompt(self, index: int) -> Ids:
         piece = self._plan.pieces[index]
@@ -81,6 +109,7 @@ class Job:
                     await self._score(piece)
                     if self._decoded[piece.span]:
                         slot.cached = self.work.spans[piece.span].tokens[: piece.stop]
+                    await self._report(piece)
                     await asyncio.sleep(0)  # the piece may have needed no request
                     held = time.monotonic() - started
                     turn = turn or max(_TURN_SECONDS, _TURN_PIECES * held)

@@ -29,7 +29,7 @@ from scorer.server.slots import Slots
 from scorer.tasks import Once, in_thread
 from scorer.text.prompts import Framing
 from scorer.text.vocabulary import Tokenizer, Vocabulary
-from scorer.work import Scored, Trial, Work
+from scorer.work import OnPart, Scored, Trial, Work
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -123,7 +123,7 @@ class ServerModel(Model):
         finally:
             tokenizer.is_cancelled = True
 
-    async def score(self, work: Work | Trial) -> list[Scored]:
+    async def score(self, work: Work | Trial, on_part: OnPart | None = None) -> list[Scored]:
         if isinstance(work, Trial) or any(span.reader for span in work.spans):
             raise Unsupported("this needs the local engine; llama-server cannot compute it")
         opened = await self._opened.get(self._open)
@@ -135,9 +135,16 @@ class ServerModel(Model):
         async with self._checking:
             await self._notice_a_reload(opened)
         cache = self._cache if work.use_cache else RowCache(self._options.settings.cache_size)
+
+        async def pass_on(part: dict[int, Scored]) -> None:
+            await self._require_same_server()
+            assert on_part
+            on_part(part)
+
+        job = Job(work, forcer, opened.abilities, self._slots, cache, pass_on if on_part else None)
         self._jobs += 1
         try:
-            results = await Job(work, forcer, opened.abilities, self._slots, cache).run()
+            results = await job.run()
         except Refusal as refusal:
             await self._require_same_server()
             if refusal.status == 500 and "context" in str(refusal).lower():

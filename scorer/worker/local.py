@@ -5,7 +5,7 @@ import contextlib
 import logging
 import math
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Concatenate, ParamSpec, TypeVar, cast
 
@@ -17,7 +17,7 @@ from scorer.tasks import spawn
 from scorer.text.pairs import Item
 from scorer.text.prompts import Framing
 from scorer.text.vocabulary import Tokenizer, Vocabulary
-from scorer.work import Scored, Trial, Work
+from scorer.work import OnPart, Scored, Trial, Work
 from scorer.worker import applying
 from scorer.worker.messages import Apply, OverBudget
 from scorer.worker.pool import WorkerPool
@@ -111,13 +111,19 @@ class LocalModel(Model):
         async with self._host.slot(self):
             return cast(ScorerInfo, await self._scorer.ready())
 
-    async def score(self, work: Work | Trial) -> list[Scored]:
+    async def score(self, work: Work | Trial, on_part: OnPart | None = None) -> list[Scored]:
         adapters = work.adapters if isinstance(work, Work) else ()
         files = [*self._options.every_file, *(adapter.file for adapter in adapters)]
         for file in files:
             identity.start_hashing(file)
+
+        def pass_on(part: Mapping[int, Scored]) -> None:
+            # If a file was touched, the results wait until it is known to have the same bytes.
+            if on_part and all(file.now() == file for file in files):
+                on_part(part)
+
         async with self._host.slot(self):
-            results = cast(list[Scored], await self._scorer.call(work))
+            results = cast(list[Scored], await self._scorer.call(work, pass_on))
         if changed := await identity.overwritten(files):
             await self.unload()  # its KV cache may hold both models' values
             raise identity.changed_while_loaded(changed)

@@ -16,7 +16,7 @@ from scorer import system
 from scorer.model import Progress
 from scorer.options import VARIABLE_PREFIX, ScorerOptions
 from scorer.tasks import spawn
-from scorer.work import Part, Reply, Scored
+from scorer.work import OnPart, Part, Reply, Scored
 from scorer.worker.messages import GREETING, HEADER, Call, Cancel, Phase, frame
 
 _BAD_BUILD = (
@@ -51,6 +51,7 @@ class Process:
         self._ids = itertools.count(1)
         self._pending: dict[int, asyncio.Future[object]] = {}
         self._parts: dict[int, dict[int, Scored]] = {}
+        self._on_part: dict[int, OnPart | None] = {}
         self._deadline: float | None = None
         self._stalled = False
         self._check_interval = min(self._stall_timeout / 4, options.settings.load_timeout / 4, 5)
@@ -85,14 +86,17 @@ class Process:
             await self.kill()
             raise
 
-    async def call(self, command: object) -> object:
+    async def call(self, command: object, on_part: OnPart | None = None) -> object:
         id = next(self._ids)
+        self._on_part[id] = on_part
         try:
             return await self._exchange(id, Call(id, command), self._stall_timeout)
         except asyncio.CancelledError:
             if not self._writer.is_closing():
                 self._writer.write(frame(Cancel(id)))
             raise
+        finally:
+            del self._on_part[id]
 
     async def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -152,6 +156,8 @@ class Process:
             self._on_progress(message)
         elif isinstance(message, Part):
             self._parts.get(message.id, {}).update(message.results)
+            if on_part := self._on_part.get(message.id):
+                on_part(message.results)
         elif (reply := self._pending.get(message.id)) and not reply.done():
             reply.set_result(message.value)
         waiting = any(not reply.done() for reply in self._pending.values())

@@ -11,6 +11,7 @@ from scorer.errors import Crashed, LoadError, ScorerError, Unavailable, Unscorab
 from scorer.model import Progress
 from scorer.options import ScorerOptions
 from scorer.tasks import spawn
+from scorer.work import OnPart
 from scorer.worker.process import Died, Process
 
 log = logging.getLogger(__name__)
@@ -57,17 +58,17 @@ class Supervisor:
         """What the process said once it had loaded."""
         return (await self._running()).hello
 
-    async def call(self, command: object) -> object:
+    async def call(self, command: object, on_part: OnPart | None = None) -> object:
         """If the process dies meanwhile, the command is tried once more in a new one."""
         self._calls += 1
         try:
             try:
-                return await self._attempt(command)
+                return await self._attempt(command, on_part)
             except Died:
                 # Retries run one at a time. Otherwise the input that killed the process would
                 # kill it again, and make the retries of innocent requests fail too.
                 async with self._retrying:
-                    return await self._attempt(command)
+                    return await self._attempt(command, on_part)
         except Died as death:
             message = f"the {self.name} {death}, twice, while it worked on this request"
             raise Crashed(message, retry_after=1) from None
@@ -104,8 +105,8 @@ class Supervisor:
             log.info("unloading the idle %s", self.name)
             await self.stop()
 
-    async def _attempt(self, command: object) -> object:
-        result = await (await self._running()).call(command)
+    async def _attempt(self, command: object, on_part: OnPart | None) -> object:
+        result = await (await self._running()).call(command, on_part)
         self._delay = 0.0
         return result
 
