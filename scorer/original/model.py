@@ -23,7 +23,7 @@ from scorer.original.messages import Load, OriginalOptions, Sample
 from scorer.tasks import in_thread
 from scorer.text.prompts import Framing
 from scorer.text.vocabulary import Tokenizer, Vocabulary
-from scorer.work import Scored, Trial, Work
+from scorer.work import OnPart, Scored, Trial, Work
 from scorer.worker.messages import Apply
 from scorer.worker.supervisor import Supervisor
 
@@ -65,7 +65,7 @@ class OriginalModel(Model):
     ) -> T:
         return cast(T, await self._child.call(Apply(rule, args, kwargs, 0, math.inf)))
 
-    async def score(self, work: Work | Trial) -> list[Scored]:
+    async def score(self, work: Work | Trial, on_part: OnPart | None = None) -> list[Scored]:
         """A `Trial` rounds to 16 bits, since libllama's settings have no meaning here."""
         results = cast(list[Scored], await self._child.call(work))
         for file in self._options.files:
