@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from scorer.compare import terminal, tokenization, turns
+from scorer.compare import terminal, tokenization
 from scorer.compare.corpus import Corpus, SourceChat, Sources, SourceText, Window, cut
 from scorer.compare.questions import Task
 from scorer.data import chats, documents
@@ -17,7 +17,7 @@ from scorer.data.remarks import Remarks
 from scorer.errors import InputError
 from scorer.library.bulk import BulkScorer
 from scorer.scores import Ids
-from scorer.text import prompts, templates
+from scorer.text import prompts, templates, turns
 from scorer.text.windows import longest_window
 
 _TEXT_CONTEXT = 512

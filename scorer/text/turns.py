@@ -13,10 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from scorer.compare import omissions
 from scorer.errors import InputError
 from scorer.scores import Ids
-from scorer.text import templates
+from scorer.text import omissions, templates
 from scorer.text.pairs import common_length
 from scorer.text.prompts import Prompt
 from scorer.text.templates import Chat, Message
@@ -44,14 +43,11 @@ def find(
     messages: Sequence[Message],
     variables: Mapping[str, Any],
 ) -> Turns:
-    def render(some: Sequence[Message], prompts: bool = False, **changes: Any) -> str:
-        chat = Chat(some, prompts, False, {**variables, **changes})
-        return templates.render_one(tokenizer, template, chat)
-
+    render = renderer(tokenizer, template, variables)
     found, left_out, seen = list[Rendered](), list[str](), 0
     for index in (n for n, message in enumerate(messages) if message["role"] == "assistant"):
         chat = messages[: index + 1]
-        turn = _turn(tokenizer, bos, chat, render)
+        turn = last(tokenizer, bos, chat, render)
         dropped = omissions.dropped(render, chat, seen, variables.get("tools"))
         left_out, seen = left_out + dropped, index + 1
         if omissions.WHOLE_ANSWER in dropped or not turn.scored.any():
@@ -66,9 +62,18 @@ def find(
     return Turns(found, list(dict.fromkeys(left_out)))
 
 
-def _turn(
+def renderer(tokenizer: Tokenizer, template: str, variables: Mapping[str, Any]) -> omissions.Render:
+    def render(some: Sequence[Message], prompts: bool = False, **changes: Any) -> str:
+        chat = Chat(some, prompts, False, {**variables, **changes})
+        return templates.render_one(tokenizer, template, chat)
+
+    return render
+
+
+def last(
     tokenizer: Tokenizer, bos: int | None, chat: Sequence[Message], render: omissions.Render
 ) -> Rendered:
+    """The chat up to the end of its last message, which is the assistant's."""
     before, text, vocabulary = chat[:-1], render(chat), tokenizer.vocabulary
     ids = tokenizer.encode(text)
     lead = [] if bos is None or ids[:1] == [bos] else [bos]
