@@ -3,7 +3,14 @@
 import logging
 
 from scorer.errors import InputError, LoadError, ScorerError, TooLong, Unsupported
-from scorer.library.results import Alternative, LabelScores, Perplexity, Score, TokenScore
+from scorer.library.results import (
+    Alternative,
+    LabelScores,
+    Perplexity,
+    Score,
+    TokenScore,
+    WordScore,
+)
 from scorer.library.scorer import Scorer
 
 __all__ = [
@@ -18,6 +25,7 @@ __all__ = [
     "TokenScore",
     "TooLong",
     "Unsupported",
+    "WordScore",
 ]
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())

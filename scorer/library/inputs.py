@@ -1,24 +1,27 @@
 """Checks the library's arguments, and converts them to the core's types."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from numbers import Integral
 from typing import Any
 
 from pydantic import ValidationError
 
 from scorer import identity
-from scorer.errors import InputError, LoadError, about_item, did_you_mean
+from scorer.errors import InputError, LoadError, ScorerError, did_you_mean
 from scorer.identity import Adapter
 from scorer.options import ScorerSettings
-from scorer.text import templates
-from scorer.text.prompts import Source, check_ids
+from scorer.text import templates, windows
+from scorer.text.prompts import Framing, Source, check_ids
+from scorer.text.replies import ChatReply
 from scorer.text.templates import Chat, Message
 from scorer.text.vocabulary import Vocabulary
 
 Path = str | os.PathLike[str]
 Text = str | Sequence[int]
 Context = Text | Sequence[Message]
+Continuation = Text | Message | Sequence[Message]
+Given = tuple[Source | Chat, Source] | ChatReply  # a pair that has been checked
 Lora = Path | Mapping[Path, float]
 
 
@@ -52,6 +55,25 @@ def whole_number(value: Any, name: str, lowest: int, highest: int) -> int:
     raise InputError(f"{name} must be a whole number from {lowest} to {highest}", name)
 
 
+def truncation(truncate: bool | int) -> int | None:
+    if isinstance(truncate, bool):
+        return -1 if truncate else None
+    return whole_number(truncate, "truncate", 1, 2**31)
+
+
+def window_size(framing: Framing, window: int | None, stride: int | None) -> windows.Size:
+    longest = windows.longest_window(framing)
+    window = whole_number(longest if window is None else window, "window", 1, longest)
+    stride = whole_number(window if stride is None else stride, "stride", 1, window)
+    return windows.Size(window, stride)
+
+
+def string(vocabulary: Vocabulary, value: Any) -> str:
+    if not isinstance(text := source(vocabulary, value, "text"), str):
+        raise InputError("the text must be a string", "text")
+    return text
+
+
 def source(vocabulary: Vocabulary, value: Any, field: str) -> Source:
     if isinstance(value, str):
         try:
@@ -74,9 +96,13 @@ def _is_whole(kind: type) -> bool:
 
 
 def context(vocabulary: Vocabulary, value: Any, variables: Mapping[str, Any]) -> Source | Chat:
-    if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
+    if _is_chat(value):
         return Chat(templates.copy_as_json(value), variables=variables)
     return source(vocabulary, value, "context")
+
+
+def _is_chat(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping)
 
 
 def labels(vocabulary: Vocabulary, given: Any) -> list[Source]:
@@ -95,18 +121,40 @@ def labels(vocabulary: Vocabulary, given: Any) -> list[Source]:
 
 
 def pairs(
-    vocabulary: Vocabulary, given: Iterable[Any], variables: Mapping[str, Any]
-) -> list[tuple[Source | Chat, Source]]:
+    vocabulary: Vocabulary,
+    given: Iterable[Any],
+    variables: Mapping[str, Any],
+    on_error: Callable[[int, InputError], ScorerError],
+) -> list[Given | ScorerError]:
     """Copies each pair as it is yielded, since a generator may change a list and yield it again."""
-    read = []
     copies: dict[int, Source | Chat] = {}
+
+    def checked(pair: Any) -> Given:
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            raise InputError("expected a pair: (context, continuation)")
+        # Pairs that share a context share one copy, for as long as it stays the same.
+        copy = context(vocabulary, pair[0], variables)
+        if copies.get(id(pair[0])) != copy:
+            copies[id(pair[0])] = copy
+        if isinstance(pair[1], Mapping) or _is_chat(pair[1]):
+            return _reply(copies[id(pair[0])], pair[1], variables)
+        return copies[id(pair[0])], source(vocabulary, pair[1], "continuation")
+
+    read: list[Given | ScorerError] = []
     for index, pair in enumerate(given):
-        with about_item(index):
-            if not isinstance(pair, list | tuple) or len(pair) != 2:
-                raise InputError("expected a pair: (context, continuation)")
-            # Pairs that share a context share one copy, for as long as it stays the same.
-            copy = context(vocabulary, pair[0], variables)
-            if copies.get(id(pair[0])) != copy:
-                copies[id(pair[0])] = copy
-            read.append((copies[id(pair[0])], source(vocabulary, pair[1], "continuation")))
+        try:
+            read.append(checked(pair))
+        except InputError as error:
+            read.append(on_error(index, error))
     return read
+
+
+def _reply(before: Source | Chat, reply: Any, variables: Mapping[str, Any]) -> ChatReply:
+    """Data sets of preferences keep a reply in a list of its own."""
+    message, *more = [reply] if isinstance(reply, Mapping) else reply
+    if more:
+        raise InputError("a reply is one message; put earlier ones in the context", "continuation")
+    if before != [] and not isinstance(before, Chat):
+        raise InputError("the context of a reply must be a list of messages", "context")
+    earlier = before.messages if isinstance(before, Chat) else []
+    return ChatReply([*earlier, templates.copy_as_json(message)], variables)

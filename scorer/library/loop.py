@@ -4,15 +4,25 @@ import asyncio
 import os
 import threading
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
+from collections.abc import (
+    AsyncGenerator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Generator,
+    Iterable,
+    Iterator,
+)
 from concurrent.futures import CancelledError, Future, wait
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from scorer.errors import ScorerError
+from scorer.library.streams import IN_FLIGHT, Stream
 
 T = TypeVar("T")
 
-_IN_FLIGHT = 2  # batches, so that the scorer has the next one ready
+_CLOSED_MEANWHILE = "this Scorer was closed while it worked"
 _SIGNAL_CHECK = 0.1  # seconds
 
 
@@ -25,6 +35,7 @@ class BackgroundLoop:
         self._closing = asyncio.Event()
         self._closed = False
         self._pending: set[Future[Any]] = set()
+        self._streams: set[Stream[Any]] = set()
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._serve, name="scorer", daemon=True)
         self._thread.start()
@@ -32,6 +43,8 @@ class BackgroundLoop:
     def _serve(self) -> None:
         async def until_closed() -> None:
             await self._closing.wait()
+            for stream in list(self._streams):
+                stream.cancel()
             await self._clean_up()
 
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
@@ -54,13 +67,44 @@ class BackgroundLoop:
         finally:
             future.cancel()
 
+    async def run_async(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """For a caller on another event loop. Cancelling the caller cancels the coroutine."""
+        try:
+            return await asyncio.wrap_future(self.submit(coroutine))
+        except asyncio.CancelledError:
+            if (caller := asyncio.current_task()) and self._closed and not caller.cancelling():
+                raise ScorerError(_CLOSED_MEANWHILE) from None
+            raise
+
+    def read(self, stream: Stream[T]) -> Generator[tuple[int, T], None, None]:
+        with self._reading(stream):
+            while results := self.run(stream.take()):
+                yield from results
+
+    async def read_async(self, stream: Stream[T]) -> AsyncGenerator[tuple[int, T], None]:
+        with self._reading(stream):
+            while results := await self.run_async(stream.take()):
+                for result in results:
+                    yield result
+
+    @contextmanager
+    def _reading(self, stream: Stream[T]) -> Iterator[None]:
+        """Stops the stream's work when its reader leaves, for whatever reason."""
+        self._streams.add(stream)
+        try:
+            yield
+        finally:
+            self._streams.discard(stream)
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(stream.cancel)
+
     def run_ahead(self, coroutines: Iterable[Coroutine[Any, Any, T]]) -> Generator[T, None, None]:
         """Yields the results in order. The next coroutine runs while the caller handles each."""
         in_flight: deque[Future[T]] = deque()
         try:
             for coroutine in coroutines:
                 in_flight.append(self.submit(coroutine))
-                if len(in_flight) == _IN_FLIGHT:
+                if len(in_flight) == IN_FLIGHT:
                     yield _result(in_flight[0])
                     in_flight.popleft()
             for future in in_flight:
@@ -88,4 +132,4 @@ def _result(future: Future[T]) -> T:
     try:
         return future.result()
     except CancelledError:
-        raise ScorerError("this Scorer was closed while it worked") from None
+        raise ScorerError(_CLOSED_MEANWHILE) from None

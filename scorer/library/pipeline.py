@@ -1,96 +1,239 @@
-"""Takes any number of pairs through the child processes, a few batches at a time."""
+"""Takes any number of items through the child processes, a few batches at a time."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
-from itertools import tee
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate, islice
+from typing import Any, NamedTuple, TypeVar
 
-from scorer.errors import Crashed, InputError
+from scorer.errors import Crashed, InputError, LoadError, ScorerError, TooLong, Unavailable
 from scorer.identity import Adapter
-from scorer.library.loop import BackgroundLoop
+from scorer.library.inputs import Given
+from scorer.library.streams import Job, Report, Stream
 from scorer.model import Model
-from scorer.scores import Scores
 from scorer.text import labels as labelling
 from scorer.text import pairs as rules
-from scorer.text import templates
+from scorer.text import prompts, replies, templates
 from scorer.text.batches import Pair, PairBatch, batches
 from scorer.text.labels import Answer, Question
 from scorer.text.pairs import Item
 from scorer.text.prompts import Framing, Source
+from scorer.text.replies import ChatReply
 from scorer.text.templates import Chat
-from scorer.work import Scored, Work
+from scorer.text.vocabulary import Tokenizer, Vocabulary
+from scorer.work import RowReader, Scored, Span, Work
+
+T = TypeVar("T")
 
 _ITEMS_PER_CALL = 256
+_WINDOWS_AT_ONCE = 64
 _ADDED_TOKENS = 4  # at most: BOS, a stand-in for an empty context, SentencePiece's spaces
+
+
+class Outcome(NamedTuple):
+    scored: Scored
+    truncated: bool = False
+
+
+Result = Outcome | ScorerError
 
 
 @dataclass
 class Pipeline:
-    loop: BackgroundLoop
+    """Serves one call. With `keeps_going`, an item's error is its result, and is not raised."""
+
     model: Model
+    vocabulary: Vocabulary
     adapters: tuple[Adapter, ...]
     framing: Framing
-    top: int
+    template: str | None
+    top: int = 0
+    reader: RowReader | None = None
+    keeps_going: bool = False
+    cure: str = ""  # ends the message for an item that is too long
+    omissions: dict[int, list[str]] = field(default_factory=dict)  # by the template, for each item
 
-    def render(
-        self, given: Sequence[tuple[Source | Chat, Source]], template: str | None
-    ) -> list[Pair]:
-        """Replaces each chat by its text."""
-        firsts: dict[int, tuple[int, Chat]] = {}
-        for index, (context, _) in enumerate(given):
-            if isinstance(context, Chat):
-                firsts.setdefault(id(context), (index, context))
-        chats, texts = list(firsts.values()), []
-        for start in range(0, len(chats), _ITEMS_PER_CALL):
-            some = dict(chats[start : start + _ITEMS_PER_CALL])
-            texts += self.loop.run(self.model.apply(templates.render_all, template, some))
-        text_of = dict(zip(firsts, texts, strict=True))
-        return [(text_of[id(c)] if isinstance(c, Chat) else c, end) for c, end in given]
+    async def score(self, given: Sequence[Given | ScorerError]) -> Stream[Result]:
+        """A pair that is too long, or cannot be rendered, fails before any is scored."""
+        rendered = await self._render(given)
+        errors = {n: pair for n, pair in enumerate(rendered) if isinstance(pair, ScorerError)}
+        pairs = {n: pair for n, pair in enumerate(rendered) if not isinstance(pair, ScorerError)}
+        errors |= await self._check({n: p for n, p in pairs.items() if self._may_not_fit(*p)})
+        good = {index: pair for index, pair in pairs.items() if index not in errors}
+        return Stream[Result](self._jobs(good), errors.items())
 
-    def score(self, pairs: Sequence[Pair]) -> Iterator[tuple[int, Scores]]:
-        """Each pair's index and scores. A pair that is too long fails before any is scored."""
-        doubtful = [index for index, pair in enumerate(pairs) if self._may_not_fit(*pair)]
-        for start in range(0, len(doubtful), _ITEMS_PER_CALL):
-            self._check(pairs, doubtful[start : start + _ITEMS_PER_CALL])
-        ahead, awaited = tee(batches(pairs))
-        with closing(self.loop.run_ahead(map(self._score, ahead))) as scored:
-            for batch in awaited:
-                try:
-                    results = next(scored)
-                except (InputError, Crashed):
-                    self._check(pairs, batch.indices)  # names the pair, if its text is the cause
-                    raise
-                yield from zip(batch.indices, (result.scores for result in results), strict=True)
+    def score_windows(self, windows: Iterable[Pair]) -> Stream[Result]:
+        """Windows overlap, so all of a book's at once could take far more memory than the book."""
 
-    def score_labels(
-        self, prompts: Sequence[Source], labels: Sequence[Source]
-    ) -> Iterator[tuple[int, Answer]]:
-        """Each prompt's index and answer. A prompt that is too long fails before any is scored."""
+        def jobs() -> Iterator[Job[Result]]:
+            numbered = enumerate(windows)
+            while some := dict(islice(numbered, _WINDOWS_AT_ONCE)):
+                yield from self._jobs(some)
 
-        def questions(indices: Sequence[int]) -> list[Question]:
-            return [Question([prompts[index]], labels) for index in indices]
+        return Stream(jobs())
 
-        async def answer(batch: PairBatch) -> list[Answer]:
-            with _numbered(batch.indices):
-                plans = await self.model.apply(
-                    labelling.plan, self.framing, questions(batch.indices)
-                )
-            work = Work(labelling.spans_of(plans), adapters=self.adapters, bulk=True)
-            return list(labelling.answers(plans, await self.model.score(work)))
+    def score_span(self, span: Span) -> Stream[Result]:
+        async def job(report: Report[Result]) -> None:
+            await self._run([span], lambda _, scored: report(0, Outcome(scored)))
+
+        return Stream([job])
+
+    async def score_labels(
+        self, given: Sequence[Given], labels: Sequence[Source]
+    ) -> Stream[Answer]:
+        """The continuations are ignored. A prompt that is too long fails before any is scored."""
+        texts = [succeeded(pair)[0] for pair in await self._render(given)]
+
+        async def check(indices: Iterable[int]) -> None:
+            questions = {n: [Question([texts[n]], labels)] for n in indices}
+            await self.each(labelling.check, [self.framing], questions)
+
+        async def job(batch: PairBatch, report: Report[Answer]) -> None:
+            questions = [Question([texts[index]], labels) for index in batch.indices]
+            try:
+                plans = await self.model.apply(labelling.plan, self.framing, questions)
+            except InputError:
+                await check(batch.indices)  # names the prompt
+                raise
+            starts = [*accumulate((len(plan.spans) for plan in plans), initial=0)]
+            owners = [place for place, plan in enumerate(plans) for _ in plan.spans]
+            known: dict[int, Scored] = {}
+
+            def take(index: int, scored: Scored) -> None:
+                known[index], place = scored, owners[index]
+                own = range(starts[place], starts[place + 1])
+                if all(n in known for n in own):
+                    report(batch.indices[place], plans[place].answer([known[n] for n in own]))
+
+            await self._run(labelling.spans_of(plans), take)
 
         longest = max(labels, key=_most_tokens)
-        doubtful = [n for n, prompt in enumerate(prompts) if self._may_not_fit(prompt, longest)]
-        for start in range(0, len(doubtful), _ITEMS_PER_CALL):
-            with _numbered(some := doubtful[start : start + _ITEMS_PER_CALL]):
-                self.loop.run(self.model.apply(labelling.check, self.framing, questions(some)))
-        ahead, awaited = tee(batches([(prompt, longest) for prompt in prompts]))
-        with closing(self.loop.run_ahead(map(answer, ahead))) as answered:
-            for batch, answers in zip(awaited, answered, strict=True):
-                yield from zip(batch.indices, answers, strict=True)
+        await check(n for n, text in enumerate(texts) if self._may_not_fit(text, longest))
+        return Stream(partial(job, batch) for batch in batches([(t, longest) for t in texts]))
 
-    async def _score(self, batch: PairBatch) -> list[Scored]:
-        spans = await self.model.apply(rules.spans, self.framing, batch.items)
-        return await self.model.score(Work(spans, self.top, adapters=self.adapters, bulk=True))
+    async def each(
+        self, rule: Callable[..., T], shared: Sequence[object], values: Mapping[int, object]
+    ) -> dict[int, T | ScorerError]:
+        """Calls `rule(tokenizer, *shared, value)` for each value, in the tokenizer's process."""
+        results: dict[int, T | ScorerError] = {}
+        remaining = iter(values.items())
+        while some := dict(islice(remaining, _ITEMS_PER_CALL)):
+            try:
+                found = await self.model.apply(_each, rule, shared, list(some.values()))
+            except ScorerError as error:
+                if not _may_be_an_items(error):
+                    raise
+                await self.model.apply(prompts.encode, "")  # raises if no text is to blame
+                if len(some) > 1:
+                    for index, value in some.items():
+                        results |= await self.each(rule, shared, {index: value})
+                    continue
+                found = [InputError(f"libllama cannot tokenize this text: {error}")]
+            for index, result in zip(some, found, strict=True):
+                is_error = isinstance(result, InputError)
+                results[index] = self.failed(index, result) if is_error else result
+        return results
+
+    def failed(self, index: int, error: Any) -> ScorerError:
+        """Returns an item's error as its result, or raises it."""
+        own: ScorerError = copy.copy(error)  # it may be shared, and its traceback holds the batch
+        if isinstance(own, InputError):
+            own.item = index
+        if isinstance(own, TooLong) and own.truncation_helps and self.cure:
+            own.reason += f" {self.cure}"
+        if not self.keeps_going:
+            raise own from None
+        return own
+
+    async def _render(self, given: Sequence[Given | ScorerError]) -> list[Pair | ScorerError]:
+        """Replaces each chat by its text, and each reply by its tokens."""
+        firsts: dict[int, int] = {}  # for each chat, the first item that holds it
+        chats: dict[int, Chat] = {}
+        for index, item in enumerate(given):
+            if not isinstance(item, ChatReply | ScorerError) and isinstance(chat := item[0], Chat):
+                chats[firsts.setdefault(id(chat), index)] = chat
+        texts = await self.each(templates.render_one, [self.template], chats)
+        asked = {index: item for index, item in enumerate(given) if isinstance(item, ChatReply)}
+        turns = await self.each(replies.tokenize, [self.template], asked)
+
+        def rendered(index: int, item: Given | ScorerError) -> Pair | ScorerError:
+            if isinstance(item, ScorerError):
+                return item
+            if isinstance(item, ChatReply):
+                if isinstance(turn := turns[index], ScorerError):
+                    return turn
+                self.omissions[index] = turn.omissions
+                return turn.context, turn.tokens
+            context, continuation = item
+            text = texts[firsts[id(context)]] if isinstance(context, Chat) else context
+            if isinstance(text, ScorerError):
+                return self.failed(index, text)
+            return text, continuation
+
+        return [rendered(index, item) for index, item in enumerate(given)]
+
+    def _jobs(self, pairs: Mapping[int, Pair]) -> Iterator[Job[Result]]:
+        indices = list(pairs)
+        for batch in batches(list(pairs.values())):
+            own = {indices[n]: pairs[indices[n]] for n in batch.indices}
+            yield partial(self._score, own, batch.items)
+
+    async def _score(
+        self, left: dict[int, Pair], items: list[Item], report: Report[Result]
+    ) -> None:
+        """Takes each pair out of `left` as its result is reported."""
+        indices = list(left)
+
+        def take(place: int, scored: Scored) -> None:
+            del left[indices[place]]
+            report(indices[place], Outcome(scored, prepared[place].truncated))
+
+        try:
+            prepared = await self.model.apply(rules.prepare, self.framing, items)
+            return await self._run([one.span for one in prepared], take)
+        except ScorerError as error:
+            if not _may_be_an_items(error):
+                raise
+            errors = await self._check(left)
+            if not self.keeps_going:
+                raise
+            if not errors:
+                await self._require_working_model()
+                if len(indices) == 1:
+                    errors = {indices[0]: self.failed(indices[0], error)}
+        for index, failure in errors.items():
+            del left[index]
+            report(index, failure)
+        # If no text is to blame, then scoring each pair alone shows which one is.
+        for group in [left] if errors else ({index: pair} for index, pair in left.items()):
+            for job in self._jobs(group):
+                await job(report)
+        return None
+
+    async def _run(self, spans: list[Span], report: Report[Scored]) -> None:
+        """Reports each span's result once."""
+        reported: set[int] = set()
+
+        def take(part: Mapping[int, Scored]) -> None:
+            for index in sorted(part.keys() - reported):
+                reported.add(index)
+                report(index, part[index])
+
+        if self.reader:
+            spans = [span._replace(reader=self.reader) for span in spans]
+        work = Work(spans, self.top, adapters=self.adapters, bulk=True)
+        take(dict(enumerate(await self.model.score(work, take))))
+
+    async def _require_working_model(self) -> None:
+        """A model that can score nothing must end the call, and not fail each item in turn."""
+        work = Work([Span.of([0, 0], 1)], use_cache=False, adapters=self.adapters, counted=False)
+        await self.model.score(work)
+
+    async def _check(self, pairs: Mapping[int, Pair]) -> dict[int, ScorerError]:
+        items = {index: [Item(context, [ending])] for index, (context, ending) in pairs.items()}
+        checked = await self.each(rules.check, [self.framing], items)
+        return {index: error for index, error in checked.items() if error}
 
     def _may_not_fit(self, context: Source, continuation: Source) -> bool:
         max_length, truncate = self.framing.max_length, self.framing.truncate
@@ -99,30 +242,30 @@ class Pipeline:
         room = min(max_length, truncate) if truncate and truncate > 0 else max_length
         return size + _ADDED_TOKENS > room
 
-    def _check(self, pairs: Sequence[Pair], indices: list[int]) -> None:
-        items = [Item(pairs[index][0], [pairs[index][1]]) for index in indices]
+
+def succeeded(result: T | ScorerError) -> T:
+    if isinstance(result, ScorerError):
+        raise result
+    return result
+
+
+def _each(
+    tokenizer: Tokenizer, rule: Callable[..., T], shared: Sequence[object], values: list[object]
+) -> list[T | InputError]:
+    results: list[T | InputError] = []
+    for value in values:
         try:
-            with _numbered(indices):
-                self.loop.run(self.model.apply(rules.check, self.framing, items))
-        except Crashed as crash:
-            if len(indices) == 1:
-                failure = InputError(f"libllama cannot tokenize this text: {crash}")
-                failure.item = indices[0]
-                raise failure from None
-            for index in indices:
-                self._check(pairs, [index])
+            results.append(rule(tokenizer, *shared, value))
+        except InputError as error:
+            results.append(error.with_traceback(None))
+    return results
+
+
+def _may_be_an_items(error: ScorerError) -> bool:
+    """One input can crash a process, or need too much memory. None can make a server go away."""
+    return isinstance(error, Crashed | LoadError) or not isinstance(error, Unavailable)
 
 
 def _most_tokens(source: Source) -> int:
     """A bound that needs no tokenizer, since a text has no more tokens than bytes."""
     return len(source.encode() if isinstance(source, str) else source)
-
-
-@contextmanager
-def _numbered(indices: Sequence[int]) -> Iterator[None]:
-    """Turns an error's index among some items into its index among all."""
-    try:
-        yield
-    except InputError as error:
-        error.item = indices[error.item or 0]
-        raise error from None

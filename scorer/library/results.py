@@ -2,11 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import cast
 
+from scorer.engine.readers import Statistics
 from scorer.scores import Entry
+from scorer.text import words
 from scorer.text.labels import Answer
+from scorer.text.offsets import ends_of, locate_joined
+from scorer.text.prompts import Prompt
 from scorer.text.vocabulary import Vocabulary
+from scorer.text.windows import Document
+from scorer.work import Scored
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +32,17 @@ class TokenScore:
     logprob: float | None  # None for a first token with nothing before it
     rank: int | None  # 1 for the likeliest token; None on a llama-server beyond the top 20
     top: tuple[Alternative, ...]  # the likeliest tokens at this position, best first
+    end: int = 0  # `text[offset:end]` holds each character that the token has a part of
+    entropy: float | None = None  # of the whole distribution at this position; needs `moments`
+    variance: float | None = None  # of log p under that distribution; needs `moments`
+
+
+@dataclass(frozen=True, slots=True)
+class WordScore:
+    text: str
+    offset: int
+    end: int
+    logprob: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +52,21 @@ class Score:
     logprob: float
     is_greedy: bool
     n_tokens: int
-    tokens: tuple[TokenScore, ...] | None = None  # only if `top` was given
+    tokens: tuple[TokenScore, ...] | None = None  # only with `top` or `moments`
+    # Some of the context was cut. Scores of the same tokens are equal, however they came about.
+    truncated: bool = field(default=False, compare=False)
+
+    @classmethod
+    def of(
+        cls, vocabulary: Vocabulary, scored: Scored, truncated: bool, with_tokens: bool = False
+    ) -> "Score":
+        scores, tokens = scored.scores, None
+        if with_tokens:
+            pieces = [vocabulary.pieces[token] for token in scores.tokens.tolist()]
+            offsets = locate_joined(pieces)
+            extents = offsets, ends_of(pieces, offsets)
+            tokens = tuple(_tokens(vocabulary, scores.entries(), _statistics(scored), *extents))
+        return cls(scores.logprob, scores.is_greedy, len(scores), tokens, truncated)
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,19 +96,61 @@ class Perplexity:
     def of(cls, scores: Sequence[Score], n_bytes: int, window: int, stride: int) -> "Perplexity":
         logprob = math.fsum(score.logprob for score in scores)
         n_tokens = sum(score.n_tokens for score in scores)
-        try:
-            perplexity = math.exp(-logprob / n_tokens)
-        except OverflowError:
-            perplexity = math.inf
         bits_per_byte = -logprob / math.log(2) / n_bytes if n_bytes else math.nan
-        return cls(perplexity, bits_per_byte, logprob, n_tokens, window, stride)
+        return cls(
+            perplexity_of(logprob, n_tokens), bits_per_byte, logprob, n_tokens, window, stride
+        )
 
 
-def token_scores(
-    vocabulary: Vocabulary, entries: Sequence[Entry], offsets: Sequence[int]
+def perplexity_of(logprob: float, n_tokens: int) -> float:
+    try:
+        return math.exp(-logprob / n_tokens)
+    except OverflowError:
+        return math.inf
+
+
+def text_tokens(
+    vocabulary: Vocabulary, prompt: Prompt, windows: Sequence[Scored]
+) -> list[TokenScore]:
+    """Of each token that the user sent. `windows` score all of the prompt but its first token."""
+    unscored = [] if prompt.added else [Entry(prompt.ids[0])]
+    entries = [*unscored, *chain.from_iterable(one.scores.entries() for one in windows)]
+    statistics = [Statistics()] * len(unscored) + [*chain(*map(_statistics, windows))]
+    return _tokens(vocabulary, entries, statistics, *prompt.extents(vocabulary))
+
+
+def word_scores(
+    vocabulary: Vocabulary, document: Document, windows: Sequence[Scored]
+) -> list[WordScore]:
+    """They are corrected if the document looks ahead, and its windows were read for that."""
+    text = document.prompt.spelling(vocabulary)
+    found = words.split(text, *document.extents(vocabulary))
+    values = words.logprobs(found, [*chain(*(one.scores.logprobs.tolist() for one in windows))])
+    if document.looks_ahead:
+        masses = [cast(float, row.log_mass) for one in windows for row in _statistics(one)]
+        pieces = [vocabulary.pieces[token] for token in document.scored_ids]
+        values = list(map(float.__add__, values, words.corrections(found, pieces, masses)))
+    return [
+        WordScore(text[word.offset : word.end], word.offset, word.end, value)
+        for word, value in zip(found, values, strict=True)
+    ]
+
+
+def _statistics(scored: Scored) -> list[Statistics]:
+    return cast(list[Statistics], scored.row_values) or [Statistics()] * len(scored.scores)
+
+
+def _tokens(
+    vocabulary: Vocabulary,
+    entries: Sequence[Entry],
+    statistics: Sequence[Statistics],
+    offsets: Sequence[int],
+    ends: Sequence[int],
 ) -> list[TokenScore]:
     keys, scores = vocabulary.keys, []
-    for (token, logprob, rank, top), offset in zip(entries, offsets, strict=True):
-        alternatives = tuple(Alternative(other, keys[other], value) for other, value in top)
-        scores.append(TokenScore(token, keys[token], offset, logprob, rank, alternatives))
+    for entry, row, offset, end in zip(entries, statistics, offsets, ends, strict=True):
+        token, logprob, rank, top = entry
+        others = tuple(Alternative(other, keys[other], value) for other, value in top)
+        moments = row.entropy, row.variance
+        scores.append(TokenScore(token, keys[token], offset, logprob, rank, others, end, *moments))
     return scores

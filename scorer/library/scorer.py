@@ -1,31 +1,88 @@
 """The library's entry point."""
 
+import inspect
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack, contextmanager
-from itertools import islice
-from typing import Any, Self, TypeVar
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from contextlib import AsyncExitStack, aclosing, closing, contextmanager, nullcontext
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from tqdm.auto import tqdm
 
-from scorer.errors import InputError, TooLong
-from scorer.library import inputs, opening
-from scorer.library.inputs import Context, Lora, Path, Text
+from scorer.errors import InputError
+from scorer.library import calls, inputs, opening
+from scorer.library.calls import Call, Starting
+from scorer.library.inputs import Lora, Path
 from scorer.library.loop import BackgroundLoop
 from scorer.library.pipeline import Pipeline
-from scorer.library.results import LabelScores, Perplexity, Score, TokenScore, token_scores
-from scorer.scores import Entry, Scores
-from scorer.text import prompts, templates, windows
-from scorer.text.batches import Pair
-from scorer.text.offsets import locate_joined
-from scorer.text.prompts import Source
+from scorer.text import prompts, replies, templates
 from scorer.text.templates import Chat, Message
-from scorer.work import Work
 
+P = ParamSpec("P")
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
-_WINDOWS_AT_ONCE = 64
+Definition = Callable[Concatenate[Pipeline, P], Starting[T]]  # a function of `calls`
+
+
+def _blocking(define: Definition[P, T]) -> Callable[Concatenate["Scorer", P], T]:
+    def method(self: "Scorer", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        pipeline = self._pipeline()
+        call = self._loop.run(define(pipeline, *args, **kwargs))
+        results = dict(self._results(pipeline, call))
+        return call.finish([results[index] for index in range(call.count)])
+
+    return _described(method, define)
+
+
+def _awaitable(
+    define: Definition[P, T],
+) -> Callable[Concatenate["Scorer", P], Coroutine[Any, Any, T]]:
+    async def method(self: "Scorer", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        pipeline = self._pipeline()
+        call = await self._loop.run_async(define(pipeline, *args, **kwargs))
+        results = {index: result async for index, result in self._results_async(pipeline, call)}
+        return call.finish([results[index] for index in range(call.count)])
+
+    return _described(method, define, "The `async` form. Cancelling it stops its work.")
+
+
+_AS_KNOWN = "Yields each item's index and result as soon as it is known."
+
+
+def _iterating(
+    define: Definition[P, list[T]],
+) -> Callable[Concatenate["Scorer", P], Iterator[tuple[int, T]]]:
+    def method(self: "Scorer", /, *args: P.args, **kwargs: P.kwargs) -> Iterator[tuple[int, T]]:
+        pipeline = self._pipeline()
+        return self._results(pipeline, self._loop.run(define(pipeline, *args, **kwargs)))
+
+    return _described(method, define, _AS_KNOWN)
+
+
+def _iterating_async(
+    define: Definition[P, list[T]],
+) -> Callable[Concatenate["Scorer", P], AsyncIterator[tuple[int, T]]]:
+    async def method(
+        self: "Scorer", /, *args: P.args, **kwargs: P.kwargs
+    ) -> AsyncIterator[tuple[int, T]]:
+        pipeline = self._pipeline()
+        call = await self._loop.run_async(define(pipeline, *args, **kwargs))
+        async with aclosing(self._results_async(pipeline, call)) as results:
+            async for result in results:
+                yield result
+
+    return _described(method, define, _AS_KNOWN)
+
+
+def _described(method: F, define: Callable[..., Any], note: str = "") -> F:
+    """Lets `help` show the arguments and the text of a call's definition."""
+    pipeline, *others = inspect.signature(define).parameters.values()
+    own = pipeline.replace(name="self", annotation=pipeline.empty)
+    vars(method)["__signature__"] = inspect.Signature([own, *others])
+    method.__name__ = define.__name__
+    method.__doc__ = f"{note}\n\n{inspect.getdoc(define)}".strip()
+    return method
 
 
 class Scorer:
@@ -71,7 +128,8 @@ class Scorer:
             self.framing = self._model.framing(self.vocabulary)
             self.chat_template = chat_template or self.vocabulary.chat_template
             if not lazy:
-                self._load()
+                self._loop.run(self._model.load())
+                self._warn_of_loading()
         except BaseException:
             self.close()
             raise
@@ -119,107 +177,22 @@ class Scorer:
         """Whether the same input gives the same bits. None until the weights have loaded."""
         return self._model.capabilities.repeatable
 
-    def score(
-        self,
-        pairs: Iterable[tuple[Context, Text]],
-        *,
-        top: int | None = None,
-        truncate: bool | int = False,
-        chat_template_args: Mapping[str, Any] | None = None,
-        progress: bool = False,
-    ) -> list[Score]:
-        """The log-likelihood of each continuation, in the order given.
-
-        With `top`, each result holds its tokens, with that many alternatives. `truncate` cuts
-        contexts from the left: to what fits, or so that a pair holds that many tokens.
-        """
-        pipeline = self._pipeline(top, truncate)
-        given = inputs.pairs(self.vocabulary, pairs, chat_template_args or {})
-        scored = self._scored(pipeline, pipeline.render(given, self.chat_template), top is not None)
-        return _in_order(scored, len(given), "pair" if progress else None)
-
-    def as_scored(
-        self,
-        pairs: Iterable[tuple[Context, Text]],
-        *,
-        top: int | None = None,
-        truncate: bool | int = False,
-        chat_template_args: Mapping[str, Any] | None = None,
-    ) -> Iterator[tuple[int, Score]]:
-        """As `score`, but yields each pair's index and result as soon as it is known."""
-        pipeline = self._pipeline(top, truncate)
-        given = inputs.pairs(self.vocabulary, pairs, chat_template_args or {})
-        return self._scored(pipeline, pipeline.render(given, self.chat_template), top is not None)
-
-    def score_labels(
-        self,
-        prompts: Iterable[Context],
-        labels: Iterable[Text | int],
-        *,
-        chat_template_args: Mapping[str, Any] | None = None,
-        progress: bool = False,
-    ) -> list[LabelScores]:
-        """How likely each label is after each prompt. A label of several tokens is scored whole."""
-        if isinstance(prompts, str):
-            raise InputError("prompts must be a list; put a single prompt in one", "prompts")
-        pipeline, read = self._pipeline(None, False), inputs.labels(self.vocabulary, labels)
-        pairs = ((prompt, "") for prompt in prompts)
-        given = inputs.pairs(self.vocabulary, pairs, chat_template_args or {})
-        texts = [prompt for prompt, _ in pipeline.render(given, self.chat_template)]
-        scored = ((n, LabelScores.of(answer)) for n, answer in pipeline.score_labels(texts, read))
-        results = _in_order(scored, len(texts), "prompt" if progress else None)
-        if results:
-            self._load()
-        return results
-
-    def score_tokens(
-        self, text: Context, *, top: int = 0, chat_template_args: Mapping[str, Any] | None = None
-    ) -> list[TokenScore]:
-        """A score for each token of a text, with the `top` likeliest tokens in its place."""
-        top = inputs.whole_number(top, "top", 0, len(self.vocabulary))
-        source = self._source(text, chat_template_args)
-        with _advising("Shorten it, or use perplexity(), which scores in windows."):
-            preparing = self._model.apply(prompts.prepare, self.framing, [[source]], 0, "text")
-            (prompt,) = self._loop.run(preparing)
-        self._load()
-        work = Work([prompt.span()], top, adapters=self.adapters, bulk=True)
-        (result,) = self._loop.run(self._model.score(work))
-        entries = ([] if prompt.added else [Entry(prompt.ids[0])]) + result.scores.entries()
-        return token_scores(self.vocabulary, entries, prompt.offsets(self.vocabulary))
-
-    def perplexity(
-        self,
-        text: Text,
-        *,
-        window: int | None = None,
-        stride: int | None = None,
-        progress: bool = False,
-    ) -> Perplexity:
-        """Scores every token of a text of any length once, in rolling windows.
-
-        `window` is the number of tokens fed at once, by default the most that fit. Each window
-        after the first scores `stride` tokens, by default a whole window's, as lm-eval does.
-        """
-        longest = windows.longest_window(self.framing)
-        window = inputs.whole_number(longest if window is None else window, "window", 1, longest)
-        stride = inputs.whole_number(window if stride is None else stride, "stride", 1, window)
-        source = inputs.source(self.vocabulary, text, "text")
-        ids = self.tokenize(source) if isinstance(source, str) else list(source)
-        start = windows.start_token(self.vocabulary)
-        ids = ids[1:] if ids[:1] == [start] else ids  # it is context, and never scored
-        if not ids:
-            raise InputError("the text is empty; it must hold at least one token", "text")
-        rolling = self._rolling(windows.rolling(ids, start, window, stride))
-        count = windows.count(len(ids), window, stride)
-        scores = _in_order(enumerate(rolling), count, "window" if progress else None)
-        n_bytes = sum(map(len, self.vocabulary.prompt_pieces(ids)))
-        return Perplexity.of(scores, n_bytes, window, stride)
+    score = _blocking(calls.score)
+    score_async = _awaitable(calls.score)
+    as_scored = _iterating(calls.score)
+    as_scored_async = _iterating_async(calls.score)
+    score_labels = _blocking(calls.score_labels)
+    score_labels_async = _awaitable(calls.score_labels)
+    score_tokens = _blocking(calls.score_tokens)
+    score_tokens_async = _awaitable(calls.score_tokens)
+    score_words = _blocking(calls.score_words)
+    score_words_async = _awaitable(calls.score_words)
+    perplexity = _blocking(calls.perplexity)
+    perplexity_async = _awaitable(calls.perplexity)
 
     def tokenize(self, text: str) -> list[int]:
         """Ids with no BOS added."""
-        source = inputs.source(self.vocabulary, text, "text")
-        if not isinstance(source, str):
-            raise InputError("the text must be a string", "text")
+        source = inputs.string(self.vocabulary, text)
         return self._loop.run(self._model.apply(prompts.encode, source))
 
     def detokenize(self, ids: Sequence[int]) -> str:
@@ -240,57 +213,41 @@ class Scorer:
         chat = Chat(messages, add_generation_prompt, continue_final_message, variables)
         return self._loop.run(self._model.apply(templates.render_one, self.chat_template, chat))
 
-    def _source(self, value: Context, variables: Mapping[str, Any] | None) -> Source:
-        read = inputs.context(self.vocabulary, value, {})
-        if isinstance(read, Chat):
-            return self.apply_chat_template(read.messages, **variables or {})
-        return read
+    def _pipeline(self) -> Pipeline:
+        model = self._model, self.vocabulary, self.adapters
+        return Pipeline(*model, self.framing, self.chat_template)
 
-    def _load(self) -> None:
-        if not self._has_warned:
-            info, self._has_warned = self._loop.run(self._model.load()), True
+    def _results(self, pipeline: Pipeline, call: Call[T]) -> Iterator[tuple[int, Any]]:
+        with self._receiving(pipeline, call) as take, closing(self._loop.read(call.stream)) as read:
+            for index, result in read:
+                yield index, take(result)
+
+    async def _results_async(
+        self, pipeline: Pipeline, call: Call[T]
+    ) -> AsyncGenerator[tuple[int, Any], None]:
+        with self._receiving(pipeline, call) as take:
+            async with aclosing(self._loop.read_async(call.stream)) as read:
+                async for index, result in read:
+                    yield index, take(result)
+
+    @contextmanager
+    def _receiving(self, pipeline: Pipeline, call: Call[T]) -> Iterator[Callable[[Any], Any]]:
+        """Warnings and the progress bar belong in the caller's thread, as a notebook needs them."""
+        for warning in replies.warnings(pipeline.omissions.values()):
+            warnings.warn(warning, stacklevel=5)
+        bar = tqdm(desc="Scoring", total=call.count, unit=call.unit) if call.unit else None
+
+        def take(result: Any) -> Any:
+            self._warn_of_loading()
+            if bar is not None:
+                bar.update()
+            return call.convert(result)
+
+        with nullcontext() if bar is None else bar:
+            yield take
+
+    def _warn_of_loading(self) -> None:
+        if not self._has_warned and (info := self._model.info):
+            self._has_warned = True
             for warning in info.warnings:
                 warnings.warn(warning, stacklevel=3)
-
-    def _pipeline(self, top: int | None, truncate: bool | int) -> Pipeline:
-        if isinstance(truncate, bool):
-            kept = -1 if truncate else None
-        else:
-            kept = inputs.whole_number(truncate, "truncate", 1, 2**31)
-        top = inputs.whole_number(top or 0, "top", 0, len(self.vocabulary))
-        framing = self.framing._replace(truncate=kept)
-        return Pipeline(self._loop, self._model, self.adapters, framing, top)
-
-    def _scored(
-        self, pipeline: Pipeline, pairs: Sequence[Pair], with_tokens: bool
-    ) -> Iterator[tuple[int, Score]]:
-        with _advising("Shorten it, or pass truncate=True, which cuts a context from the left."):
-            for index, scores in pipeline.score(pairs):
-                self._load()
-                tokens = self._tokens(scores) if with_tokens else None
-                yield index, Score(scores.logprob, scores.is_greedy, len(scores), tokens)
-
-    def _rolling(self, cuts: Iterator[Pair]) -> Iterator[Score]:
-        """Windows overlap, so all of a book's at once could take far more memory than the book."""
-        pipeline = self._pipeline(None, False)
-        while some := list(islice(cuts, _WINDOWS_AT_ONCE)):
-            yield from (score for _, score in self._scored(pipeline, some, with_tokens=False))
-
-    def _tokens(self, scores: Scores) -> tuple[TokenScore, ...]:
-        offsets = locate_joined([self.vocabulary.pieces[token] for token in scores.tokens.tolist()])
-        return tuple(token_scores(self.vocabulary, scores.entries(), offsets))
-
-
-def _in_order(scored: Iterator[tuple[int, T]], count: int, unit: str | None) -> list[T]:
-    """Shows a progress bar if `unit` is given."""
-    results = dict(tqdm(scored, "Scoring", count, unit=unit) if unit else scored)
-    return [results[index] for index in range(count)]
-
-
-@contextmanager
-def _advising(cure: str) -> Iterator[None]:
-    try:
-        yield
-    except TooLong as error:
-        error.reason += f" {cure}" if error.truncation_helps else ""
-        raise

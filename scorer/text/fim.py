@@ -58,6 +58,9 @@ def prepare(
                 raise TooLong.of(len(ids) + reserved, framing.max_length, field)
         framing.tokens.check(total := total + len(ids))
         prompts.append(Prompt(ids))
+        if limit is not None:
+            whole = _lay_out(sections, infill.layout, framing.bos, None)
+            prompts[-1].truncated = len(ids) < len(whole)
     return prompts
 
 

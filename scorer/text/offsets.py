@@ -7,6 +7,7 @@ from itertools import accumulate
 import numpy as np
 
 _Decoder = codecs.getincrementaldecoder("utf-8")
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))  # every other byte of UTF-8 starts a character
 
 
 def locate(text: str, pieces: Iterable[bytes], optional: Iterable[bool]) -> list[int]:
@@ -75,3 +76,14 @@ def _continues(unfinished: bytes, byte: int) -> bool:
 def whole_characters(data: bytes) -> str:
     """Decodes, leaving out a last character that is not complete."""
     return _Decoder("replace").decode(data)
+
+
+def ends_of(pieces: Iterable[bytes], offsets: Iterable[int]) -> list[int]:
+    """For each piece, the index that follows the character in which it ends.
+
+    So the tokens that hold parts of one character all span that character, as in Transformers.
+    """
+    return [
+        offset + bool(piece) + len(piece[1:].translate(None, _CONTINUATION_BYTES))
+        for piece, offset in zip(pieces, offsets, strict=True)
+    ]

@@ -1,6 +1,6 @@
 """Tokenizes a context with its continuations, and decides which tokens are scored."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from scorer.errors import InputError, TooLong, about_item
@@ -27,23 +27,33 @@ class Item(NamedTuple):
     infill: Infill | None = None
 
 
-def spans(tokenizer: Tokenizer, framing: Framing, items: Sequence[Item]) -> list[Span]:
+class Prepared(NamedTuple):
+    span: Span
+    truncated: bool  # some of the context was cut
+
+
+def prepare(tokenizer: Tokenizer, framing: Framing, items: Iterable[Item]) -> list[Prepared]:
     """One span for each continuation, in order."""
     return list(_spans(tokenizer, framing, items))
 
 
+def spans(tokenizer: Tokenizer, framing: Framing, items: Sequence[Item]) -> list[Span]:
+    return [prepared.span for prepared in _spans(tokenizer, framing, items)]
+
+
 def check(tokenizer: Tokenizer, framing: Framing, items: Sequence[Item]) -> None:
-    """Raises the error that `spans` would raise, without keeping any tokens in memory."""
+    """Raises the error that `prepare` would raise, without keeping any tokens in memory."""
     for _ in _spans(tokenizer, framing, items):
         pass
 
 
-def _spans(tokenizer: Tokenizer, framing: Framing, items: Sequence[Item]) -> Iterator[Span]:
+def _spans(tokenizer: Tokenizer, framing: Framing, items: Iterable[Item]) -> Iterator[Prepared]:
     total = 0
     for index, item in enumerate(items):
         several = len(item.continuations) > 1
         with about_item(index):
-            for done, span in enumerate(_spans_of(tokenizer, framing, item), 1):
+            for done, prepared in enumerate(_spans_of(tokenizer, framing, item), 1):
+                span = prepared.span
                 if span.first == len(span.tokens) and item.continuations[done - 1]:
                     # Its log-likelihood would be 0, and so it would win any ranking.
                     which = f"continuation {done - 1}" if several else "the continuation"
@@ -53,10 +63,10 @@ def _spans(tokenizer: Tokenizer, framing: Framing, items: Sequence[Item]) -> Ite
                 # Each span repeats the context, so a short request can expand to very many
                 # tokens. Counting the spans still to come refuses it before they are made.
                 framing.tokens.check(total + span.first * (len(item.continuations) - done))
-                yield span
+                yield prepared
 
 
-def _spans_of(tokenizer: Tokenizer, framing: Framing, item: Item) -> Iterator[Span]:
+def _spans_of(tokenizer: Tokenizer, framing: Framing, item: Item) -> Iterator[Prepared]:
     vocabulary = tokenizer.vocabulary
     check_sources(vocabulary, framing, [item.context], "context")
     if framing.truncate is None:
@@ -69,15 +79,16 @@ def _spans_of(tokenizer: Tokenizer, framing: Framing, item: Item) -> Iterator[Sp
         longest = max(map(len, middles), default=0)
         around = _for_context(framing, longest)
         (prompt,) = fim.prepare(tokenizer, around, [[item.context]], item.infill, longest, "items")
-        yield from (Span.of(prompt.ids + middle, prompt.length) for middle in middles)
+        for middle in middles:
+            yield Prepared(Span.of(prompt.ids + middle, prompt.length), prompt.truncated)
         return
     kept = _kept_context(tokenizer, framing, item)
     for context, continuation in _split(tokenizer, kept, item.continuations):
         if not context:
             context, continuation = _with_start(vocabulary, continuation)
         length = len(continuation)
-        context = fit(_for_context(framing, length), context, length, "items").ids
-        yield Span.of(context + continuation, len(context))
+        prompt = fit(_for_context(framing, length), context, length, "items")
+        yield Prepared(Span.of(prompt.ids + continuation, prompt.length), prompt.truncated)
 
 
 def _check_uncut(vocabulary: Vocabulary, framing: Framing, endings: Sequence[Source]) -> None:

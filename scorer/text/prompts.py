@@ -13,7 +13,7 @@ from scorer.errors import InputError, TooLong, about_item
 from scorer.options import ScorerOptions
 from scorer.scores import Ids
 from scorer.text import cuts
-from scorer.text.offsets import locate_all
+from scorer.text.offsets import ends_of, locate_all
 from scorer.text.vocabulary import Tokenizer, Vocabulary
 from scorer.work import Span
 
@@ -64,9 +64,11 @@ class Prompt:
     _ids: "array[int]"  # a list takes nine times the memory, and Python does not give that back
     added: int  # 1 if `ids` starts with a BOS that the user did not send
     text: str | None  # as sent, if it was one string
+    truncated: bool
 
     def __init__(self, ids: list[int], added: int = 0, text: str | None = None) -> None:
         self._ids, self.added, self.text = array("i", ids), added, text
+        self.truncated = False
 
     @property
     def length(self) -> int:
@@ -86,6 +88,12 @@ class Prompt:
     def offsets(self, vocabulary: Vocabulary) -> list[int]:
         """Where each token that the user sent starts in the prompt's text."""
         return locate_all(self.spelling(vocabulary), vocabulary.prompt_pieces(self.sent))
+
+    def extents(self, vocabulary: Vocabulary) -> tuple[list[int], list[int]]:
+        """Where each token that the user sent starts and ends."""
+        offsets, length = self.offsets(vocabulary), len(self.spelling(vocabulary))
+        ends = ends_of(vocabulary.prompt_pieces(self.sent), offsets)
+        return offsets, [min(end, length) for end in ends]
 
     def span(self, first: int = 1) -> Span:
         return Span.of(self._ids, first)
@@ -162,7 +170,7 @@ def encode_parts(
 def fit(framing: Framing, ids: list[int], reserved: int, field: str) -> Prompt:
     """Adds BOS, and leaves room for `reserved` more tokens. Cuts from the left only if asked to."""
     bos = [] if framing.bos is None else [framing.bos]
-    room = framing.max_length - reserved
+    room, whole = framing.max_length - reserved, len(ids) + (ids[:1] != bos and len(bos))
     if (truncate := framing.truncate) is not None:
         starts_right = ids[:1] == bos and len(ids) <= room
         keep = room if starts_right else room - len(bos)
@@ -170,7 +178,9 @@ def fit(framing: Framing, ids: list[int], reserved: int, field: str) -> Prompt:
     added = [] if ids[:1] == bos else bos
     if len(added) + len(ids) > room:
         raise TooLong.of(len(added) + len(ids) + reserved, framing.max_length, field)
-    return Prompt(added + ids, len(added))
+    prompt = Prompt(added + ids, len(added))
+    prompt.truncated = prompt.length < whole
+    return prompt
 
 
 def prepare(

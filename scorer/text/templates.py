@@ -14,7 +14,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from scorer.errors import InputError, about_item
+from scorer.errors import InputError
 from scorer.text.vocabulary import Tokenizer, Vocabulary
 
 Message = Mapping[str, Any]
@@ -52,7 +52,7 @@ class Chat(NamedTuple):
 def render(template: str | None, special_tokens: Mapping[str, str | None], chat: Chat) -> str:
     """The template comes from a downloaded file, so it runs in a sandbox and gets only JSON."""
     source = require(template)
-    messages = [_normalised(message) for message in copy_as_json(chat.messages)]
+    messages = [normalised(message) for message in copy_as_json(chat.messages)]
     if not messages:
         raise InputError("a chat must hold at least one message", "messages")
     stays_open = chat.stays_open
@@ -76,15 +76,6 @@ def render(template: str | None, special_tokens: Mapping[str, str | None], chat:
         raise InputError("the chat template drops the last message, so it cannot stay open")
     # A template that trims the marker's space would have trimmed the message's too.
     return before if after.startswith(" ") else before.rstrip()
-
-
-def render_all(tokenizer: Tokenizer, template: str | None, chats: Mapping[int, Chat]) -> list[str]:
-    """`chats` is keyed by the index that an error message should give."""
-    texts = []
-    for index, chat in chats.items():
-        with about_item(index):
-            texts.append(render_one(tokenizer, template, chat))
-    return texts
 
 
 def render_one(tokenizer: Tokenizer, template: str | None, chat: Chat) -> str:
@@ -118,10 +109,13 @@ def copy_as_json(value: object) -> Any:
             return dict(other)
         raise InputError(f"a chat may hold only JSON values, and no {type(other).__name__}")
 
-    return json.loads(json.dumps(value, default=plain))
+    try:
+        return json.loads(json.dumps(value, default=plain, ensure_ascii=False).encode())
+    except UnicodeEncodeError:
+        raise InputError("the chat holds half of a surrogate pair", "messages") from None
 
 
-def _normalised(message: object) -> dict[str, Any]:
+def normalised(message: object) -> dict[str, Any]:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise InputError("each message must be an object with a role", "messages")
     fields = {name: value for name, value in message.items() if value is not None}

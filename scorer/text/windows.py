@@ -1,10 +1,54 @@
 """Cuts a long text into windows in which each token is scored once."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from scorer.errors import InputError
-from scorer.text.prompts import Framing
-from scorer.text.vocabulary import Vocabulary
+from scorer.text.prompts import Framing, Prompt, Source
+from scorer.text.vocabulary import Tokenizer, Vocabulary
+
+
+class Size(NamedTuple):
+    window: int
+    stride: int
+
+
+class Document(NamedTuple):
+    """A text of any length. Its prompt starts with BOS or EOS, and every later token is scored."""
+
+    prompt: Prompt
+    size: Size
+    looks_ahead: bool = False  # one more window reads the position after the last token
+
+    @property
+    def scored_ids(self) -> list[int]:
+        return self.prompt.ids[1:]
+
+    @property
+    def n_windows(self) -> int:
+        return count(self.prompt.length - 1, *self.size) + self.looks_ahead
+
+    def extents(self, vocabulary: Vocabulary) -> tuple[list[int], list[int]]:
+        """Where each scored token starts and ends in the text."""
+        offsets, ends = self.prompt.extents(vocabulary)
+        unscored = 1 - self.prompt.added  # the text may spell the first token itself
+        return offsets[unscored:], ends[unscored:]
+
+    def windows(self) -> Iterator[tuple[list[int], list[int]]]:
+        start, *ids = self.prompt.ids
+        yield from rolling(ids, start, *self.size)
+        if self.looks_ahead:  # any token would do as the continuation, since only its row is read
+            yield [start, *ids][-self.size.window :], [start]
+
+
+def document(tokenizer: Tokenizer, size: Size, source: Source) -> Document:
+    text = source if isinstance(source, str) else None
+    ids = tokenizer.encode(source) if isinstance(source, str) else list(source)
+    start = start_token(tokenizer.vocabulary)
+    added = [] if ids[:1] == [start] else [start]
+    if len(added) + len(ids) < 2:
+        raise InputError("the text is empty; it must hold at least one token", "text")
+    return Document(Prompt(added + ids, len(added), text), size)
 
 
 def longest_window(framing: Framing) -> int:
@@ -14,7 +58,7 @@ def longest_window(framing: Framing) -> int:
 
 def start_token(vocabulary: Vocabulary) -> int:
     if vocabulary.start is None:
-        raise InputError("rolling perplexity needs a BOS or an EOS, and this model has neither")
+        raise InputError("scoring a whole text needs a BOS or an EOS, and this model has neither")
     return vocabulary.start
 
 
