@@ -40,6 +40,12 @@ class Scores:
         values = ids.astype(np.float32)
         return cls(tokens.copy(), np.zeros(len(tokens), np.float32), tokens * 0, ids, values)
 
+    @classmethod
+    def joined(cls, parts: Sequence["Scores"]) -> "Scores":
+        if len(parts) == 1:
+            return parts[0]
+        return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
+
     def __len__(self) -> int:
         return len(self.tokens)
 

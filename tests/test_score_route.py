@@ -102,7 +102,7 @@ def test_a_long_context_is_cut_only_on_request(tiny):
     body = {"items": [{"context": context, "continuations": [ending]}]}
     assert_error(tiny.post("/scoreproxy/score", body), 400, "maximum context length", "3002")
     cut = tiny.score(context, [ending], truncate_prompt_tokens=10)
-    assert cut == tiny.score(context[-8:], [ending])
+    assert cut == [tiny.score(context[-8:], [ending])[0] | {"truncated": True}]
     assert_error(
         tiny.post("/scoreproxy/score", body | {"truncate_prompt_tokens": 2}), 400, "no context"
     )

@@ -86,7 +86,7 @@ def as_api_error(error: ApiError | ScorerError, has_upstream: bool) -> ApiError:
             return error
         case InputError():
             cure = _how_to_fit(error, has_upstream) if isinstance(error, TooLong) else ""
-            is_item = error.item is not None and error.field in ("items", "messages")
+            is_item = error.item is not None and error.field in ("items", "messages", "text")
             param = f"items.{error.item}" if is_item else error.field
             return ApiError(400, f"{error}{cure}", param)
         case ModelMismatch():

@@ -9,7 +9,7 @@ def pack_ids(fields: dict[str, Any]) -> None:
     items = fields.get("items")
     for holder in [fields, *(items if isinstance(items, list) else ())]:
         if isinstance(holder, dict):
-            for name in holder.keys() & {"prompt", "tokens", "context", "query"}:
+            for name in holder.keys() & {"prompt", "tokens", "context", "query", "text"}:
                 holder[name] = _packed(holder[name])
             for name in ("prompt", "continuations", "items", "prompt_logprob_token_ids"):
                 if isinstance(holder.get(name), list):

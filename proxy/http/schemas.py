@@ -176,20 +176,45 @@ class ScoringRequest(ModelRequest):
         return value
 
 
+def _continuation(value: Any) -> Source | dict[str, Any]:
+    """Data sets of preferences keep a reply in a list of its own."""
+    is_listed = isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict)
+    if isinstance(message := value[0] if is_listed else value, dict):
+        return message
+    try:
+        return _source(value)
+    except ValueError:
+        raise ValueError("expected a string, a list of token ids, or one message") from None
+
+
 class ScoreItem(WithFiles, WithMessages):
+    """A context or messages with their continuations, or else a whole text."""
+
     model_config = ConfigDict(extra="forbid")
 
     context: TextOrIds = ""
-    continuations: list[TextOrIds]
+    continuations: list[Annotated[Source | dict[str, Any], PlainValidator(_continuation)]] = []
+    text: TextOrIds | None = None
 
     @model_validator(mode="after")
     def _one_context(self) -> Self:
+        if self.text is not None:
+            for other in self.model_fields_set - {"text"}:
+                raise ValueError(f"text is scored whole, so it cannot be combined with {other}")
+            return self
+        if "continuations" not in self.model_fields_set:
+            raise ValueError("give continuations, or a whole text")
         if ("context" in self.model_fields_set) == (self.messages is not None):
             raise ValueError("give either context or messages")
         if self.messages is None and self.chat_fields:
             raise ValueError(f"{next(iter(self.chat_fields))} applies only to messages")
         if self.messages is not None and self.suffix is not None:
             raise ValueError("a chat has no middle, so suffix cannot be combined with messages")
+        if dict in map(type, self.continuations):
+            if self.messages is None:
+                raise ValueError("a reply follows messages, and not a context")
+            if self.continue_final_message or self.add_generation_prompt is False:
+                raise ValueError("a reply is a new turn, so the messages must end in its prompt")
         return self
 
 
@@ -198,6 +223,20 @@ class ScoreRequest(ScoringRequest):
 
     items: list[ScoreItem]
     logprobs: Count | None = None
+    moments: bool = False
+    window: Count | None = None
+    stride: Count | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.moments:
+            self.logprobs = self.logprobs or 0
+        has_text = any(item.text is not None for item in self.items)
+        if self.items and not has_text and (self.window, self.stride) != (None, None):
+            raise ValueError("window and stride apply only to items with a text")
+        if has_text and self.truncate_prompt_tokens:
+            raise ValueError("a text is scored in windows, so it takes no truncate_prompt_tokens")
+        return self
 
     @property
     def needs_scorer(self) -> bool:

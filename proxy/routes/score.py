@@ -1,4 +1,8 @@
-"""POST /scoreproxy/score: the log-likelihood of each continuation, and nothing else."""
+"""POST /scoreproxy/score: the log-likelihood of each continuation or text, and nothing else."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from typing import cast
 
 import orjson
 from aiohttp import web
@@ -6,18 +10,25 @@ from aiohttp import web
 from proxy.http import limits
 from proxy.http.bodies import Json
 from proxy.http.pacing import paced
-from proxy.http.schemas import ScoreRequest
+from proxy.http.schemas import ScoreItem, ScoreRequest
+from proxy.models.binding import Binding
 from proxy.replies import logprobs
 from proxy.replies.envelope import listing_response
-from proxy.replies.logprobs import Key
+from proxy.replies.logprobs import Columns
 from proxy.routes import rendering
 from proxy.routes.exchange import Exchange
+from scorer.engine.readers import Statistics, StatisticsReader
 from scorer.errors import about_item
+from scorer.library import inputs
 from scorer.scores import Scores
-from scorer.text import pairs
-from scorer.text.offsets import locate_joined
+from scorer.text import items, templates
+from scorer.text.items import Dialogue, Whole
+from scorer.text.offsets import ends_of, locate_joined
 from scorer.text.pairs import Item
+from scorer.text.prompts import Source
 from scorer.text.vocabulary import Vocabulary
+from scorer.text.windows import Document
+from scorer.work import Scored
 
 
 async def score(exchange: Exchange) -> web.Response:
@@ -28,44 +39,85 @@ async def score(exchange: Exchange) -> web.Response:
     limits.check(bounds, "logprobs", request.logprobs, "logprobs")
     binding = await exchange.bind(request)
     identity, vocabulary = await binding.identity(), binding.vocabulary
+    if request.moments:
+        binding.model.capabilities.require_whole_rows("moments")
 
-    items = []
+    asked = []
     async for index, item in paced(enumerate(request.items)):
-        with about_item(index):
-            context = (
-                item.context
-                if item.messages is None
-                else await rendering.render(exchange, binding, item)
-            )
-        items.append(Item(context, item.continuations, await exchange.infill(binding, item)))
-    spans = await binding.model.apply(pairs.spans, binding.framing, items)
+        asked.append(await _asked(exchange, binding, request, index, item))
+    plan = await binding.model.apply(items.plan, binding.framing, asked)
+    reader = StatisticsReader(moments=True) if request.moments else None
+    spans = [span._replace(reader=reader) if reader else span for span, _ in plan.prepared]
     top = request.logprobs or 0
+    limits.check(bounds, "prompts", len(spans), "stride")  # each window counts as a prompt
     limits.check_reply(bounds, sum(len(span.tokens) - span.first for span in spans), top)
-    results = iter(await binding.score(spans, top, bulk=True))
+    results = zip(await binding.score(spans, top, bulk=True), plan.prepared, strict=True)
 
-    key, rendered = logprobs.keys(vocabulary, request.return_tokens_as_token_ids), []
-    async for item in paced(request.items):
-        answers = [
-            await _answer(vocabulary, key, next(results).scores, request.logprobs)
-            async for _ in paced(item.continuations)
-        ]
+    rendered = []
+    async for index, item in paced(enumerate(request.items)):
+        answers = []
+        if document := plan.documents.get(index):
+            windows = [scored for scored, _ in islice(results, document.n_windows)]
+            answers.append(await _answer(vocabulary, request, windows, document))
+        async for scored, prepared in paced(islice(results, len(item.continuations))):
+            answers.append(await _answer(vocabulary, request, [scored]))
+            if request.truncate_prompt_tokens:
+                answers[-1]["truncated"] = prepared.truncated
         rendered.append(orjson.dumps(answers))
     usage = {
         "prompt_tokens": binding.tokens_scored,
         "prompt_tokens_details": {"cached_tokens": binding.tokens_cached},
     }
-    return listing_response(identity, "results", rendered, {"usage": usage})
+    warnings = {"warnings": plan.warnings} if plan.warnings else {}
+    return listing_response(identity, "results", rendered, {"usage": usage, **warnings})
 
 
-async def _answer(vocabulary: Vocabulary, key: Key, scores: Scores, top: int | None) -> Json:
+async def _asked(
+    exchange: Exchange, binding: Binding, request: ScoreRequest, index: int, item: ScoreItem
+) -> Item | Dialogue | Whole:
+    if item.text is not None:
+        return Whole(item.text, inputs.window_size(binding.framing, request.window, request.stride))
+    context, kinds = item.context, set(map(type, item.continuations))
+    with about_item(index):
+        if item.messages is not None and kinds != {dict}:
+            context = await rendering.render(exchange, binding, item)
+        if dict in kinds:  # llama-server cannot render a closed reply, so we run its template
+            template = binding.served.chat_template(binding.vocabulary)
+            templates.require(binding.served.props.chat_template or template)
+            return Dialogue(item.chat, template, context, item.continuations)
+    continuations = cast(list[Source], item.continuations)
+    return Item(context, continuations, await exchange.infill(binding, item))
+
+
+async def _answer(
+    vocabulary: Vocabulary,
+    request: ScoreRequest,
+    windows: Sequence[Scored],
+    document: Document | None = None,
+) -> Json:
+    scores = Scores.joined([window.scores for window in windows])
     answer: Json = {
         "logprob": scores.logprob,
         "is_greedy": scores.is_greedy,
         "n_tokens": len(scores),
     }
-    if top is not None:
-        offsets = locate_joined([vocabulary.pieces[token] for token in scores.tokens.tolist()])
-        nothing = [logprobs.arrays([], [], key, top)]
-        parts = logprobs.scored_arrays(scores, offsets, key, top) if offsets else nothing
-        answer["logprobs"] = await logprobs.joined(parts)
+    if (top := request.logprobs) is None:
+        return answer
+    if document:
+        offsets, ends = document.extents(vocabulary)
+    else:
+        pieces = [vocabulary.pieces[token] for token in scores.tokens.tolist()]
+        ends = ends_of(pieces, offsets := locate_joined(pieces))
+    key = logprobs.keys(vocabulary, request.return_tokens_as_token_ids)
+    nothing = [logprobs.arrays([], [], key, top)]
+    parts = logprobs.scored_arrays(scores, offsets, key, top) if offsets else nothing
+    more: list[Columns] = [{"text_end": ends}]
+    moments = _moments(windows) if request.moments else ()
+    answer["logprobs"] = await logprobs.joined(chain(parts, more, moments))
     return answer
+
+
+def _moments(windows: Sequence[Scored]) -> Iterator[Columns]:
+    for window in windows:
+        rows = cast(list[Statistics], window.row_values)
+        yield {"entropy": [r.entropy for r in rows], "variance": [r.variance for r in rows]}

@@ -62,3 +62,10 @@ def scores(name, ids, lora=()):
 def assert_close(actual, expected, tolerance=TOLERANCE):
     assert len(actual) == len(expected)
     np.testing.assert_allclose(np.array(actual, float), expected, rtol=0, atol=tolerance)
+
+
+def last_scores(name, ids, count):
+    """As `scores(...)[-count:]`, without the cost of the logits before."""
+    with torch.no_grad():
+        logits = _model(name)(torch.tensor([ids[:-1]]), logits_to_keep=count).logits[0]
+    return logits.log_softmax(-1).numpy()[np.arange(count), ids[-count:]]
