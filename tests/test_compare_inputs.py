@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from scorer import InputError, ScorerError
-from scorer.compare import cli, models, outputs, selection
+from scorer.commands import outputs
+from scorer.compare import cli, models, selection
 from scripts import smollm2
 from tests.support.compare import compare
 

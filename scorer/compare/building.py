@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from scorer.compare import terminal, tokenization
+from scorer.commands.messages import progress_bar
+from scorer.compare import tokenization
 from scorer.compare.corpus import Corpus, SourceChat, Sources, SourceText, Window, cut
 from scorer.compare.questions import Task
 from scorer.data import chats, documents
@@ -84,7 +85,7 @@ class Builder:
         context = self._inputs.context or min(_SAMPLED_CONTEXT, scorer.max_length)
         banned = {*np.flatnonzero(self.corpus.spare).tolist(), *scorer.vocabulary.end_tokens}
         length = context - 1
-        with terminal.progress(f"{label}, sampling", "token", count * length) as progress:
+        with progress_bar(f"{label}, sampling", "token", count * length) as progress:
             drawn = scorer.sample(count, length, tuple(sorted(banned)), progress.update)
         texts = (scorer.detokenize(ids).replace("\0", "") for ids in drawn)
         windows = [window for text in texts for window in self._cut(_SAMPLED, text, context, 1)]

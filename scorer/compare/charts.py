@@ -13,8 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, NullLocator
 from matplotlib.transforms import Bbox
 
+from scorer.commands.messages import printable
 from scorer.compare.results import Candidate, Comparison
-from scorer.compare.terminal import printable
 
 COLOURS = 8
 

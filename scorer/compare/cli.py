@@ -3,17 +3,16 @@
 import argparse
 import importlib.util
 import io
-import json
 import os
 import re
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from scorer.compare import interruptions
+from scorer.commands import flags, interruptions
+from scorer.commands.messages import say
 from scorer.errors import ScorerError
 
 _PROGRAM = "scoreproxy-compare"
@@ -24,7 +23,7 @@ def main() -> None:
     options = parse()
     if missing := ", ".join(name for name in _EXTRA if importlib.util.find_spec(name) is None):
         sys.exit(f"{_PROGRAM} needs {missing}: install scoreproxy with its extra [compare]")
-    from scorer.compare import command, terminal
+    from scorer.compare import command
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may be unable to encode a file name
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -32,11 +31,11 @@ def main() -> None:
     try:
         sys.exit(command.run(options))
     except (ScorerError, OSError) as error:
-        terminal.say(f"{_PROGRAM}: {error}")
+        say(f"{_PROGRAM}: {error}")
         sys.exit(2)
     except KeyboardInterrupt:
         advice = "; the same command resumes it" if options.save_reference else ""
-        terminal.say(f"{_PROGRAM}: interrupted{advice}")
+        say(f"{_PROGRAM}: interrupted{advice}")
         sys.exit(130)
 
 
@@ -65,15 +64,20 @@ def parse(words: Sequence[str] | None = None) -> argparse.Namespace:
     add("--plain", action="store_true", help="score JSON and CSV files as they are, as plain text")
     add("--skip-bad-rows", action="store_true", help="count bad rows and go on without them")
     first = "only the first N windows of each text, and the first N chats of each set"
-    add("--chunks", metavar="N", type=_at_least(1), help=first)
+    add("--chunks", metavar="N", type=flags.at_least(1), help=first)
     window = "tokens in a window (default: 512 for text, and the model's limit for chats)"
-    add("--context", metavar="N", type=_at_least(2), help=window)
-    add("--chat-template-args", metavar="JSON", type=_object, help="variables for the template")
+    add("--context", metavar="N", type=flags.at_least(2), help=window)
+    add(
+        "--chat-template-args",
+        metavar="JSON",
+        type=flags.json_object,
+        help="variables for the template",
+    )
     add("--tasks", metavar="NAME", **many, help="lm-eval's log-likelihood tasks")
     add("--include_path", "--include-path", metavar="FOLDER", type=Path, help="your own tasks")
     add("--limit", metavar="N", type=_limit, help="questions per task; a fraction if under 1")
     shots = "examples before each question (default: the task's own)"
-    add("--num_fewshot", "--num-fewshot", metavar="N", type=_at_least(0), help=shots)
+    add("--num_fewshot", "--num-fewshot", metavar="N", type=flags.at_least(0), help=shots)
 
     add = parser.add_argument_group("outputs").add_argument
     add("--json", metavar="FILE", type=Path, help="write all results")
@@ -110,23 +114,7 @@ def _check(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None
         parser.error("--context and --chunks do not apply to --tasks")
 
 
-def _at_least(lowest: int) -> Callable[[str], int]:
-    def number(text: str) -> int:
-        if not text.isdecimal() or int(text) < lowest:
-            raise argparse.ArgumentTypeError(f"expected a whole number of at least {lowest}")
-        return int(text)
-
-    return number
-
-
 def _limit(text: str) -> float:
     if not text.replace(".", "", 1).isdecimal() or not float(text):
         raise argparse.ArgumentTypeError("expected a number above 0")
     return float(text)
-
-
-def _object(text: str) -> dict[str, Any]:
-    with suppress(ValueError):
-        if isinstance(value := json.loads(text), dict):
-            return value
-    raise argparse.ArgumentTypeError('expected a JSON object: {"enable_thinking": false}')

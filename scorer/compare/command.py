@@ -8,6 +8,8 @@ from pathlib import Path
 
 import orjson
 
+from scorer.commands import outputs
+from scorer.commands.messages import say
 from scorer.compare import (
     building,
     fit,
@@ -15,7 +17,6 @@ from scorer.compare import (
     journal,
     markdown,
     models,
-    outputs,
     passes,
     reference,
     selection,
@@ -39,7 +40,7 @@ def run(options: Namespace) -> int:
     inputs = _inputs(options)
     given, notes = selection.select([options.reference, *options.candidates])
     for note in notes:
-        terminal.say(note)
+        say(note)
     if len(given) < 2 and not options.save_reference:
         raise InputError("name at least one candidate after the reference, or use --save-reference")
     first, *candidates = every = [spec.found() for spec in models.parse(given, options.settings)]
@@ -162,7 +163,7 @@ def _measure(
                 candidate.tokenizer = tokenization.check(scorer, corpus)
                 measured[index] = passes.measure(spec, scorer, saved)
         except ScorerError as error:
-            terminal.say(f"{spec.name} failed: {error}")
+            say(f"{spec.name} failed: {error}")
             candidate.error = str(error)
         except KeyboardInterrupt:
             if not index:
@@ -184,7 +185,7 @@ def _publish(comparison: Comparison, options: Namespace) -> None:
     try:
         terminal.show(comparison)
     except OSError as error:
-        terminal.say(f"cannot write to standard output: {error.strerror}")
+        say(f"cannot write to standard output: {error.strerror}")
         failures += [] if any(writers) else ["the results are lost"]
     finally:
         for path, writer in writers.items():

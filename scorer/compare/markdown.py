@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Iterator
 from importlib.metadata import version
 
+from scorer.commands.messages import printable
 from scorer.compare import findings, tables
 from scorer.compare.results import Comparison
-from scorer.compare.terminal import printable
 
 # An underscore inside a word, as in Q4_K_M, has no meaning in Markdown and stays as it is.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//|\w+:)|(?<=www)\.")

@@ -8,11 +8,12 @@ from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
 import gguf
-from pydantic import Field, PositiveFloat, TypeAdapter, ValidationError
+from pydantic import Field, PositiveFloat
 
 from scorer import identity
+from scorer.commands.settings import SEPARATOR, arguments_of, pairs, template_files
 from scorer.compare.questions import Strict
-from scorer.compare.selection import SEPARATOR, Given
+from scorer.compare.selection import Given
 from scorer.data import files
 from scorer.errors import InputError, LoadError, Unsupported
 from scorer.library import names, opening
@@ -119,13 +120,13 @@ def parse(given: Sequence[Given], shared: str | None = None) -> list[ModelSpec]:
         name = _name(model, is_short=uses[_name(model)] == 1)
         engine = _engine(model.source, is_reference=number == 1)
         with files.errors_at(name):
-            own, (taken, notes) = _settings(model.settings), _shared(shared, engine, name)
+            own, (taken, notes) = pairs(model.settings), _shared(shared, engine, name)
             for key in dict(own).keys() & _FOR_EVERY_KIND if number > 1 else ():
                 raise InputError(f"all models read the same tokens; set {key} on the reference")
-            arguments = _arguments(taken + own)
+            arguments = arguments_of(taken + own)
         if engine == "server" and (key := os.environ.get("LLAMA_API_KEY", "")):
             arguments.setdefault("api_key", key)
-        templates = [Path(v).expanduser() for k, v in taken + own if k == "chat_template"]
+        templates = template_files(taken + own)
         label = f"[{number}/{len(given)}] {name}"
         models.append(
             ModelSpec(name, label, engine, model.source, arguments, bool(own), templates, notes)
@@ -159,41 +160,12 @@ def _name(model: Given, is_short: bool = True) -> str:
     return files.as_text(f"{source}:{settings}" if settings else source)
 
 
-def _settings(text: str | None) -> list[tuple[str, str]]:
-    parts = [part.partition("=") for part in SEPARATOR.split(text)] if text else []
-    for name, _, value in parts:
-        if not value:
-            raise InputError(f"expected settings such as threads=8,cache_type=q8_0, but got {name}")
-    return [(name.replace("-", "_"), value) for name, _, value in parts]
-
-
 def _shared(text: str | None, engine: str, name: str) -> tuple[list[tuple[str, str]], list[str]]:
     """The settings that apply to this kind of model, and a note on any others that matter."""
-    settings = _settings(text)
+    settings = pairs(text)
     if engine not in _SHARED:
         return settings, []
     taken = [(k, v) for k, v in settings if k in (*_SHARED[engine], *_FOR_EVERY_KIND)]
     ignored = dict(settings).keys() - dict(taken).keys() - _LEAVES_SCORES_ALONE
     note = f"{name} is not a GGUF, so it ignores these --settings: {', '.join(sorted(ignored))}."
     return taken, [note] if ignored else []
-
-
-def _arguments(settings: list[tuple[str, str]]) -> dict[str, Any]:
-    arguments: dict[str, Any] = {}
-    for name, value in settings:
-        if name == "cache_type":
-            arguments |= dict.fromkeys(("cache_type_k", "cache_type_v"), value.lower())
-        elif name == "lora":
-            arguments.setdefault("lora", {}).update([scaled_path(value)])
-        elif name == "chat_template":
-            arguments[name] = files.read(Path(value).expanduser())
-        elif name == "add_bos":
-            try:
-                arguments[name] = TypeAdapter(bool).validate_python(value)
-            except ValidationError:
-                raise InputError("add_bos must be true or false") from None
-        elif name in ("model", "lazy", "self"):  # `Scorer` takes these, but they are not settings
-            raise InputError(f"unknown setting {name}")
-        else:
-            arguments[name] = value
-    return arguments

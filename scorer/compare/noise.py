@@ -9,7 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 from pydantic import NonNegativeFloat, PositiveInt
 
-from scorer.compare import sketching, terminal
+from scorer.commands.messages import say
+from scorer.compare import sketching
 from scorer.compare.corpus import Window
 from scorer.compare.divergence import Array
 from scorer.compare.questions import Strict
@@ -42,7 +43,7 @@ def measure(scorer: BulkScorer, windows: Sequence[Window]) -> Noise | None:
             found += [kl for kl in kls if kl.any()]
             left = [pair for pair, kl in zip(left, kls, strict=True) if not kl.any()]
     except ScorerError as error:
-        terminal.say(f"The noise floor could not be measured: {error}")
+        say(f"The noise floor could not be measured: {error}")
         return None
     kl = np.concatenate([np.empty(0), *found])
     return Noise(kl=float(kl.mean()), tokens=len(kl)) if found else None

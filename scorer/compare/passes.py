@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scorer.compare import bounds, divergence, journal, noise, reference, sketching, terminal
+from scorer.commands.messages import progress_bar, say
+from scorer.compare import bounds, divergence, journal, noise, reference, sketching
 from scorer.compare.corpus import Corpus
 from scorer.compare.divergence import SKETCH, Array
 from scorer.compare.models import Identity, ModelSpec
@@ -43,7 +44,7 @@ def save_reference(
     with suppress(InputError), closing(Reference(path)) as old:
         made_with = old.header.transformers or old.header.llama_cpp_python
         if reference.digest(old.corpus, old.header.model.system_fingerprint, made_with) == run:
-            terminal.say(f"{path} already holds this reference.")
+            say(f"{path} already holds this reference.")
             return
 
     def sketch(done: int) -> Iterator[Array]:
@@ -107,7 +108,7 @@ def _bounded(model: ModelSpec, scorer: BulkScorer, saved: Reference) -> Iterator
     batches, sketches = sketching.batches(scorer, saved.corpus.windows), saved.sketches()
     top = min(bounds.TOP, len(scorer.vocabulary))
     scored = scorer.read(([s for w in batch for s in bounds.spans(w)] for batch in batches), top)
-    with terminal.progress(model.label, "token", len(saved.predictions)) as progress:
+    with progress_bar(model.label, "token", len(saved.predictions)) as progress:
         for batch, results in zip(batches, map(iter, scored), strict=True):
             for window, ours in zip(batch, sketches, strict=False):
                 ours = ours[window.sketch_counts()[window.scored].cumsum() - 1]
@@ -119,7 +120,7 @@ def _bounded(model: ModelSpec, scorer: BulkScorer, saved: Reference) -> Iterator
 
 def _load(model: ModelSpec, scorer: BulkScorer) -> Identity:
     for warning in scorer.load().warnings:
-        terminal.say(f"{model.name}: {warning}")
+        say(f"{model.name}: {warning}")
     return model.identify(scorer)
 
 
@@ -146,7 +147,7 @@ def _answers(
     # Our lm-eval backend truncates to this length too, so both give the same numbers.
     longest = scorer.max_length - (scorer.framing.bos is not None)
     sizes = [len(pairs) for _, pairs in batches]
-    with terminal.progress(model.label, "choice", sum(sizes), sum(sizes[:done])) as progress:
+    with progress_bar(model.label, "choice", sum(sizes), sum(sizes[:done])) as progress:
         for window, pairs in batches[done:]:
             answers = np.zeros(len(pairs), ANSWER)
             if window:

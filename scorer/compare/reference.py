@@ -18,7 +18,8 @@ import orjson
 from numpy.lib import format as npy
 from pydantic import TypeAdapter, ValidationError
 
-from scorer.compare import divergence, outputs
+from scorer.commands import outputs
+from scorer.compare import divergence
 from scorer.compare.corpus import Corpus, Sources, Window
 from scorer.compare.divergence import SKETCH, SLOTS, Array
 from scorer.compare.models import Identity

@@ -2,9 +2,9 @@
 
 import jinja2
 
+from scorer.commands.messages import printable
 from scorer.compare import charts, findings, tables
 from scorer.compare.results import Comparison
-from scorer.compare.terminal import printable
 
 
 def render(comparison: Comparison) -> str:

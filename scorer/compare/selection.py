@@ -9,13 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from scorer import identity
+from scorer.commands.settings import SEPARATOR
 from scorer.data.files import as_text
 from scorer.errors import InputError
 from scorer.library.opening import is_url
 from scorer.original import folder
-
-# A value may hold commas and colons (tensor_split=3,1), so only one before "name=" separates.
-SEPARATOR = re.compile(r"[:,]\s*(?=[A-Za-z][\w-]*=)")
 
 _KINDS = {
     **dict.fromkeys(("mmproj", "clip"), "a projector"),

@@ -7,7 +7,8 @@ from typing import cast
 
 import numpy as np
 
-from scorer.compare import divergence, terminal
+from scorer.commands.messages import progress_bar
+from scorer.compare import divergence
 from scorer.compare.corpus import Window
 from scorer.compare.divergence import SKETCH, Array, Sketcher
 from scorer.library.bulk import BulkScorer
@@ -86,7 +87,7 @@ def _read(
 ) -> Batches:
     every = batches(scorer, windows)
     sizes = [sum(int(window.scored.sum()) for window in batch) for batch in every]
-    with terminal.progress(label, "token", sum(sizes), sum(sizes[:done])) as progress:
+    with progress_bar(label, "token", sum(sizes), sum(sizes[:done])) as progress:
         scored = scorer.read(list(map(span, batch)) for batch in every[done:])
         for size, results in zip(sizes[done:], scored, strict=True):
             yield list(map(sketches_in, results))

@@ -1,33 +1,13 @@
-"""Prints results and messages. They quote users' files, so nothing is read as markup."""
-
-import sys
-from typing import Any
+"""Prints the results. They quote users' files, so nothing is read as markup."""
 
 import rich.box
 import rich.console
 import rich.table
 from rich.text import Text
-from tqdm import tqdm
 
+from scorer.commands.messages import printable
 from scorer.compare import findings, tables
 from scorer.compare.results import Comparison
-
-
-def printable(text: str) -> str:
-    """Spells out control characters, so that a file's content cannot steer the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def say(message: str) -> None:
-    print(printable(message), file=sys.stderr, flush=True)
-
-
-def progress(label: str, unit: str, total: int, resumed: int = 0) -> Any:
-    if resumed:
-        say(f"Resuming after {resumed:,} of {total:,} {unit}s.")
-    # Results come in bursts, so the time left is estimated from the mean rate, not the latest.
-    options = {"initial": resumed, "unit": unit, "smoothing": 0, "disable": not total}
-    return tqdm(desc=printable(label), total=total, **options)
 
 
 def show(comparison: Comparison) -> None:

@@ -1,0 +1,1 @@
+"""What `scoreproxy-compare` and `scoreproxy-score` share."""
