@@ -64,21 +64,21 @@ def _turns(fields: Fields) -> list[Any]:
             raise InputError("expected a chat, with its messages in a list")
         # A set of preferences keeps the last answer apart, beside the one that was rejected.
         is_open = bool(listed) and not messages.is_answer(listed[-1])
-        return _joined(listed, _as_turns(fields.take("chosen") if is_open else None, "assistant"))
+        return joined(listed, as_turns(fields.take("chosen") if is_open else None, "assistant"))
     question = fields.take(*_QUESTIONS)
     if "instruction" in fields and "prompt" not in fields and (detail := fields.take(*_DETAILS)):
         question = "\n\n".join(filter(None, map(messages.text, (question, detail))))
-    asked = _history(fields.take("history")) + _as_turns(question, "user")
-    answered = _as_turns(fields.take(*_ANSWERS), "assistant")
+    asked = _history(fields.take("history")) + as_turns(question, "user")
+    answered = as_turns(fields.take(*_ANSWERS), "assistant")
     if len(answered) == 1 and not asked:
         raise InputError(
             'this row has "chosen" and no prompt, so its turns cannot be told apart; score it with '
             "--text and --text-field chosen"
         )
-    return _joined(asked, answered)
+    return joined(asked, answered)
 
 
-def _joined(asked: list[Any], answered: list[Any]) -> list[Any]:
+def joined(asked: list[Any], answered: list[Any]) -> list[Any]:
     """Some sets hold the whole chat in the answer, so the prompt is there a second time."""
     if len(answered) > 1:
         prompt, whole = (list(map(messages.Reader().message, some)) for some in (asked, answered))
@@ -87,7 +87,7 @@ def _joined(asked: list[Any], answered: list[Any]) -> list[Any]:
     return asked + answered
 
 
-def _as_turns(value: Any, role: str) -> list[Any]:
+def as_turns(value: Any, role: str) -> list[Any]:
     """A cell of a CSV file holds its list of messages as JSON."""
     listed = messages.decoded(value)
     if isinstance(listed, list) and listed and containers.is_message(listed[0]):

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -30,7 +31,7 @@ class Row(NamedTuple):
 
 
 class Container:
-    """An open file. Read either its `rows` or its `text`, once."""
+    """An open file. Read one of its `rows`, `text` and `schema`, once."""
 
     def __init__(self, file: InputFile, stream: io.BufferedReader) -> None:
         self._file, self._bytes, self._start = file, stream, stream.peek(512)
@@ -51,6 +52,15 @@ class Container:
             return True
         return isinstance(_parsed(self._first_lines()[0]), dict)
 
+    @property
+    def is_table(self) -> bool:
+        return not self._is_columnar and self._file.suffix in _TABLES
+
+    def schema(self) -> Any:
+        """The types that a Parquet or Arrow file with any rows declares, or else None."""
+        batches = self._batches() if self._is_columnar else ()
+        return next((batch.schema for batch in batches), None)
+
     def text(self, most: int | None = None) -> str:
         """The file as plain text, or at most that many characters of it."""
         if self._is_columnar:
@@ -61,7 +71,7 @@ class Container:
     def rows(self) -> Iterator[Row]:
         if self._is_columnar:
             return _numbered(chain.from_iterable(batch.to_pylist() for batch in self._batches()))
-        if self._file.suffix in _TABLES:
+        if self.is_table:
             return self._table()
         first, second = self._first_lines()
         if _parsed(first) is not None or first[:1] == second[:1] == "{":
@@ -100,6 +110,7 @@ class Container:
                     yield Row(f"line {line}", _record(names, cells))
                 elif "".join(cells).strip():
                     names = [cell.strip() for cell in cells]
+                    _require_distinct(names, f"{self._file.path}, line {line}")
                 line = reader.line_num + 1
         except csv.Error as error:
             raise InputError(f"{self._file.path}, line {line}: this is not CSV ({error})") from None
@@ -188,4 +199,12 @@ def _record(names: list[str], cells: list[str]) -> dict[str, str] | InputError:
         files.require_text("".join(cells))
     except InputError as error:
         return error
-    return dict(zip(names, cells + [""] * len(names), strict=False))
+    # A column with no name gets the one that pandas gives it, in the rows where it has a value.
+    named = enumerate(zip(names, cells + [""] * len(names), strict=False))
+    return {name or f"Unnamed: {n}": cell for n, (name, cell) in named if name or cell.strip()}
+
+
+def _require_distinct(names: list[str], place: str) -> None:
+    for name, count in Counter(filter(None, names)).items():
+        if count > 1:
+            raise InputError(f'{place}: {count} columns are named "{name[:40]}"; rename one')

@@ -23,17 +23,17 @@ def read(
     """`field` names the rows' text. `plain` reads any file as text. `most` limits characters."""
     with containers.opened(remarks.file) as container:
         if plain or not container.has_rows:
-            yield Document("", _tidy(container.text(most)))
+            yield Document("", tidy(container.text(most)))
             return
         for place, row in remarks.readable(container.rows()):
             with remarks.checking(place):
-                if text := _tidy(_text(row, field, remarks)[:most]):
+                if text := tidy(_text(row, field, remarks)[:most]):
                     yield Document(place, text)
                 else:
                     remarks.count("are empty, and are left out", place)
 
 
-def _tidy(text: str) -> str:
+def tidy(text: str) -> str:
     """Line ends, and blank lines at both ends, depend on the program that saved the text."""
     return re.sub(r"\A\s*\n", "", re.sub(r"\r\n?", "\n", text)).rstrip()
 
