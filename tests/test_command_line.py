@@ -75,7 +75,7 @@ def test_help_names_every_command_and_its_examples_are_taken(configured, capsys)
         configured("--help")
     examples = re.findall(r"^  (scoreproxy\S*) (.*?)(?:  .*)?$", capsys.readouterr().out, re.M)
     commands = {command for command, _ in examples}
-    assert commands == {"scoreproxy", "scoreproxy-eval", "scoreproxy-compare"}
+    assert commands == {"scoreproxy", *(f"scoreproxy-{n}" for n in ("eval", "compare", "score"))}
     assert all(configured(line) for command, line in examples if command == "scoreproxy")
 
 

@@ -28,6 +28,7 @@ examples:
 the other two commands, which need no server:
   scoreproxy-eval --model scoreproxy --model_args pretrained=model.gguf --tasks hellaswag
   scoreproxy-compare f16.gguf q4_k_m.gguf --text book.txt
+  scoreproxy-score model.gguf rows.jsonl --output scored.jsonl
 
 Flags override SCOREPROXY_* variables, which override the config file.
 Those two hold many more settings: config.yaml lists them all."""
@@ -85,7 +86,7 @@ def _parser() -> argparse.ArgumentParser:
 def _refuse_mistakes(words: list[str], known: list[str]) -> None:
     """Runs before argparse, which suggests nothing and reads llama-server's `-ts 3,1` as `-t s`."""
     first = words[0] if words else ""
-    if first in ("eval", "compare"):
+    if first in ("eval", "compare", "score"):
         raise ConfigError(f"that is a command of its own: scoreproxy-{first}")
     if Path(first).name == "llama-server":
         raise ConfigError(f"put -- before llama-server's command: scoreproxy -- {first} …")

@@ -1,0 +1,3 @@
+from scorer.dataset.cli import main
+
+main()

@@ -1,0 +1,100 @@
+"""The command line. The rest is imported late, since the extra `data` may not be installed."""
+
+import argparse
+import importlib.util
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from scorer.commands import flags, interruptions
+from scorer.commands.messages import say
+from scorer.errors import ScorerError
+
+_PROGRAM = "scoreproxy-score"
+_ROLES = (
+    "text",
+    "context",
+    "continuation",
+    "prompt",
+    "completion",
+    "messages",
+    "chosen",
+    "rejected",
+)
+
+
+def main() -> None:
+    given = parse()
+    extra, needed = ("ray", ["ray"]) if given.ray else ("data", [])
+    needed += ["ijson", "pyarrow", "xopen"]
+    if missing := ", ".join(name for name in needed if importlib.util.find_spec(name) is None):
+        say(f"{_PROGRAM} needs {missing}: install scoreproxy with its extra [{extra}]")
+        sys.exit(2)
+    from scorer.dataset import command
+
+    interruptions.prepare()
+    warnings.formatwarning = lambda message, *_, **__: f"{message}\n"
+    try:
+        sys.exit(command.run(given))
+    except (ScorerError, OSError) as error:
+        say(f"{_PROGRAM}: {error}")
+        sys.exit(2)
+    except KeyboardInterrupt:
+        say(f"{_PROGRAM}: interrupted; the same command resumes it")
+        sys.exit(130)
+
+
+def parse(words: Sequence[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog=_PROGRAM,
+        usage="%(prog)s MODEL INPUT... --output FILE [options]",
+        description="Adds logprob, n_tokens and perplexity to each row of a data set. A row holds "
+        "text; context and continuation; prompt and completion; messages; or prompt, chosen and "
+        "rejected.",
+        epilog="The same command resumes a run that was interrupted. The exit status is 1 if a row "
+        "has an error, and 2 if the run could not be done.",
+    )
+    add = parser.add_argument
+    add(
+        "model",
+        metavar="MODEL",
+        help="a GGUF, org/repo:QUANT, an Ollama name or a llama-server's URL",
+    )
+    kinds = "JSON Lines, JSON, CSV, Parquet, Arrow or plain text files, or folders of them"
+    add("inputs", metavar="INPUT", nargs="+", type=Path, help=kinds)
+    add("--settings", metavar="K=V,…", help="the scorer's settings, such as threads=8,lora=a.gguf")
+    add("--version", action="version", version=f"%(prog)s {version('scoreproxy')}")
+
+    add = parser.add_argument_group("input").add_argument
+    for role in _ROLES:
+        add(f"--{role}-field", metavar="NAME", help=f'the column to use as "{role}"')
+    count: dict[str, Any] = {"metavar": "N", "type": flags.at_least(1)}
+    add("--window", **count, help="tokens of a text that are fed at once (default: all that fit)")
+    add("--stride", **count, help="tokens that each later window scores (default: the window)")
+    cut = "cut a context from the left: to what fits, or so that a pair has N tokens"
+    add("--truncate", **count, nargs="?", const=True, default=False, help=cut)
+    plain = "score a prompt and its answers as plain text that ends in EOS, and not as a chat"
+    add("--no-template", action="store_true", help=plain)
+    variables: dict[str, Any] = {"metavar": "JSON", "type": flags.json_object, "default": {}}
+    add("--chat-template-args", **variables, help="variables for the chat template")
+
+    add = parser.add_argument_group("output").add_argument
+    add("-o", "--output", metavar="FILE", type=Path, required=True, help=".jsonl, .csv or .parquet")
+    add("--prefix", default="", metavar="TEXT", help="starts the name of each new column")
+    add("--tokens", action="store_true", help="add each token's score, entropy and variance")
+    add("--words", action="store_true", help="add the score of each word of a text")
+    add("--bow-correction", action="store_true", help="--words, corrected for where words end")
+    add("--overwrite", action="store_true", help="replace a file or a run that is not this one's")
+
+    add = parser.add_argument_group("Ray").add_argument
+    add("--ray", metavar="ADDRESS", help="score on this Ray cluster: auto, or its head's HOST:PORT")
+    add("--actors", **count, help="copies of the model (default: one for each GPU, or else node)")
+    add("--gpus-per-actor", metavar="N", type=float, help="default: 1 if the cluster has GPUs")
+
+    given = parser.parse_intermixed_args(words)
+    if not given.ray and (given.actors or given.gpus_per_actor is not None):
+        parser.error("--actors and --gpus-per-actor need --ray")
+    return given
