@@ -41,7 +41,7 @@ def parts(row, **options):
     [
         ({"Text": " a\n"}, {}, [" a\n"]),
         ({"text": "a", "body": "b"}, {"fields": {"text": "body"}}, ["b"]),
-        ({"context": None, "continuation": 42}, {}, [[("", "42")]]),
+        ({"context": "", "continuation": 42}, {}, [[("", "42")]]),
         ({"prompt": "q", "completion": "a", "text": "qa"}, {}, [[[Q, A]]]),
         ({"prompt": "q", "completion": "a", "text": "qa"}, {"fields": {"text": "text"}}, ["qa"]),
         ({"prompt": [Q, B, Q2], "completion": [A], "system": "s"}, {}, [[[SYSTEM, Q, B, Q2, A]]]),
@@ -102,6 +102,7 @@ def test_a_rows_own_template_variables_and_tools_reach_the_template():
         ({"text": "a"}, {"truncate": True}, '--truncate does not apply to rows of "text"'),
         ({"messages": [Q, A]}, {"words": True}, "--words does not apply"),
         ({"text": ""}, {}, '"text" is empty'),
+        ({"context": None, "continuation": "a"}, {}, '"context" is empty or missing'),
         ({"text": [1, 2]}, {}, "must be text, not a list"),
         ({"text": "a\ud83d"}, {}, "surrogate"),
         ({"prompt": "q", "chosen": "a", "rejected": None, "text": "a"}, {}, '"rejected" is empty'),

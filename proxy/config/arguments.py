@@ -25,7 +25,7 @@ examples:
   scoreproxy -- llama-server -m model.gguf   start llama-server too
   scoreproxy model.gguf --port 9000          only score, with no llama-server
 
-the other two commands, which need no server:
+the other commands, which need no server:
   scoreproxy-eval --model scoreproxy --model_args pretrained=model.gguf --tasks hellaswag
   scoreproxy-compare f16.gguf q4_k_m.gguf --text book.txt
   scoreproxy-score model.gguf rows.jsonl --output scored.jsonl

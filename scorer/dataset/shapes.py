@@ -95,11 +95,12 @@ class Shape:
         return [[(prompt, answer.removesuffix(end) + end)] for answer in answers]
 
     def _value(self, fields: Fields, role: str) -> Any:
-        # A CSV cannot tell an empty cell from a missing one, so no format does.
         value = fields.take(self.columns[role])
-        if value not in (None, "", []):
+        # An empty answer would get the best score of all, and in a CSV it may be a missing one.
+        is_optional = role == "prompt" and self.roles == _PREFERENCE
+        if value not in (None, "", []) or (value == "" and (role == "context" or is_optional)):
             return value
-        if role == "context" or (role == "prompt" and self.roles == _PREFERENCE):
+        if is_optional and self.is_chat:  # the answers may hold whole chats
             return ""
         raise InputError(f'"{self.columns[role]}" is empty or missing')
 
