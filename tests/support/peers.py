@@ -17,8 +17,7 @@ def environment_of(peer):
     return folder
 
 
-def run(peer, command, folder, check=True, **variables):
-    """Runs a shell command in `folder`. The result's `stdout` holds both of its streams."""
+def variables_for(peer, folder, **variables):
     programs = environment_of(peer) / "bin"
     # The peer must find scoreproxy in its own environment, as it would for a user.
     dropped = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
@@ -29,6 +28,12 @@ def run(peer, command, folder, check=True, **variables):
     # Some peers download data as they start. A proxy on a closed port keeps them on this machine.
     nowhere = f"http://127.0.0.1:{free_port()}"
     environment |= {"http_proxy": nowhere, "https_proxy": nowhere, "no_proxy": "127.0.0.1"}
+    return environment
+
+
+def run(peer, command, folder, check=True, **variables):
+    """Runs a shell command in `folder`. The result's `stdout` holds both of its streams."""
+    environment = variables_for(peer, folder, **variables)
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     done = subprocess.run(command, shell=True, cwd=folder, env=environment, **streams)
     assert done.returncode == 0 or not check, done.stdout[-6000:]
