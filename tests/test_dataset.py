@@ -7,7 +7,9 @@ import re
 import subprocess
 import sys
 import time
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from scorer import InputError
@@ -138,3 +140,30 @@ def test_killed_at_random_moments_it_writes_the_file_of_an_unbroken_run(tmp_path
     assert output.read_bytes() == (tmp_path / "whole.csv").read_bytes()
     again = score(*words)
     assert again.status == 1 and "already complete" in again.said
+
+
+def test_the_manuals_recipes(scorer, tmp_path, monkeypatch, capsys):
+    page = (Path(__file__).parents[1] / "docs" / "data.md").read_text(encoding="utf-8")
+    texts = [STORY[n : n + 40] for n in range(0, 160, 40)]
+    monkeypatch.chdir(tmp_path)
+    Path("model.gguf").symlink_to(models.path("tiny"))
+    save(Path("corpus.jsonl"), [{"text": text} for text in texts])
+    save(
+        Path("pairs.jsonl"), [{"prompt": "a", "chosen": "b", "rejected": r} for r in ("b c d", "")]
+    )
+    for kind, code in re.findall(r"```(\w+)\n(.*?)```", page.partition("## Recipes")[2], re.S):
+        if kind == "sh":
+            score(*code.split()[1:], *ONE_THREAD)
+        else:
+            exec(code.replace('"model.gguf"', '"model.gguf", threads=1'), {})
+    kept = sorted(texts, key=lambda text: scorer.perplexity(text).perplexity)[:2]
+    assert {row["text"] for row in load(Path("filtered.jsonl"))} == set(kept)
+    preferred, min_k, first, *others = capsys.readouterr().out.splitlines()
+    assert "in 100% of the pairs" in preferred
+    ids = oracle.encode("It was the best of times, it was the worst of times")
+    rows = oracle.rows("tiny", ids)[:-1].astype(float)
+    mean = (np.exp(rows) * rows).sum(1)
+    spread = np.sqrt((np.exp(rows) * rows**2).sum(1) - mean**2)
+    lowest = np.sort((oracle.scores("tiny", ids) - mean) / spread)[:2]
+    assert float(min_k) == pytest.approx(lowest.mean(), abs=2e-2)
+    assert first.startswith("The ") and len(others) == 6 and float(first.split()[1]) > 0
