@@ -85,7 +85,7 @@ def test_a_reply_gets_bos_once_and_may_be_truncated(sentencepiece):
     ids = scorer.tokenize(
         scorer.apply_chat_template([*ASKED, said("Paris")], add_generation_prompt=False)
     )
-    (score,) = scorer.score([(ASKED, [said("Paris")])])
+    score, *_ = scorer.score([(ASKED, [said("Paris")]), (ids, [5]), ("a", "b")])
     assert ids.count(1) == 1 and (score.n_tokens, score.truncated) == (2, False)
     assert score.logprob == pytest.approx(oracle.scores("spm", ids)[-2:].sum(), abs=2e-2)
     (cut,) = scorer.score([(ASKED, said("Paris"))], truncate=5)

@@ -22,7 +22,7 @@ class PairBatch(NamedTuple):
 
 def batches(pairs: Sequence[Pair]) -> Iterator[PairBatch]:
     # Sorted, questions with the same preamble are neighbours, so a small cache is enough.
-    order = sorted(range(len(pairs)), key=lambda n: (isinstance(pairs[n][0], str), pairs[n][0]))
+    order = sorted(range(len(pairs)), key=lambda n: (type(pairs[n][0]).__name__, pairs[n][0]))
     batch, size = PairBatch([], []), 0
     endings: list[Source] = []
     for index in order:

@@ -4,6 +4,7 @@ The header that opens the turn is context, as it is for a DPO trainer. `turns.py
 """
 
 import json
+from array import array
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -21,7 +22,8 @@ class ChatReply(NamedTuple):
 
 
 class Tokenized(NamedTuple):
-    context: list[int]  # with no BOS added
+    # With no BOS added. Each turn of a long chat repeats it, and a list is nine times as large.
+    context: Sequence[int]
     tokens: list[int]
     omissions: list[str]  # each ends a sentence that starts like "2 of 9 replies"
 
@@ -42,7 +44,8 @@ def tokenize(tokenizer: Tokenizer, template: str | None, reply: ChatReply) -> To
         # Its end token alone would get a high score, and win any ranking.
         reason = "the chat template renders nothing of this reply, so it cannot be scored"
         raise InputError(reason, "messages")
-    return Tokenized(tokens[~scored].tolist(), tokens[scored].tolist(), [*dict.fromkeys(dropped)])
+    context = array("i", tokens[~scored].tolist())
+    return Tokenized(context, tokens[scored].tolist(), [*dict.fromkeys(dropped)])
 
 
 def warnings(omitted: Collection[Sequence[str]]) -> list[str]:
