@@ -260,6 +260,16 @@ def test_an_output_that_was_edited_is_kept_and_one_that_was_deleted_is_made_agai
         assert saved.begin(RUN._replace(model="sp-2"), False) is None
 
 
+def test_a_resumed_run_replaces_only_an_output_of_its_own(tmp_path):
+    with state.opened(output := tmp_path / "out.csv") as saved:
+        saved.begin(RUN, False)
+        output.write_text("rows")
+        with pytest.raises(InputError, match="already exists"):
+            saved.begin(RUN, False)
+        saved.note_writing()
+        assert saved.begin(RUN, False) is None
+
+
 def test_a_state_that_is_in_use_or_newer_is_refused(tmp_path):
     with state.opened(output := tmp_path / "out.csv"):
         with pytest.raises(ScorerError, match="another run is writing"), state.opened(output):

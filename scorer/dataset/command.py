@@ -59,6 +59,7 @@ def run(given: argparse.Namespace) -> int:
             else:
                 _complete(saved, source, survey.size, shape)
                 scorer.close()
+                saved.note_writing()
                 with outputs.replacing(output) as stream:
                     tally = _Tally(shape)
                     write(stream, tally.merged(reading.rows(inputs), saved.scorings()))

@@ -57,6 +57,8 @@ class State:
         saved, written, exists = self._fact("run"), self._fact("written"), self._output.exists()
         changes = _changes(Run(*saved), Run(*json.loads(json.dumps(run)))) if saved else "no run"
         if not changes and not written:
+            if exists and not (overwrites or self._fact("writing")):
+                raise already_exists(self._output)
             return None
         if not changes and exists and written["digest"] == _digest(self._output):
             return Summary(*written["summary"])
@@ -84,6 +86,10 @@ class State:
     def scorings(self) -> Iterator[Scoring]:
         for (scoring,) in self._database.execute("SELECT scoring FROM scores ORDER BY number"):
             yield Scoring(*json.loads(scoring))
+
+    def note_writing(self) -> None:
+        """From now on an output that exists may be this run's own."""
+        self._database.execute("REPLACE INTO facts VALUES ('writing', 'true')")
 
     def finish(self, summary: Summary) -> None:
         written = {"digest": _digest(self._output), "summary": summary}
