@@ -2,6 +2,8 @@
 
 import copy
 import re
+from contextlib import suppress
+from functools import partial
 from itertools import pairwise
 
 import jinja2
@@ -16,6 +18,7 @@ from tests.support.texts import STORY, random_ids
 
 ROUTE = "/scoreproxy/score"
 ASKED = [{"role": "user", "content": "What is the capital of France?"}]
+TOOL = {"name": "look", "description": "Looks", "parameters": {"type": "object", "properties": {}}}
 AWKWARD = " Ünïcode  東京 🦩\nnext line,\tdone. "
 # How the vendored templates end the assistant's turn. Our vocabulary has one token for that.
 END_OF_TURN = re.compile(
@@ -52,18 +55,27 @@ def with_template(scorer, template):
     return other
 
 
+def rendered(theirs, template, reply):
+    """Transformers' text. Some templates demand tools, or a field of reasoning."""
+    tool = {"type": "function", "function": TOOL}
+    demands = [({}, {}), ({"reasoning_content": ""}, {}), ({}, {"tools": [tool]})]
+    demands.append(({}, {"functions": "[]", "datetime": "today"}))
+    for fields, variables in demands:
+        with suppress(jinja2.TemplateError, TypeError):
+            chat, options = [*ASKED, reply | fields], {"chat_template": template, **variables}
+            return chat[-1], variables, theirs.apply_chat_template(chat, tokenize=False, **options)
+    return reply, {}, ""
+
+
 def test_a_reply_is_its_tokens_and_its_end_token_on_each_vendored_template(scorer, theirs):
     answer, compared, closed = "Paris, on the Seine 🦩", 0, 0
     for path in sorted(models.template("any").parent.glob("*.jinja")):
         template = END_OF_TURN.sub("<|im_end|>", path.read_text(encoding="utf-8"))
-        try:
-            chat = [*ASKED, said(answer)]
-            text = theirs.apply_chat_template(chat, chat_template=template, tokenize=False)
-        except (jinja2.TemplateError, TypeError):
-            text = ""
-        if answer not in text:
+        reply, variables, text = rendered(theirs, template, said(answer))
+        ask = partial(with_template(scorer, template).score, chat_template_args=variables, top=0)
+        if answer not in text:  # such as the templates of speech models
             with pytest.raises(InputError, match="template"):
-                with_template(scorer, template).score([(ASKED, said(answer))])
+                ask([(ASKED, reply)])
             continue
         encoded = theirs(text, add_special_tokens=False, return_offsets_mapping=True)
         ids, start = encoded["input_ids"], text.rindex(answer)
@@ -71,12 +83,12 @@ def test_a_reply_is_its_tokens_and_its_end_token_on_each_vendored_template(score
         stop = max(n for n, (a, _) in enumerate(encoded["offset_mapping"]) if a < last) + 1
         if ends := [n for n in range(stop, len(ids)) if ids[n] in (0, 2)]:
             stop, closed = ends[0] + 1, closed + 1
-        (score,) = with_template(scorer, template).score([(ASKED, said(answer))], top=0)
+        (score,) = ask([(ASKED, reply)])
         assert [token.id for token in score.tokens] == ids[first:stop], path.name
         expected = oracle.last_scores("tiny", ids[:stop], stop - first)
         oracle.assert_close([token.logprob for token in score.tokens], expected)
         compared += 1
-    assert compared >= 50 and closed >= 45
+    assert compared >= 70 and closed >= 50
 
 
 def test_a_reply_gets_bos_once_and_may_be_truncated(sentencepiece):

@@ -18,7 +18,7 @@ from scorer.scores import Ids
 from scorer.text import omissions, templates
 from scorer.text.pairs import common_length
 from scorer.text.prompts import Prompt
-from scorer.text.templates import Chat, Message
+from scorer.text.templates import Chat, Message, TemplateRefusal
 from scorer.text.vocabulary import Tokenizer
 
 _PLACEHOLDER = "\U0010fffd"  # a private-use character, which no message starts or ends with
@@ -85,7 +85,12 @@ def last(
 
     # The generation prompt is not scored. Nor is text that stays when a placeholder replaces the
     # message, such as the turn's header or an empty thinking block: the template wrote it.
-    blank = render([*before, {"role": "assistant", "content": _PLACEHOLDER}])
+    placeholder = {"role": "assistant", "content": _PLACEHOLDER}
+    try:
+        blank = render([*before, placeholder])
+    except TemplateRefusal:  # some demand a field of reasoning, even if it is empty
+        emptied = {name: "" for name, value in chat[-1].items() if isinstance(value, str)}
+        blank = render([*before, emptied | placeholder])
     if _PLACEHOLDER not in blank:
         raise InputError("the chat template leaves out the assistant's message")
     prompt = render(before, True) if before else ""
