@@ -127,6 +127,16 @@ def test_a_field_can_be_named_and_a_file_can_be_read_as_it_is(saved):
     assert texts(saved(row, "a.json"), plain=True) == [row]
 
 
+def test_a_csv_header_shows_whether_spaces_follow_the_commas(saved):
+    assert texts(saved('id, text\n1, "a, b"\n', "a.csv")) == ["a, b"]
+    assert texts(saved("id,text\n1, a\n", "a.csv")) == [" a"]
+
+
+def test_a_bad_first_row_can_be_skipped(saved):
+    file = saved(f"// exported\n{LINE}\n{LINE}", "a.jsonl", skips=True)
+    assert messages(file) == [CHAT, CHAT] and "is line 1: this is not JSON" in file.notes()[0]
+
+
 def test_empty_rows_are_counted(saved):
     file = saved(lines([{"text": "a"}, {"text": " \n"}, {"text": None}]), "a.jsonl")
     assert texts(file) == ["a"]

@@ -74,7 +74,8 @@ class Container:
         if self.is_table:
             return self._table()
         first, second = self._first_lines()
-        if _parsed(first) is not None or first[:1] == second[:1] == "{":
+        # The second line counts too, so that a bad first row can be skipped like any other.
+        if _parsed(first) is not None or (second[:1] == "{" and first.lstrip()[:1] != "["):
             return self._json_lines()
         return _numbered(self._json_document())
 
@@ -101,7 +102,10 @@ class Container:
         # Spreadsheets in many countries save with semicolons.
         usual = "\t" if self._file.suffix == ".tsv" else ","
         delimiter = max(f"{usual},;\t", key=header.count)
-        reader = csv.reader(self._lines(), delimiter=delimiter, strict=True)
+        spaced = f"{delimiter} " in header
+        reader = csv.reader(
+            self._lines(), delimiter=delimiter, skipinitialspace=spaced, strict=True
+        )
         names: list[str] = []
         line = 1
         try:
