@@ -213,8 +213,9 @@ NO_SYSTEM = models.CHAT_TEMPLATE.replace("in messages", "in messages if m.role !
         (None, {"messages": CHAT, "tools": TOOLS}, "have tool definitions that"),
         (NO_SYSTEM, CHAT, "have system messages that"),
         (None, CHAT[:4], "end with user messages"),
+        (None, {"prompt": "Hi.", "completion": ""}, "have empty answers"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_each_part_that_is_left_out_is_counted_and_named(opened, saved, template, row, note):
     (found,) = build(opened("tiny", template), chat=[saved(rows(CHAT[1:], row, row))]).notes

@@ -18,7 +18,7 @@ from scorer.data.remarks import Remarks
 from scorer.errors import InputError
 from scorer.library.bulk import BulkScorer
 from scorer.scores import Ids
-from scorer.text import prompts, templates, turns
+from scorer.text import omissions, prompts, templates, turns
 from scorer.text.windows import longest_window
 
 _TEXT_CONTEXT = 512
@@ -116,7 +116,7 @@ class Builder:
             taken[file.argument] += count
             self.corpus.notes += remarks.notes()
             if count == left:
-                kind = "chats" if noun == "chats" else "windows"
+                kind = ("chat" if noun == "chats" else "window") + "s" * (count > 1)
                 self.corpus.notes.append(f"{file.name}: --chunks stops after {count:,} {kind}.")
         for why, names in unread.items():
             listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
@@ -165,9 +165,12 @@ class Builder:
             variables = {"tools": tools, **self._inputs.variables}
             with remarks.checking(place):
                 found = scorer.apply(turns.find, template, self._bos, messages, variables)
-                if not any(message["role"] == "assistant" for message in messages):
+                answers = [message for message in messages if message["role"] == "assistant"]
+                if not answers:
                     what = "have no turn of the assistant's, and are left out"
                     remarks.count(what, f"chat {remarks.rows}")
+                if any(map(omissions.is_empty, answers)):
+                    remarks.count("have empty answers, of which only the end is scored", place)
                 for what in found.omissions:
                     remarks.count(what, place)
                 if any(len(sequence.tokens) > context for sequence in found.sequences):

@@ -22,6 +22,10 @@ _ABOUT_A_MESSAGE = {"name", "id", "tool_call_id", "refusal", "weight"}
 _START_OF_PART = re.compile(r"(?:\A|(?<=<think>)|(?<=</think>))\s*+(?!</?think>)(?=\S)")
 
 
+def is_empty(answer: Message) -> bool:
+    return not any(str(answer.get(name) or "").strip() for name in _KNOWN - {"role"})
+
+
 def dropped(render: Render, chat: Sequence[Message], seen: int, tools: Any) -> list[str]:
     """Looks at the answer that ends the chat, and at the messages from index `seen` on."""
     markers: dict[str, str] = {}
