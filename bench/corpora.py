@@ -68,7 +68,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=_NAMES, help=f"of {', '.join(_NAMES)}")
     parser.add_argument("--scored", type=int, default=20, help="rows in the smaller corpus")
-    parser.add_argument("--read", type=int, default=20_000, help="the same, for reading alone")
+    parser.add_argument("--read", type=int, default=10_000, help="the same, for reading alone")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder, whole, reading = small_models.write(Path(name)), {}, {}
