@@ -1,17 +1,15 @@
 """scoreproxy-compare on a real llama-server, on a device, and without its terminal."""
 
+import asyncio
 import json
 import os
-import signal
 import subprocess
 import sys
-import termios
-from contextlib import suppress
 
-import psutil
 import pytest
 
 from scorer.library.bulk import BulkScorer
+from scorer.library.loop import BackgroundLoop
 from tests.release.compare import small_models
 from tests.support import servers
 from tests.support.compare import compare
@@ -82,27 +80,51 @@ def test_windows_share_a_devices_batches_whenever_the_next_ones_arrive(monkeypat
     assert batches(0) == batches(1) == batches(5)
 
 
+HANGS_UP_ON_FAR = """
+import os, signal
+from scorer.compare import cli, passes
+
+def measure(model, *given, measure=passes.measure):
+    if model.name == "far.gguf":
+        os.kill(os.getpid(), signal.SIGHUP)
+    return measure(model, *given)
+
+passes.measure = measure
+cli.main()
+"""
+
+
 def test_a_terminal_that_goes_away_loses_no_finished_candidate(small, tmp_path):
-    words = [SAVED, *(small / f"{name}.gguf" for name in ("near", "far", "base")), *SETTINGS]
-    line = [sys.executable, "-m", "scorer.compare", *words, "--json", tmp_path / "out.json"]
+    words = [SAVED, small / "near.gguf", small / "far.gguf", "--json", tmp_path / "out.json"]
     ours, theirs = os.openpty()
-    termios.tcsetwinsize(theirs, (24, 80))
-    process, progress = subprocess.Popen(line, stdout=theirs, stderr=theirs), b""
-    os.close(theirs)
-    while b"[2/4]" not in progress:
-        progress += os.read(ours, 4096)
     os.close(ours)  # each write to the terminal now fails
-    seen = set()
-
-    def scorers_started():
-        for child in psutil.Process(process.pid).children():
-            with suppress(psutil.Error):
-                seen.update([child.pid] * ("scorer.worker.scoring" in child.cmdline()))
-        return len(seen)
-
-    first = scorers_started()
-    servers.wait_until(lambda: scorers_started() == first + 2)
-    process.send_signal(signal.SIGHUP)
-    assert process.wait() == 130 and [path.name for path in tmp_path.iterdir()] == ["out.json"]
+    line = [sys.executable, "-c", HANGS_UP_ON_FAR, *words, *SETTINGS]
+    status = subprocess.call(line, stdout=theirs, stderr=theirs)
+    os.close(theirs)
+    assert status == 130 and [path.name for path in tmp_path.iterdir()] == ["out.json"]
     errors = [c["error"] for c in json.loads((tmp_path / "out.json").read_text())["candidates"]]
-    assert errors == [None, None, "the run was interrupted"]
+    assert errors == [None, "the run was interrupted"]
+
+
+@pytest.mark.quick
+def test_work_that_ctrl_c_cut_off_from_its_caller_ends_before_the_model_closes(monkeypatch):
+    def interrupted(*given, schedule=asyncio.run_coroutine_threadsafe):
+        schedule(*given)
+        raise KeyboardInterrupt
+
+    async def work():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            events.append("work ended")
+
+    async def close_model():
+        await asyncio.sleep(0)
+        events.append("model closed")
+
+    events, loop = [], BackgroundLoop(close_model)
+    monkeypatch.setattr(asyncio, "run_coroutine_threadsafe", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        loop.run(work())
+    loop.close()
+    assert events == ["work ended", "model closed"]

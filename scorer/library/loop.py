@@ -3,6 +3,7 @@
 import asyncio
 import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import (
     AsyncGenerator,
@@ -34,7 +35,7 @@ class BackgroundLoop:
         self._loop = asyncio.new_event_loop()
         self._closing = asyncio.Event()
         self._closed = False
-        self._pending: set[Future[Any]] = set()
+        self._submitted = weakref.WeakSet[Coroutine[Any, Any, Any]]()
         self._streams: set[Stream[Any]] = set()
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._serve, name="scorer", daemon=True)
@@ -43,6 +44,9 @@ class BackgroundLoop:
     def _serve(self) -> None:
         async def until_closed() -> None:
             await self._closing.wait()
+            for task in asyncio.all_tasks():
+                if task.get_coro() in self._submitted:
+                    task.cancel()
             for stream in list(self._streams):
                 stream.cancel()
             await self._clean_up()
@@ -55,10 +59,10 @@ class BackgroundLoop:
             coroutine.close()
             cause = "is closed" if self._closed else "belongs to the process that opened it"
             raise ScorerError(f"this Scorer {cause}")
-        future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
-        self._pending.add(future)
-        future.add_done_callback(self._pending.discard)
-        return future
+        # This comes first, since Ctrl-C can land between the two lines. Work that `close` did not
+        # know of would restart the process that `close` has just ended.
+        self._submitted.add(coroutine)
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         future = self.submit(coroutine)
@@ -117,8 +121,6 @@ class BackgroundLoop:
         if self._closed or os.getpid() != self._pid:
             return
         self._closed = True
-        for future in list(self._pending):
-            future.cancel()
         self._loop.call_soon_threadsafe(self._closing.set)
         if threading.current_thread() is not self._thread:  # the collector can run in any thread
             self._thread.join()
