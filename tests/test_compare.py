@@ -5,24 +5,23 @@ import re
 import zipfile
 from types import SimpleNamespace
 
-import lm_eval
 import numpy as np
 import pytest
 from lm_eval.models.huggingface import HFLM
-from lm_eval.tasks import TaskManager
 from scipy import stats
 
 from scorer import ScorerError
 from scorer.library.bulk import BulkScorer
 from tests.release.compare import small_models
 from tests.support import models, oracle
-from tests.support.compare import browser_page, compare
+from tests.support.compare import browser_page, by_lm_eval, compare
 from tests.support.harness import TASKS
 from tests.support.texts import STORY
 
 CONTEXT = 48
 MARKUP = "<img src=x onerror=alert(1)></td><script>alert(2)</script>\x1b[2J"
 TEXTS = {"a.txt": f"{STORY}\n{STORY[::-1]}", "<i>[red]b.txt": f"{MARKUP} " * 3 + "end"}
+TASK_NAMES = "own_sums,own_last_word,own_rolling"
 NEAR, FAR, SAME, BROKEN = range(4)
 
 
@@ -41,14 +40,7 @@ def run(tmp_path_factory):
     (folder / "<b>.gguf").write_bytes(weights.replace(b"blk.2.attn_q.", b"blk.2.attn_x.", 1))
     words = [models.path("tiny"), near(), models.path("other"), models.path("tiny")]
     words += [folder / "<b>.gguf", "--text", folder / "texts", "--context", CONTEXT]
-    words += [
-        "--tasks",
-        "own_sums,own_last_word,own_rolling",
-        "--include_path",
-        TASKS,
-        "--limit",
-        24,
-    ]
+    words += ["--tasks", TASK_NAMES, "--include_path", TASKS, "--limit", 24]
     words += ["--json", folder / "out.json", "--report", folder / "out.html"]
     done = compare(*words, "--save-reference", folder / "saved.zip", "--settings", "threads=1")
     results = json.loads((folder / "out.json").read_text())
@@ -123,20 +115,17 @@ def test_a_model_against_itself_gives_zero(run):
 
 
 @pytest.fixture(scope="module")
-def by_lm_eval():
+def of_hf():
     """The results of its own `hf`, for the reference and for the far candidate."""
-    manager = TaskManager(include_path=str(TASKS), include_defaults=False)
-    options = {"task_manager": manager, "limit": 24, "bootstrap_iters": 0}
-    options["tasks"] = ["own_sums", "own_last_word", "own_rolling"]
+    options = {"tasks": TASK_NAMES.split(","), "limit": 24, "bootstrap_iters": 0}
     hf = {"tokenizer": oracle._tokenizer(), "batch_size": 32, "max_length": 64}
     return [
-        lm_eval.simple_evaluate(HFLM(oracle._model(name), **hf), **options)
-        for name in ("tiny", "other")
+        by_lm_eval(HFLM(oracle._model(name), **hf), TASKS, **options) for name in ("tiny", "other")
     ]
 
 
-def test_the_other_metrics_are_lm_evals(run, by_lm_eval):
-    for model, expected in zip((run.reference, run.candidates[FAR]), by_lm_eval, strict=True):
+def test_the_other_metrics_are_lm_evals(run, of_hf):
+    for model, expected in zip((run.reference, run.candidates[FAR]), of_hf, strict=True):
         found = {(m["task"], m["metric"]): m["value"]["value"] for m in model["task_metrics"]}
         assert [metric for _, metric in sorted(found)] == ["perplexity", "word_perplexity"]
         for (task, metric), value in found.items():
@@ -146,8 +135,8 @@ def test_the_other_metrics_are_lm_evals(run, by_lm_eval):
         assert (greedy["accuracy"]["value"] > 0) == (model is run.reference)
 
 
-def test_accuracies_and_flips_are_those_of_lm_evals_samples(run, by_lm_eval):
-    ours, theirs = (results["samples"]["own_sums"] for results in by_lm_eval)
+def test_accuracies_and_flips_are_those_of_lm_evals_samples(run, of_hf):
+    ours, theirs = (results["samples"]["own_sums"] for results in of_hf)
     both = zip(run.reference["tasks"], run.candidates[FAR]["tasks"], strict=True)
     results = [pair for pair in both if pair[0]["task"] == "own_sums"]
     for metric, (reference, result) in zip(("acc", "acc_norm"), results, strict=True):

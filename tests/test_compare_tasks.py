@@ -2,17 +2,16 @@
 
 import zlib
 
-import lm_eval
 import numpy as np
 import pytest
 import yaml
 from lm_eval.api.model import LM
-from lm_eval.tasks import TaskManager
 from scipy import stats
 
 from scorer import InputError
 from scorer.compare import harness, marking, metrics, statistics
 from scorer.compare.questions import ANSWER
+from tests.support.compare import by_lm_eval
 
 ROWS = """
 import numpy as np
@@ -114,9 +113,7 @@ def loaded(folder):
 
 @pytest.fixture(scope="module")
 def expected(folder):
-    manager = TaskManager(include_path=str(folder), include_defaults=False)
-    options = {"task_manager": manager, "num_fewshot": 2, "bootstrap_iters": 2}
-    return lm_eval.simple_evaluate(MadeUp(), tasks=NAMES, **options)["results"]
+    return by_lm_eval(MadeUp(), folder, tasks=NAMES, num_fewshot=2, bootstrap_iters=0)["results"]
 
 
 def test_every_metric_and_each_groups_mean_is_lm_evals(loaded, expected):

@@ -62,11 +62,19 @@ def _find(names: Sequence[str], include_path: Path | None) -> tuple[Any, list[st
         own = TaskManager(include_path=str(include_path), include_defaults=False)
         if all(name in own.all_subtasks for name in names):
             return own, list(dict.fromkeys(names))
+        if all(_is_self_contained(own, name) for name in names):
+            return own, own.match_tasks(list(names))
     manager = TaskManager(include_path=include_path and str(include_path))
     for name in names:
         if not manager.match_tasks([name]):
             raise InputError(f"lm-eval has no task {name}{did_you_mean(name, manager.all_tasks)}")
     return manager, manager.match_tasks(list(names))
+
+
+def _is_self_contained(manager: Any, name: str) -> bool:
+    """Whether it is one of the user's tasks, or a group that holds none of lm-eval's."""
+    members = manager.task_index[name].cfg.get("task") if name in manager.all_groups else [name]
+    return isinstance(members, list) and all(member in manager.all_subtasks for member in members)
 
 
 def _means(group: Any) -> dict[str, bool]:

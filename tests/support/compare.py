@@ -5,6 +5,7 @@ import json
 import shutil
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from types import SimpleNamespace
+from unittest import mock
 
 from scorer.compare import cli, command
 from tests.support.texts import STORY
@@ -24,6 +25,16 @@ def compare(*words):
     with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
         status = command.run(cli.parse(list(map(str, words))))
     return SimpleNamespace(status=status, table=out.getvalue(), progress=err.getvalue())
+
+
+def by_lm_eval(model, folder, **options):
+    """lm-eval's own results, without its slow listing of the installed packages."""
+    import lm_eval
+    from lm_eval.tasks import TaskManager
+
+    manager = TaskManager(include_path=str(folder), include_defaults=False)
+    with mock.patch("lm_eval.evaluator.add_env_info"):
+        return lm_eval.simple_evaluate(model, task_manager=manager, **options)
 
 
 @contextmanager
