@@ -85,10 +85,8 @@ def _size_against_kl(axes: Axes, series: list[_Series]) -> None:
     axes.set(xlabel=f"size, {unit}", ylabel="mean KL, nats", xmargin=0.1)
     for candidate, label, colour in series:
         if (kl := candidate.kl) and kl.mean and candidate.size_bytes:
-            point, marker = (
-                (candidate.size_bytes / scale, kl.mean),
-                "o^"[candidate.kl_is_lower_bound],
-            )
+            point = candidate.size_bytes / scale, kl.mean
+            marker = "^" if candidate.kl_is_lower_bound else "o"
             errors = [[abs(end - kl.mean)] for end in kl.interval or (kl.mean, kl.mean)]
             axes.errorbar(*point, errors, fmt=marker, color=colour, capsize=3)
             axes.annotate(label, point, color=colour, **_LABEL)

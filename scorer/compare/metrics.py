@@ -81,10 +81,8 @@ def _parts(task: Task, answers: list[Array], code: TaskCode | None) -> Iterator[
             coded = code.items(answers)
     for metric, rule in task.rules.items():
         if rule == "code" and code:
-            yield (
-                metric,
-                _part(coded.get(metric, {}), partial(code.aggregate, metric), len(answers)),
-            )
+            items = coded.get(metric, {})
+            yield metric, _part(items, partial(code.aggregate, metric), len(answers))
         elif rule not in ("code", "greedy"):
             values = (q.value(own, rule) for q, own in zip(task.questions, answers, strict=True))
             join = partial(questions.aggregate, rule)

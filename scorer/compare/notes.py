@@ -78,10 +78,8 @@ def _on_candidate(comparison: Comparison, candidate: Candidate) -> Iterator[str]
             "type, and its size counts only the model's tensors."
         )
     elif kl and _cache_types(candidate) != _cache_types(reference):
-        is_usual = reference.engine == "transformers" and {*_cache_types(candidate)} <= {
-            "f16",
-            "f32",
-        }
+        is_plain = {*_cache_types(candidate)} <= {"f16", "f32"}
+        is_usual = is_plain and reference.engine == "transformers"
         if candidate.engine == "local" and not is_usual:
             yield (
                 f"{name} has another KV cache type. Its size leaves the cache out, and its numbers "

@@ -67,10 +67,8 @@ def _expanded(given: Given, is_first: bool) -> list[Given]:
         if not (is_first and folder.weights(Path(source))):
             found = glob.glob(os.path.join(glob.escape(source), "**", "*.gguf"), recursive=True)
     elif not (os.path.lexists(source) or is_url(source)):
-        found = glob.glob(source, recursive=True)  # Windows' shells leave this to the program
-        return [
-            one for path in sorted(found) for one in _expanded(Given(path, given.settings), False)
-        ] or [given]
+        paths = glob.glob(source, recursive=True)  # Windows' shells leave this to the program
+        found = [one.source for path in paths for one in _expanded(Given(path, None), False)]
     return [given._replace(source=path) for path in sorted(found)] or [given]
 
 

@@ -63,19 +63,15 @@ def _add_tasks(
     code: Mapping[str, TaskCode],
 ) -> None:
     tasks, reference = saved.corpus.tasks, comparison.reference
-    ours, our_values = (
-        marking.mark(tasks, saved.answers),
-        metrics.compute(tasks, saved.answers, code),
-    )
+    ours = marking.mark(tasks, saved.answers)
+    our_values = metrics.compute(tasks, saved.answers, code)
     reference.tasks = [marking.accuracy(*item) for item in ours.items()]
     reference.task_metrics = [metrics.measure(*item) for item in our_values.items()]
     theirs = {n: marking.mark(tasks, outcome.answers) for n, outcome in measured.items()}
     comparison.task_pairs = [pair for key in ours for pair in marking.pairs(key, theirs)]
     for n, marks in theirs.items():
-        candidate, values = (
-            comparison.candidates[n],
-            metrics.compute(tasks, measured[n].answers, code),
-        )
+        candidate = comparison.candidates[n]
+        values = metrics.compute(tasks, measured[n].answers, code)
         candidate.tasks = [marking.flips(key, ours[key], marks[key]) for key in ours]
         candidate.task_metrics = [metrics.measure(k, values[k], our_values[k]) for k in values]
 

@@ -146,10 +146,9 @@ def _percentiles(candidate: Candidate) -> Cells:
 
 
 def _positions(candidate: Candidate) -> Cells:
+    spell = kl_of(candidate)
     return {
-        " to ".join(f"{n:,}" for n in dict.fromkeys((p.first, p.last))): kl_of(candidate)(
-            p.kl.value
-        )
+        " to ".join(f"{n:,}" for n in dict.fromkeys((p.first, p.last))): spell(p.kl.value)
         for p in candidate.kl_by_position
     }
 
