@@ -48,7 +48,7 @@ def child_seconds():
 
 
 def costs(path, count, words):
-    """The ratio leaves out start-up, which is taken from a run on a single row."""
+    """Start-up is taken from a run on a single row."""
     seconds, peaks = [], []
     for rows in (1, count, 10 * count):
         write(path, rows)
@@ -79,6 +79,7 @@ def main():
             whole[path.name] = costs(path, options.scored, [*command, flag, path])
             whole[path.name]["tokens"] = json.loads((folder / "out.json").read_text())["tokens"]
             reading[path.name] = costs(path, options.read, ["-c", _READ, path])
+            del reading[path.name]["without start-up"]  # the smaller file takes too little time
     print_table("The whole command", whole)
     print_table("Reading alone", reading)
 
