@@ -1,5 +1,7 @@
 """Reading llama-server's options, and turning them into the scorer's settings."""
 
+import re
+
 import pytest
 
 from proxy.models.mirror import mirror_of
@@ -68,6 +70,8 @@ def test_an_explicit_setting_wins_with_a_warning(caplog):
         ("-ctk turbo3", {}, "--cache-type-k"),
         ("--control-vector gone.gguf", {}, "control vector gone.gguf"),
         ("", {"LLAMA_MOE_RANDOM_ROUTING": "1"}, "LLAMA_MOE_RANDOM_ROUTING"),
+        ("", {"LLAMA_DSV41_SPARSE": "0"}, "LLAMA_DSV41_SPARSE"),
+        ("", {"GGML_CUDA_MMQ_PREC": "q8"}, "GGML_CUDA_MMQ_PREC"),
     ],
 )
 def test_what_cannot_be_mirrored_is_refused_by_name(line, environment, name):
@@ -83,6 +87,23 @@ def test_placement():
     assert mirrored(line, environment).server.placement == placement
     over_rpc = mirrored(f"{line} --rpc a:1", environment)
     assert over_rpc.server.placement == Placement(**expected) and over_rpc.settings.rpc is None
+
+
+def test_dense_layers_on_the_cpu():
+    rules = [
+        rule.removesuffix("=CPU") for rule in mirrored("-ncffn 2").server.placement.override_tensor
+    ]
+    names = ("blk.1.ffn_up.weight", "blk.1.attn_q.weight", "blk.2.ffn_up.weight")
+    assert [any(re.search(rule, name) for rule in rules) for name in names] == [True, False, False]
+
+
+def test_the_scorer_sees_llama_servers_gpus_unless_the_user_chose_its_own(monkeypatch):
+    theirs = {"CUDA_VISIBLE_DEVICES": "2,3"}
+    server = mirrored("-dev CUDA1", theirs).server
+    assert (dict(server.variables), server.placement.device) == (theirs, ("CUDA1",))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    server = mirrored("-dev CUDA1", theirs).server
+    assert (server.variables, server.placement.device) == ((), None)  # its CUDA1 is not ours
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from proxy.config.addresses import parse_address
 from proxy.config.settings import Settings
 from proxy.models import files
 from proxy.upstream.client import Caller, Upstream
-from proxy.upstream.flags import Flags
+from proxy.upstream.flags import DEVICE_VARIABLES, Flags
 from proxy.upstream.process import ServerProcess
 from scorer.errors import Unsupported
 from scorer.identity import FileVersion
@@ -34,11 +34,19 @@ _NOT_MIRRORED = {
     "shard": "--shard, whose files the scorer cannot load",
     "grp-attn-n": "--grp-attn-n, which the scorer cannot do",
     "LLAMA_MOE_RANDOM_ROUTING": "LLAMA_MOE_RANDOM_ROUTING, which picks experts at random",
+    "LLAMA_DSV41_SPARSE": "LLAMA_DSV41_SPARSE, which changes the model's attention",
+    "GGML_CUDA_MMQ_PREC": "GGML_CUDA_MMQ_PREC, which changes the precision of activations",
 }
 # How llama-server spells "the model's own value".
 _UNSET_AT_ZERO = ("rope_freq_base", "rope_freq_scale", "yarn_orig_ctx")
 _UNSET_BELOW_ZERO = ("yarn_ext_factor", "yarn_attn_factor", "yarn_beta_fast", "yarn_beta_slow")
-_OFF = {"grp-attn-n": "1", "LLAMA_MOE_RANDOM_ROUTING": "0"}
+_OFF = {
+    "grp-attn-n": "1",
+    "LLAMA_MOE_RANDOM_ROUTING": "0",
+    "LLAMA_DSV41_SPARSE": "1",
+    "GGML_CUDA_MMQ_PREC": "auto",
+}
+_DENSE_FFN = r"\.ffn_(up|down|gate)\."
 
 
 @dataclass(frozen=True)
@@ -90,7 +98,17 @@ async def read_mirror(
 def mirror_of(
     own: ScorerSettings, flags: Flags, process: ServerProcess | None, props: Props, model: str
 ) -> Mirror:
-    server = UpstreamServer(props.n_ctx, _rope_n_ctx(flags, props), _placement(flags))
+    gpus = dict(flags.all(*DEVICE_VARIABLES))
+    own_gpus = {name: os.environ[name] for name in DEVICE_VARIABLES if name in os.environ}
+    # A user who has chosen GPUs for the scorer keeps them. RPC devices shift the numbers too.
+    follows = not (own_gpus or own.device or own.tensor_split or own.main_gpu is not None)
+    numbers_agree = (follows or gpus == own_gpus) and not flags.last("rpc")
+    server = UpstreamServer(
+        props.n_ctx,
+        _rope_n_ctx(flags, props),
+        _placement(flags, numbers_agree),
+        variables=tuple(gpus.items()) if follows else (),
+    )
     try:
         theirs = _overrides(flags, process, model, needs_files=own.control_vector is None)
         _refuse_the_rest(flags)
@@ -162,13 +180,15 @@ def _refuse_the_rest(flags: Flags) -> None:
             raise Unsupported(description)
 
 
-def _placement(flags: Flags) -> Placement:
+def _placement(flags: Flags, numbers_agree: bool) -> Placement:
     """Placement changes no score, so a value that we cannot use is ignored."""
     values: dict[str, Any] = {name: flags.last(_flag(name)) for name in Placement.model_fields}
     values["cpu_moe"] = flags.is_on("cpu-moe") or None
     rules = _items(flags, "override-tensor")
+    if (dense := flags.last("n-cpu-ffn") or "").isdecimal():
+        rules += [rf"blk\.{layer}{_DENSE_FFN}=CPU" for layer in range(min(int(dense), 4096))]
     values["override_tensor"] = [rule for rule in rules if rule.endswith("=CPU")] or None
-    if flags.last("rpc"):  # RPC devices shift its device numbers against ours
+    if not numbers_agree:
         values |= dict.fromkeys(("device", "split_mode", "tensor_split", "main_gpu"))
     try:
         return Placement.model_validate(values)

@@ -15,6 +15,15 @@ def _with_variable(name: str, *aliases: str, values: int = 1) -> tuple[str, _Opt
     return name, _Option(aliases, "LLAMA_ARG_" + name.upper().replace("-", "_"), values)
 
 
+_LIBLLAMA_VARIABLES = (
+    *("LLAMA_ATTN_ROT_DISABLE", "LLAMA_MOE_RANDOM_ROUTING", "LLAMA_DSV41_SPARSE"),
+    "GGML_CUDA_MMQ_PREC",
+)
+# These choose and number a process's GPUs.
+DEVICE_VARIABLES = (
+    *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
+    "GGML_VK_VISIBLE_DEVICES",
+)
 # In the order in which llama-server applies their variables.
 _OPTIONS = dict(
     [
@@ -40,13 +49,12 @@ _OPTIONS = dict(
         _with_variable("main-gpu", "mg"),
         _with_variable("cpu-moe", "cmoe", values=0),
         _with_variable("n-cpu-moe", "ncmoe"),
+        _with_variable("n-cpu-ffn", "ncffn"),
         _with_variable("override-tensor", "ot"),
         _with_variable("rpc"),
         _with_variable("port"),
         _with_variable("api-prefix"),
-        # libllama reads these two itself.
-        ("LLAMA_ATTN_ROT_DISABLE", _Option((), "LLAMA_ATTN_ROT_DISABLE")),
-        ("LLAMA_MOE_RANDOM_ROUTING", _Option((), "LLAMA_MOE_RANDOM_ROUTING")),
+        *((name, _Option((), name)) for name in (*_LIBLLAMA_VARIABLES, *DEVICE_VARIABLES)),
     ]
 )
 _KEYS = {
