@@ -17,6 +17,7 @@ from proxy.models.adapters import Active
 from proxy.models.mirror import Mirror
 from proxy.upstream.client import Caller, Upstream
 from proxy.upstream.contents import is_real, to_entry
+from scorer.agreement import LEAST_NOISE, MOST_NOISES_ACROSS_DEVICES, distance
 from scorer.errors import LoadError
 from scorer.model import Model
 from scorer.options import DEFAULT_CACHE_TYPE, ScorerOptions
@@ -25,24 +26,9 @@ from scorer.work import Span, Trial, Work
 
 log = logging.getLogger(__name__)
 
-TEXT = (
-    "The lighthouse keeper counted 47 ships in March, 112 in April and only 9 in May. She wrote "
-    "each name in a green ledger: Albatross, Marigold, Quince, Tern. Her brother Osric, who mended "
-    "nets in the village of Pellworth, thought the habit a waste of ink.\n\n"
-    "def total(ships):\n    return sum(month.count for month in ships if month.open)\n\n"
-    "In the autumn a storm took the roof off the oil store, and the ledger lay in salt water for "
-    "three days. She dried it page by page above the stove. Half of the ink had run, so she asked "
-    "the pilots, the harbour master and even Osric what they remembered, and each told her "
-    "something else. Der Winter war lang, und niemand kam.\n\n"
-    "When the inspector came, he asked how many ships had passed in April, what the first of them "
-    "was called, and where her brother lived. She answered that"
-)
-
 _GENERATED = 32
 _COMPARED, _KNOWN = 10, 256  # alternatives from llama-server, and from the scorer
 _BATCH, _CONTROL_BATCH = 256, 32  # these two sizes use different attention kernels
-_LEAST_NOISE = 0.01  # nats; what two builds may differ by, however exact the weights
-
 _MOST_NOISES = 1.3  # the distance between equal models; benchmarks gave 0.8 to 1.2
 _MUCH_FASTER, _NOTICEABLE = 10, 1.0  # a ratio, and seconds
 
@@ -60,11 +46,6 @@ class OurModel:
     adapters: Active
 
 
-def distance(first: Values, second: Values) -> float:
-    """The median over tokens, since one expert that flips moves a single token far."""
-    return float(np.median(np.abs(first - second).mean(axis=1)))
-
-
 def _cache(key: str, value: str) -> Changes:
     return {"cache_type_k": key, "cache_type_v": value}
 
@@ -77,6 +58,14 @@ class Probe:
     mirror: Mirror
     server_is_much_faster: bool = False
 
+    @property
+    def kernels_differ(self) -> bool:
+        """Whether one side seems to compute on a GPU and the other on the CPU."""
+        info = self.ours.model.info
+        return (self.mirror.is_on_a_gpu or self.server_is_much_faster) != bool(
+            info and info.gpu_layers
+        )
+
     async def difference(self, prompt: list[int]) -> str:
         """Empty if the two agree."""
         log.info("comparing log-probabilities with llama-server's")
@@ -85,11 +74,11 @@ class Probe:
         seconds = time.monotonic() - started
         self.server_is_much_faster = seconds > max(_MUCH_FASTER * self._their_seconds, _NOTICEABLE)
         control = await self._control()
-        noise, gap = max(distance(ours, control), _LEAST_NOISE), distance(theirs, ours)
+        noise, gap = max(distance(ours, control), LEAST_NOISE), distance(theirs, ours)
         # On unquantised weights, a q8_0 cache is within the noise but plainly nearer the control.
         if gap > noise / 2 and distance(theirs, control) < gap / 2:
             return "their log-probabilities differ, as with another type of KV cache"
-        if gap > _MOST_NOISES * noise:
+        if gap > (MOST_NOISES_ACROSS_DEVICES if self.kernels_differ else _MOST_NOISES) * noise:
             return (
                 f"their log-probabilities differ by {gap / noise:.1f} times this model's rounding"
             )

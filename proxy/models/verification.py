@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from proxy.models import files
 from proxy.models.mirror import Mirror
-from proxy.models.probe import TEXT, OurModel, Probe
+from proxy.models.probe import OurModel, Probe
 from proxy.upstream.client import Caller, Upstream
 from scorer import identity
+from scorer.agreement import TEXT
 from scorer.errors import ModelMismatch, OtherModel
 from scorer.identity import FileVersion
 from scorer.model import Model
@@ -85,7 +86,9 @@ class Verifier:
         self.server_is_much_faster = probe.server_is_much_faster
         if not found:
             return None
-        if self._mirror.is_certain or await self._files_differ(ours.options, adapter_files):
+        # Across devices a difference proves no other weights, so the server engine may take over.
+        is_proof = self._mirror.is_certain and not probe.kernels_differ
+        if is_proof or await self._files_differ(ours.options, adapter_files):
             return _Mismatch(f"{found}, so it probably holds other weights. {_OTHER_FILE}")
         return _Mismatch(f"{found}. {_OTHER_SETTINGS} {_OTHER_FILE}", ModelMismatch)
 
