@@ -66,6 +66,14 @@ class LoadError(Unavailable):
     """A model, an adapter or a context could not be found, loaded or allocated."""
 
 
+class NewerModel(LoadError):
+    """This libllama does not know the model, so trying again does not help."""
+
+
+class NoLayerFits(LoadError):
+    """The scorer must start again without its devices. The message is the warning for that."""
+
+
 class ServerChanged(Unavailable):
     """The llama-server that a model scores on no longer runs that model."""
 
@@ -95,4 +103,5 @@ def importing_libllama() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # a missing package, library or symbol each raises another kind
-        raise LoadError(f"llama-cpp-python cannot be imported: {error}") from None
+        cure = "install it, or score on a llama-server (docs/installing.md)"
+        raise LoadError(f"llama-cpp-python cannot be imported: {error}; {cure}") from None

@@ -188,6 +188,7 @@ class UpstreamServer(NamedTuple):
     rope_n_ctx: int  # the context size from which it chooses LongRoPE's short or long factors
     placement: Placement = Placement()  # followed as far as our build has the same devices
     is_asleep: bool = False  # its devices then look free, but it will need them back
+    variables: tuple[tuple[str, str], ...] = ()  # those that choose its GPUs
 
 
 @dataclass(frozen=True)
@@ -200,6 +201,7 @@ class ScorerOptions:
     server: UpstreamServer | None = None
     control_vectors: tuple[Adapter, ...] = ()
     repacking_crashed: bool = False  # in an earlier process, so this one must not repack
+    no_layer_fits: str = ""  # an earlier process's warning; this one opens no device
 
     @classmethod
     def of(
@@ -231,6 +233,17 @@ class ScorerOptions:
         return self.settings.longrope or ("short" if size and size <= switch else "long")
 
 
+class Hardware(NamedTuple):
+    """What the local engine runs on. It holds no path or address of the user's."""
+
+    build: str  # libllama's list of its backends and their features
+    architecture: str
+    layers: int
+    devices: tuple[str, ...]  # the products' names
+    unused_gpu: str  # the warning, if this build finds none of the machine's GPUs
+    shortfall: str  # the warning, if some layers did not fit on the devices
+
+
 @dataclass(frozen=True)
 class ScorerInfo:
     """What a scorer reports once it has loaded."""
@@ -241,3 +254,4 @@ class ScorerInfo:
     gpu_layers: int | None  # None if they are llama-server's
     devices: tuple[str, ...]
     warnings: tuple[str, ...]
+    hardware: Hardware | None = None

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 import weakref
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +31,35 @@ _END_WITH_PARENT = (
 )
 
 
+def _output(*command: str) -> str:
+    """Empty if the program is missing or fails."""
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        options: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        return str(
+            subprocess.check_output(command, timeout=10, errors="replace", **options)
+        ).strip()
+    return ""
+
+
+def graphics_card() -> str:
+    """The name of a GPU that llama.cpp could use here, whatever it was built for. Else empty."""
+    if sys.platform == "darwin":
+        return "Apple GPU" if platform.machine() == "arm64" else ""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return ""
+    nvidia = _output("nvidia-smi", "--query-gpu=name", "--format=csv,noheader")
+    return nvidia.partition("\n")[0] or ("AMD GPU" if os.access("/dev/kfd", os.W_OK) else "")
+
+
+def with_dependencies(library: ctypes.CDLL, names: Iterable[str]) -> list[ctypes.CDLL]:
+    """Where to look for the symbols of a library's dependencies. Windows does not search those."""
+    if sys.platform != "win32":
+        return [library]
+    folder = Path(library._name).parent
+    files = (folder / f"{prefix}{name}.dll" for name in names for prefix in ("", "lib"))
+    return [library, *(ctypes.CDLL(str(file)) for file in files if file.exists())]
+
+
 def usable_cores() -> int:
     """Physical cores. More threads slow ggml badly, since its threads wait for each other."""
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
@@ -38,12 +68,18 @@ def usable_cores() -> int:
         with contextlib.suppress(OSError, ValueError):  # a container's quota, or "max"
             quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
             cores = min(cores, math.ceil(quota / period))
+    if sys.platform == "darwin":  # all threads would wait for those on efficiency cores
+        fast = _output("/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu")
+        cores = int(fast) if fast.isdecimal() else cores
     return cores
 
 
 def processor() -> list[str]:
-    """The CPU's model and instruction sets, or where those cannot be read, the host's name."""
-    lines = {platform.machine(), platform.node()}
+    """The CPU's model and instruction sets. Where those cannot be read, the host and its system.
+
+    A Mac's system matters, since it brings the BLAS library that libllama computes with.
+    """
+    lines = {platform.machine(), platform.node(), platform.version()}
     with contextlib.suppress(OSError):
         described = Path("/proc/cpuinfo").read_text().splitlines()
         fields = ("model name", "flags", "Features", "CPU part")

@@ -67,6 +67,8 @@ def test_beside_llama_server_it_takes_what_is_free_and_says_so(device, tiny):
         assert_right(proxy)
     with servers.proxy(tiny.upstream, **settings | {"scorer_device_margin": REPORTED}) as proxy:
         assert (proxy.status()["gpu_layers"], proxy.status()["devices"]) == (0, [])
+        scorer = psutil.Process(proxy.status()["scorer_pid"])
+        assert scorer.environ()["CUDA_VISIBLE_DEVICES"] == "-1" and "0 of 5 layers" in proxy.log
         assert_right(proxy)
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import models, oracle, servers, wire
 from tests.support.replies import FOREVER, E, assert_error, in_parallel
-from tests.support.servers import is_running, wait_until
+from tests.support.servers import before_each_decode, is_running, wait_until
 from tests.support.texts import random_ids
 
 SCORING = E | {"prompt": "a b", "max_tokens": 0}
@@ -35,18 +35,6 @@ def test_a_hung_scorer_is_replaced():
         assert "stall_timeout" in proxy.log
 
 
-def before_each_decode(folder, statement):
-    code = (
-        "import os, signal\n"
-        "from scorer.llama.decoder import LlamaDecoder\n"
-        "def decode(self, batch, real=LlamaDecoder.decode):\n"
-        f"    {statement}\n"
-        "    return real(self, batch)\n"
-        "LlamaDecoder.decode = decode\n"
-    )
-    return servers.preloaded(folder, code, "scorer.worker.scoring")
-
-
 def test_an_input_that_kills_the_scorer_fails_alone(tmp_path):
     # No input is known to abort libllama here, so one token is made to.
     env = before_each_decode(tmp_path, "if any(f.token == 666 for f in batch): os._exit(9)")
@@ -59,6 +47,48 @@ def test_an_input_that_kills_the_scorer_fails_alone(tmp_path):
     assert [reply.status_code for reply in replies] == [200, 200, 503, 200, 200, 200]
     assert_error(replies[2], 503, "twice")
     assert replies[2].headers["Retry-After"]
+
+
+# Metal's way: it computes nothing, logs an error, returns success, and refuses all later work.
+FAILING_AS_METAL = """
+import llama_cpp as llama
+from scorer.llama import log
+broken = set()
+def decode(context, batch, real=llama.llama_decode):
+    if context in broken:
+        return -3
+    if 666 not in batch.token[: batch.n_tokens]:
+        return real(context, batch)
+    broken.add(context)
+    log._log_callback(4, b"command buffer 0 failed with status 5", None)
+    return 0
+def free(context, real=llama.llama_free):
+    broken.discard(context)
+    real(context)
+llama.llama_decode, llama.llama_free = decode, free
+"""
+
+
+def test_a_batch_that_the_backend_fails_is_an_error_and_the_next_is_right(tmp_path):
+    env, ids = (
+        servers.preloaded(tmp_path, FAILING_AS_METAL, "scorer.worker.scoring"),
+        random_ids(0, 60),
+    )
+    with servers.scorer_alone(models.path("tiny"), "--fast", env=env) as proxy:
+        proxy.scores(ids[:40])
+        failing = SCORING | {"prompt": [*ids[:40], 666, 5]}
+        assert_error(proxy.post("/v1/completions", failing), 500, "failed with status 5")
+        oracle.assert_close(proxy.scores(ids), oracle.scores("tiny", ids))
+        assert proxy.status()["scorer_restarts"] == 0
+
+
+def test_a_model_newer_than_the_binding(tmp_path):
+    file = tmp_path / "new.gguf"
+    file.write_bytes(models.path("tiny").read_bytes().replace(b"llama", b"novel"))
+    with servers.scorer_alone(file, wait=None) as proxy:
+        reply = proxy.post("/v1/completions", SCORING)
+    assert_error(reply, 501, "'novel'", "newer than llama-cpp-python", "--engine server")
+    assert "memory" not in reply.text
 
 
 @pytest.mark.parametrize("flags", [[], ["--fast"]], ids=["at load", "in a request"])

@@ -6,7 +6,15 @@ import orjson
 from aiohttp import web
 from multidict import CIMultiDict
 
-from scorer.errors import InputError, ModelMismatch, ScorerError, TooLong, Unavailable, Unsupported
+from scorer.errors import (
+    InputError,
+    ModelMismatch,
+    NewerModel,
+    ScorerError,
+    TooLong,
+    Unavailable,
+    Unsupported,
+)
 
 _TYPES = {
     401: "authentication_error",
@@ -93,6 +101,8 @@ def as_api_error(error: ApiError | ScorerError, has_upstream: bool) -> ApiError:
             return ApiError(409, str(error))
         case Unsupported():
             return ApiError(501, str(error), error.field)
+        case NewerModel():
+            return ApiError(501, str(error))
         case Unavailable():
             return ApiError(503, str(error), retry_after=error.retry_after)
     return ApiError(500, str(error))

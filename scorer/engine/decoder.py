@@ -52,7 +52,10 @@ class Decoder(Protocol):
         """Asks the KV cache which positions it really holds for this sequence."""
 
     def decode(self, batch: Sequence[BatchToken]) -> Floats:
-        """Returns the wanted rows of logits in batch order. The next call overwrites them."""
+        """Returns the wanted rows of logits in batch order. The next call overwrites them.
+
+        If this or `save` fails, the KV cache may be empty afterwards.
+        """
 
     def sum_of_exps(self, row: Floats, peak: float, scratch: Floats) -> float:
         """Returns the sum of exp(row - peak). It is thread-safe, and may overwrite `scratch`."""

@@ -14,7 +14,7 @@ from scorer.engine.rows import numpy_sum_of_exps
 from scorer.errors import LoadError, ScorerError
 from scorer.identity import Adapter
 from scorer.llama import control, ggml
-from scorer.llama.log import last_errors
+from scorer.llama.log import last_errors, take_errors
 from scorer.llama.model import LlamaModel
 from scorer.options import ScorerOptions
 from scorer.scores import Floats
@@ -148,13 +148,25 @@ class LlamaDecoder:
         self._adapters = adapters
 
     def decode(self, batch: Sequence[BatchToken]) -> Floats:
-        if code := llama.llama_decode(self._handle, self._batch.fill(batch)):
-            raise ScorerError(f"llama_decode failed with code {code}: {last_errors()}")
+        take_errors()
+        code = llama.llama_decode(self._handle, self._batch.fill(batch))
         llama.llama_synchronize(self._handle)  # waits for a GPU, so its time counts as decoding
+        self._require_success(not code, f"llama_decode failed (code {code})")
         shape = (sum(token.wants_row for token in batch), self.vocabulary)
         if not shape[0]:
             return np.empty(shape, np.float32)
         return np.ctypeslib.as_array(llama.llama_get_logits(self._handle), shape)
+
+    def _require_success(self, has_succeeded: bool, failure: str) -> None:
+        """Metal reports a failed command only in the log, and leaves the old data in place.
+
+        It then refuses all work until it gets a new context. The KV cache is lost with the old one.
+        """
+        if (errors := take_errors()) or not has_succeeded:
+            self.close()
+            if reason := self._allocate(self.cells):
+                raise MemoryError(reason)  # with no context left, the process must be restarted
+            raise ScorerError(f"{failure}: {errors or 'libllama gave no reason'}")
 
     @staticmethod
     def sum_of_exps(row: Floats, peak: float, scratch: Floats) -> float:
@@ -175,10 +187,9 @@ class LlamaDecoder:
         size = self.state_size(sequence, flags)
         data = np.empty(size, np.uint8)
         target = data.ctypes.data_as(_BYTES)
-        if not (
-            size and llama.llama_state_seq_get_data_ext(self._handle, target, size, sequence, flags)
-        ):
-            raise ScorerError(f"could not save a sequence: {last_errors()}")
+        take_errors()
+        copied = llama.llama_state_seq_get_data_ext(self._handle, target, size, sequence, flags)
+        self._require_success(size > 0 and copied > 0, "could not save a sequence")
         return data
 
     def restore(self, sequence: int, data: State, flags: int = 0) -> None:

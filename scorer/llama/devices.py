@@ -5,8 +5,12 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+import psutil
+
+from scorer import system
 from scorer.errors import LoadError
 from scorer.llama import ggml
+from scorer.llama.log import START_ERRORS
 
 _GPU, _INTEGRATED_GPU = 1, 2
 _RPC_TIMEOUT = 10
@@ -16,9 +20,23 @@ class Device(NamedTuple):
     name: str
     handle: int
 
-    def free_bytes(self) -> int:
+    @property
+    def description(self) -> str:
+        """The product's name. An RPC device has only its address, which we keep to ourselves."""
+        text: str = ggml.device_description(self.handle).decode(errors="replace")
+        return "remote" if self.name.startswith("RPC") else text
+
+    def free_bytes(self, mapped: int = 0) -> int:
+        """`mapped` is the size of the weights that another process has in memory already.
+
+        Metal and integrated GPUs use the host's memory, but report it without what other programs
+        hold. Metal computes on the mapped file itself, so those weights take no more room.
+        """
         free, total = ctypes.c_size_t(), ctypes.c_size_t()
         ggml.device_memory(self.handle, free, total)
+        is_metal = self.name.startswith("MTL")
+        if is_metal or ggml.device_type(self.handle) == _INTEGRATED_GPU:
+            return min(free.value, psutil.virtual_memory().available + (mapped if is_metal else 0))
         return free.value
 
 
@@ -32,6 +50,19 @@ def find(rpc: Sequence[str]) -> tuple[list[Device], list[Device]]:
     # A build with two backends, such as CUDA and Vulkan, lists each card twice. One is used.
     first = usual and ggml.device_registry(usual[0].handle)
     return remote + local, remote + [d for d in usual if ggml.device_registry(d.handle) == first]
+
+
+def unused_gpu() -> str:
+    """A warning with its cure, if this machine has a GPU and this build finds none."""
+    if _registered() or not (card := system.graphics_card()):
+        return ""
+    cause = "this build of llama-cpp-python has no backend for it. Install a GPU build"
+    if any(map(ggml.registry_by_name, (b"CUDA", b"ROCm", b"Vulkan", b"MTL"))):
+        cause = f"its backend did not start ({START_ERRORS or 'no device'}). Check the driver"
+    return (
+        f"this machine's {card} lies unused, so scoring is slow: {cause} (docs/devices.md), or "
+        "score on a llama-server that uses it (--engine server). gpu_layers: 0 ends this warning"
+    )
 
 
 def _registered() -> list[Device]:

@@ -1,4 +1,4 @@
-"""Binds the ggml functions that llama-cpp-python leaves out, through its handle on libllama."""
+"""Binds the ggml functions that llama-cpp-python leaves out."""
 
 import contextlib
 import ctypes
@@ -6,6 +6,10 @@ from ctypes import POINTER, c_bool, c_char_p, c_double, c_float, c_int, c_int64,
 from typing import Any
 
 import llama_cpp
+
+from scorer import system
+
+_LIBRARIES = system.with_dependencies(llama_cpp.llama_cpp._lib, ("ggml", "ggml-base", "ggml-cpu"))
 
 
 class GgufParams(ctypes.Structure):
@@ -17,7 +21,8 @@ class TensorOverride(ctypes.Structure):
 
 
 def _bind(name: str, result: Any, *arguments: Any) -> Any:
-    return ctypes.CFUNCTYPE(result, *arguments)((name, llama_cpp.llama_cpp._lib))
+    library = next((found for found in _LIBRARIES if hasattr(found, name)), _LIBRARIES[0])
+    return ctypes.CFUNCTYPE(result, *arguments)((name, library))
 
 
 row_size = _bind("ggml_row_size", c_size_t, c_int, c_int64)
@@ -31,6 +36,7 @@ with contextlib.suppress(AttributeError):
 device_count = _bind("ggml_backend_dev_count", c_size_t)
 device = _bind("ggml_backend_dev_get", c_void_p, c_size_t)
 device_name = _bind("ggml_backend_dev_name", c_char_p, c_void_p)
+device_description = _bind("ggml_backend_dev_description", c_char_p, c_void_p)
 device_type = _bind("ggml_backend_dev_type", c_int, c_void_p)
 device_memory = _bind("ggml_backend_dev_memory", None, c_void_p, *[POINTER(c_size_t)] * 2)
 device_registry = _bind("ggml_backend_dev_backend_reg", c_void_p, c_void_p)
@@ -46,6 +52,8 @@ gguf_value_type = _bind("gguf_get_kv_type", c_int, c_void_p, c_int64)
 gguf_string = _bind("gguf_get_val_str", c_char_p, c_void_p, c_int64)
 gguf_value_address = _bind("gguf_get_val_data", c_void_p, c_void_p, c_int64)
 gguf_array_length = _bind("gguf_get_arr_n", c_size_t, c_void_p, c_int64)
+gguf_array_type = _bind("gguf_get_arr_type", c_int, c_void_p, c_int64)
+gguf_array_address = _bind("gguf_get_arr_data", c_void_p, c_void_p, c_int64)
 gguf_data_offset = _bind("gguf_get_data_offset", c_size_t, c_void_p)
 gguf_tensor_count = _bind("gguf_get_n_tensors", c_int64, c_void_p)
 gguf_tensor_name = _bind("gguf_get_tensor_name", c_char_p, c_void_p, c_int64)

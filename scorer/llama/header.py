@@ -5,16 +5,17 @@ import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from scorer.errors import LoadError
 from scorer.identity import FileVersion
 from scorer.llama import ggml
-from scorer.llama.log import last_errors
+from scorer.llama.log import load_failure
 from scorer.options import KvOverride, ScorerOptions
 from scorer.text.vocabulary import LongRope
 
 _STRING, _ARRAY = 8, 9
 # libllama requires one of these types for each scalar that we read.
 _SCALARS: dict[int, Any] = {4: ctypes.c_uint32, 6: ctypes.c_float, 7: ctypes.c_bool}
+_ARRAY_ITEMS = _SCALARS | {5: ctypes.c_int32}
+_MOST_LAYERS = 1024
 
 
 class Tensor(NamedTuple):
@@ -28,6 +29,7 @@ class GgufHeader:
         self.tensors: dict[str, Tensor] = {}
         self.array_lengths: dict[str, int] = {}
         self.values: dict[str, Any] = {}  # the metadata, without its arrays
+        self._short_arrays: dict[str, list[int]] = {}
         for file in files:
             self._read(file.path)
         self.values |= dict(reversed(overrides))  # as in libllama, a key's first override wins
@@ -39,14 +41,18 @@ class GgufHeader:
     def _read(self, path: str) -> None:
         handle = ggml.gguf_open(os.fsencode(path), ggml.GgufParams(no_alloc=True))
         if not handle:
-            raise LoadError(f"could not load {path}: {last_errors()}")
+            raise load_failure(path)
         for index in range(ggml.gguf_key_count(handle)):
             key = ggml.gguf_key(handle, index).decode(errors="replace")
             kind = ggml.gguf_value_type(handle, index)
             if kind == _STRING:
                 self.values[key] = ggml.gguf_string(handle, index).decode(errors="replace")
             elif kind == _ARRAY:
-                self.array_lengths[key] = ggml.gguf_array_length(handle, index)
+                self.array_lengths[key] = length = ggml.gguf_array_length(handle, index)
+                item = _ARRAY_ITEMS.get(ggml.gguf_array_type(handle, index))
+                if item and 0 < length <= _MOST_LAYERS:
+                    array = (item * length).from_address(ggml.gguf_array_address(handle, index))
+                    self._short_arrays[key] = list(array)
             elif scalar := _SCALARS.get(kind):
                 self.values[key] = scalar.from_address(ggml.gguf_value_address(handle, index)).value
         start = ggml.gguf_data_offset(handle)
@@ -66,6 +72,12 @@ class GgufHeader:
         """Returns 0 if the value is absent, or is an array with an entry for each layer."""
         value = self.values.get(self.key(name))
         return value if isinstance(value, int) else 0
+
+    def by_layer(self, name: str) -> list[int]:
+        """A value for each layer, whether the GGUF has one for all or an array."""
+        layers = self.number("block_count")
+        values = self._short_arrays.get(self.key(name), [self.number(name)] * layers)
+        return (values + [0] * layers)[:layers]
 
     @property
     def longrope(self) -> LongRope | None:

@@ -8,19 +8,19 @@ import llama_cpp as llama
 
 from scorer.engine.engine import Engine
 from scorer.engine.shapes import LARGE_BATCH, Shape, Shapes
-from scorer.errors import LoadError, Unscorable
+from scorer.errors import LoadError, NewerModel, NoLayerFits, Unscorable
 from scorer.identity import OpenFile
-from scorer.llama import placement, verdicts
+from scorer.llama import devices, placement, verdicts
 from scorer.llama.decoder import LlamaDecoder
 from scorer.llama.header import GgufHeader
 from scorer.llama.model import LlamaModel
 from scorer.llama.placement import Layout
-from scorer.options import ScorerInfo, ScorerOptions
+from scorer.options import Hardware, ScorerInfo, ScorerOptions
 from scorer.work import Scored, Trial
 
 _NOT_REPACKED = (
     "this build of llama-cpp-python crashed on repacked weights, as when GCC 12 compiles it for a "
-    "Xeon with AMX, so they are not repacked, which is slower; docs/deployment.md says how to "
+    "Xeon with AMX, so they are not repacked, which is slower; docs/installing.md says how to "
     "build it again"
 )
 
@@ -38,7 +38,12 @@ class LoadedScorer:
         header = GgufHeader.of_model(options)
         planned = placement.plan(options, header)
         shapes = self._load_as_many_layers_as_fit(header, planned)
-        self._explain(planned, placement.total_layers(header))
+        total = placement.total_layers(header)
+        unused_gpu, shortfall = "", options.no_layer_fits
+        if not (options.settings.is_cpu_only or options.no_layer_fits):
+            unused_gpu = devices.unused_gpu()
+            shortfall = self._shortfall(planned, self._model.layout.layers, total)
+        self._warnings.append(unused_gpu or shortfall)
         self.engine = Engine(self.decoder, options.settings.cache_size, options.threads, shapes)
         model = self._model
         self.info = ScorerInfo(
@@ -47,7 +52,15 @@ class LoadedScorer:
             repeatable=shapes.repeatable,
             gpu_layers=model.layout.layers,
             devices=tuple(device.name for device in model.layout.devices),
-            warnings=tuple(self._warnings),
+            warnings=tuple(filter(None, self._warnings)),
+            hardware=Hardware(
+                llama.llama_print_system_info().decode(errors="replace").strip(" |"),
+                str(header.values.get("general.architecture")),
+                total,
+                tuple(device.description for device in model.layout.devices),
+                unused_gpu,
+                shortfall,
+            ),
         )
 
     def require_unchanged(self) -> None:
@@ -68,10 +81,14 @@ class LoadedScorer:
         """A device may have less memory than it reports, so we retry with fewer layers."""
         layers = planned.layers
         while True:
+            if planned.devices and not layers:
+                # Merely asking a GPU for its free memory takes some, until this process ends.
+                raise NoLayerFits(self._shortfall(planned, 0, placement.total_layers(header)))
             try:
                 return self._load(header, planned.with_layers(layers))
-            except LoadError:
-                if not layers or self._options.settings.gpu_layers is not None:
+            except LoadError as error:
+                is_fixed = self._options.settings.gpu_layers is not None
+                if not layers or is_fixed or isinstance(error, NewerModel):
                     raise
             layers = layers * 3 // 4
 
@@ -80,6 +97,8 @@ class LoadedScorer:
         self._announce(f"loading {layout.layers} layers on {names}" if names else "loading")
         try:
             self._model = LlamaModel(options, header, layout)
+        except NewerModel:
+            raise
         except LoadError as error:
             cure = "lower scorer.gpu_layers" if layout.layers else "set scorer.repack to false"
             raise LoadError(f"{error}. If memory is short, {cure}") from None
@@ -107,15 +126,15 @@ class LoadedScorer:
             )
         return Shapes(Shape(settings.batch_size))
 
-    def _explain(self, planned: Layout, total: int) -> None:
+    def _shortfall(self, planned: Layout, layers: int, total: int) -> str:
+        """A warning, if fewer layers are on a device than the user would expect."""
         settings, server = self._options.settings, self._options.server
-        layers = self._model.layout.layers
-        if settings.gpu_layers and not (planned.devices or settings.is_cpu_only):
-            self._warnings.append(
+        if settings.gpu_layers and not planned.devices:
+            return (
                 "scorer.gpu_layers is set, but this build of llama-cpp-python finds no GPU, so "
-                "scoring runs on the CPU; docs/deployment.md has the GPU installs"
+                "scoring runs on the CPU; docs/devices.md has the GPU installs"
             )
-        elif planned.devices and settings.gpu_layers is None and layers < total:
+        if planned.devices and settings.gpu_layers is None and layers < total:
             names = ", ".join(device.name for device in planned.devices)
             cause = "no more fit in the free memory"
             cure = "lower scorer.device_margin or scorer.initial_context, or add scorer.rpc"
@@ -125,10 +144,11 @@ class LoadedScorer:
                     "score without llama-server (scoreproxy --model FILE, or lm-eval's "
                     "pretrained=FILE), or give llama-server a smaller -c or -ngl"
                 )
-            self._warnings.append(
+            return (
                 f"{layers} of {total} layers are on {names} and the rest on the CPU, which is "
                 f"slower: {cause}. For the whole device, {cure}"
             )
+        return ""
 
 
 def _refuse_unscorable(model: LlamaModel) -> None:

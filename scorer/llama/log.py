@@ -1,10 +1,15 @@
 """Initialises libllama, and keeps the errors that it logs for use in our own messages."""
 
+import re
 from collections import deque
 
 import llama_cpp as llama
 
+from scorer.errors import LoadError, NewerModel
+from scorer.llama import BINDING
+
 _LOG_LEVEL_ERROR = 4
+_UNKNOWN = re.compile("unknown (model architecture|pre-tokenizer|tokenizer)|invalid ggml type")
 _errors: deque[str] = deque(maxlen=4)
 
 
@@ -13,15 +18,29 @@ def _keep_errors(level: int, text: bytes, data: object) -> None:
         _errors.append(text.decode(errors="replace").strip())
 
 
+def take_errors() -> str:
+    """Returns the errors that libllama has logged since the last call, which may be none."""
+    errors = "; ".join(_errors)
+    _errors.clear()
+    return errors
+
+
+def last_errors() -> str:
+    return take_errors() or "libllama gave no reason"
+
+
+def load_failure(path: str) -> LoadError:
+    reason = f"could not load {path}: {last_errors()}"
+    if not _UNKNOWN.search(reason):
+        return LoadError(reason)
+    return NewerModel(
+        f"{reason}. The model is newer than llama-cpp-python {BINDING}, or needs a fork of "
+        "llama.cpp. Score on a llama-server that runs it: --engine server, or Scorer(URL)"
+    )
+
+
 # The binding's own callback hides errors. This one must live as long as the process.
 _log_callback = llama.llama_log_callback(_keep_errors)
 llama.llama_log_set(_log_callback, None)
 llama.llama_backend_init()
-_errors.clear()  # a GPU build complains if its devices were hidden on purpose
-
-
-def last_errors() -> str:
-    """Returns the errors that libllama has logged since the last call."""
-    reason = "; ".join(_errors) or "libllama gave no reason"
-    _errors.clear()
-    return reason
+START_ERRORS = take_errors()  # such as why CUDA did not start

@@ -10,7 +10,7 @@ from scorer.errors import LoadError
 from scorer.identity import FileVersion
 from scorer.llama import ggml
 from scorer.llama.header import GgufHeader
-from scorer.llama.log import last_errors
+from scorer.llama.log import last_errors, load_failure
 from scorer.llama.placement import Layout
 from scorer.options import KvOverride, ScorerOptions
 
@@ -43,7 +43,7 @@ class LlamaModel:
             self.close()
             raise
         if not self.handle:
-            raise LoadError(f"could not load {file.path}: {last_errors()}")
+            raise load_failure(file.path)
         self._adapters: dict[FileVersion, Any] = {}
         self.vocab: Any = llama.llama_model_get_vocab(self.handle)
 

@@ -44,7 +44,7 @@ def total_layers(header: GgufHeader) -> int:
 def plan(options: ScorerOptions, header: GgufHeader) -> Layout:
     """Without `gpu_layers`, offloads as many layers as should fit, which may be none."""
     settings = options.settings
-    if settings.is_cpu_only:
+    if settings.is_cpu_only or options.no_layer_fits:
         return Layout()
     known, usual = devices.find(settings.rpc or ())
     by_name = {device.name: device for device in known}
@@ -62,7 +62,8 @@ def plan(options: ScorerOptions, header: GgufHeader) -> Layout:
 
     auto_fit = settings.gpu_layers is None
     margin = int(settings.device_margin) if auto_fit else 0
-    room = [max(device.free_bytes() - margin, 0) for device in chosen]
+    mapped = sum(file.size for file in options.files) if options.server else 0
+    room = [max(device.free_bytes(mapped) - margin, 0) for device in chosen]
     given = (*(wanted.tensor_split or ()), *[0.0] * len(chosen))[: len(chosen)]
     shares = given if len(chosen) > 1 and any(given) else tuple(map(float, room))
     mode = "layer" if wanted.split_mode in (None, "none") else str(wanted.split_mode)
@@ -108,8 +109,8 @@ def _on_cpu(wanted: Placement) -> tuple[str, ...]:
 def _layer_sizes(header: GgufHeader, settings: ScorerSettings, on_cpu: Sequence[str]) -> list[int]:
     """Estimates each layer's bytes on a device, with its KV or, for the last, its logits."""
     vocabulary = header.array_lengths.get("tokenizer.ggml.tokens", 0)
-    kv = _kv_bytes_per_cell(header, settings) * settings.initial_context
-    sizes = [kv] * header.number("block_count") + [4 * vocabulary * settings.batch_size]
+    sizes = [size * settings.initial_context for size in kv_bytes_per_cell(header, settings)]
+    sizes.append(4 * vocabulary * settings.batch_size)
     # Without an output tensor of its own, a model uses a copy of its embeddings.
     output = "output.weight" if "output.weight" in header.tensors else "token_embd.weight"
     for name, tensor in header.tensors.items():
@@ -122,13 +123,25 @@ def _layer_sizes(header: GgufHeader, settings: ScorerSettings, on_cpu: Sequence[
     return sizes
 
 
-def _kv_bytes_per_cell(header: GgufHeader, settings: ScorerSettings) -> int:
-    """Estimates one layer's KV. It is too high if layers differ in size, or some keep no KV."""
-    heads = header.number("attention.head_count") or 1
-    total = 0
-    for part, kind in zip(("key", "value"), settings.cache_types, strict=True):
-        length = header.number(f"attention.{part}_length")
-        length = length or header.number("embedding_length") // heads
-        elements = length * (header.number("attention.head_count_kv") or heads)
-        total += elements * ggml.row_size(ggml.TYPES[kind], _WHOLE_BLOCKS) // _WHOLE_BLOCKS
-    return total
+def kv_bytes_per_cell(header: GgufHeader, settings: ScorerSettings) -> list[int]:
+    """Each layer's KV for one token. Layers that are recurrent, or share another's, keep none."""
+    heads = header.by_layer("attention.head_count")
+    kv_heads = header.by_layer("attention.head_count_kv")
+    has_window = header.by_layer("attention.sliding_window_pattern")
+    with_own_kv = len(heads) - header.number("attention.shared_kv_layers")
+    interval = header.number("full_attention_interval") or 1
+    # Multi-head latent attention reads its values from its keys.
+    parts = ("key",) if header.number("attention.key_length_mla") else ("key", "value")
+    sizes = [0] * len(heads)
+    for layer in range(interval - 1, with_own_kv, interval):
+        for part, kind in zip(parts, settings.cache_types, strict=False):
+            length = (
+                (has_window[layer] and header.number(f"attention.{part}_length_swa"))
+                or header.number(f"attention.{part}_length")
+                or header.number("embedding_length") // (heads[layer] or 1)
+            )
+            elements = length * (kv_heads if any(kv_heads) else heads)[layer]
+            sizes[layer] += (
+                elements * ggml.row_size(ggml.TYPES[kind], _WHOLE_BLOCKS) // _WHOLE_BLOCKS
+            )
+    return sizes

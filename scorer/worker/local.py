@@ -57,7 +57,7 @@ class LocalModel(Model):
         self._cache_bytes = 0
         for file in options.every_file:
             identity.start_hashing(file)
-        settings = options.settings
+        settings, devices = options.settings, options.server.variables if options.server else ()
         self._tokenizer = Supervisor(
             "tokenizer", "scorer.worker.tokenizing", options, NO_DEVICES, None
         )
@@ -65,7 +65,7 @@ class LocalModel(Model):
             "scorer",
             "scorer.worker.scoring",
             options,
-            (NO_DEVICES if settings.is_cpu_only else {}) | settings.variables,
+            dict(NO_DEVICES if settings.is_cpu_only else devices) | settings.variables,
             settings.idle_timeout,
             on_start=self._note_start,
             on_progress=self._note_progress,

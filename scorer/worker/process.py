@@ -21,7 +21,7 @@ from scorer.worker.messages import GREETING, HEADER, Call, Cancel, Phase, frame
 
 _BAD_BUILD = (
     " (llama-cpp-python was built for another processor, or by a GCC that breaks its AMX code; "
-    "docs/deployment.md says how to build it again)"
+    "docs/installing.md says how to build it again)"
 )
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,12 @@ _CHILD_DEFAULTS = {
     "OPENBLAS_NUM_THREADS": "1",  # numpy's pool is never used
 }
 # For a process that needs no GPU. A GPU build would otherwise take memory on each as it starts.
-NO_DEVICES = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1", "GGML_DISABLE_VULKAN": "1"}
+NO_DEVICES = {
+    "CUDA_VISIBLE_DEVICES": "-1",
+    "HIP_VISIBLE_DEVICES": "-1",
+    "GGML_DISABLE_VULKAN": "1",
+    "GGML_METAL_DEVICES": "0",
+}
 STALLED = "made no progress within scorer.stall_timeout"
 
 

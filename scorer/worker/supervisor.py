@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from scorer.errors import Crashed, LoadError, ScorerError, Unavailable, Unscorable
+from scorer.errors import Crashed, LoadError, NoLayerFits, ScorerError, Unavailable, Unscorable
 from scorer.model import Progress
 from scorer.options import ScorerOptions
 from scorer.tasks import spawn
 from scorer.work import OnPart
-from scorer.worker.process import Died, Process
+from scorer.worker.process import NO_DEVICES, Died, Process
 
 log = logging.getLogger(__name__)
 
@@ -130,18 +130,22 @@ class Supervisor:
             self._starting = spawn(self._start())
         return self._starting
 
-    async def _start(self) -> Process:
+    async def _start(self, no_layer_fits: str = "") -> Process:
         self.was_stopped = False
         await asyncio.sleep(self._not_before - time.monotonic())
-        options = replace(self.options, repacking_crashed=self._repacking_crashed)
+        options = replace(
+            self.options, repacking_crashed=self._repacking_crashed, no_layer_fits=no_layer_fits
+        )
         process, started = Process(options, self.on_progress), time.monotonic()
         try:
-            await process.start(self.module, self.variables)
+            await process.start(self.module, self.variables | (NO_DEVICES if no_layer_fits else {}))
+        except NoLayerFits as warning:
+            return await self._start(str(warning))
         except ScorerError as error:
             raise self._note_failure(error) from None
         except (Died, OSError) as death:
             if isinstance(death, Died) and self._gives_up_repacking(process):
-                return await self._start()
+                return await self._start(no_layer_fits)
             message = f"the {self.name} {death} while loading; see the log, and the free memory"
             raise self._note_failure(LoadError(message)) from None
         self._process, self._failure = process, None

@@ -34,6 +34,18 @@ def preloaded(folder, code, module=None):
     return {"PYTHONPATH": os.pathsep.join([str(folder), str(Path(__file__).parents[2])])}
 
 
+def before_each_decode(folder, statement):
+    code = (
+        "import os, signal\n"
+        "from scorer.llama.decoder import LlamaDecoder\n"
+        "def decode(self, batch, real=LlamaDecoder.decode):\n"
+        f"    {statement}\n"
+        "    return real(self, batch)\n"
+        "LlamaDecoder.decode = decode\n"
+    )
+    return preloaded(folder, code, "scorer.worker.scoring")
+
+
 def drafting(model):
     """llama-server's flags for speculative decoding."""
     kind = ("--spec-type", "draft-simple", "--spec-draft-p-min", 0)
