@@ -3,13 +3,17 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
-from tests.support import haproxy, servers
+from tests.support import haproxy, models, servers
 from tests.support.harness import responses
-from tests.support.servers import wait_until
+from tests.support.replies import E, assert_error
+from tests.support.servers import before_each_decode, wait_until
 from tests.support.texts import random_ids
+
+SCORING = E | {"max_tokens": 0}
 
 
 @pytest.fixture
@@ -45,3 +49,11 @@ def test_lm_eval_gets_the_same_scores_though_a_replica_is_killed(tiny, replicas)
         )
         assert run_lm_eval(front) == expected
         killing.result()
+
+
+def test_a_request_that_crashes_a_scorer_is_not_sent_to_the_next(tmp_path):
+    env = before_each_decode(tmp_path, "if any(f.token == 666 for f in batch): os._exit(9)")
+    start = partial(servers.scorer_alone, models.path("tiny"), "--fast", env=env)
+    with start() as first, start() as second, haproxy.balancer([first, second]) as front:
+        assert_error(front.post("/v1/completions", SCORING | {"prompt": [5, 666, 5]}), 503, "twice")
+        assert [bool(r.status()["scorer_restarts"]) for r in (first, second)].count(True) == 1
