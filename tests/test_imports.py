@@ -77,6 +77,7 @@ def files_matching(pattern):
 
 def test_an_engine_is_named_only_where_a_model_is_made():
     assert files_matching(r"import .*(Local|Server)Model") == {
+        "proxy/check/run.py",
         "proxy/models/catalog.py",
         "scorer/library/opening.py",
     }
