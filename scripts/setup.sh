@@ -18,7 +18,7 @@ fail() { say "$*"; exit 1; }
 
 # Runs a long command with its output in a log, and shows the build's own step counter.
 with_progress() {
-    local log=$cache/setup.log started=$SECONDS shown=$SECONDS pid step
+    local log=$cache/setup-$$.log started=$SECONDS shown=$SECONDS pid step
     "$@" >"$log" 2>&1 &
     pid=$!
     while kill -0 $pid 2>/dev/null; do
@@ -30,6 +30,15 @@ with_progress() {
         fi
     done
     wait $pid || { tail -n 40 "$log" >&2; fail "failed: $* (whole log: $log)"; }
+    rm "$log"
+}
+
+apt_install() {
+    local sudo=
+    say "Installing $*"
+    [ "$(id -u)" = 0 ] || { sudo=sudo && sudo -v; }
+    with_progress $sudo apt-get update
+    with_progress $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends "$@"
 }
 
 find_python() {

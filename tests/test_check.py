@@ -101,7 +101,7 @@ def test_a_gpu_that_the_build_cannot_use(tmp_path):
     [
         ("logits *= 1.1", {"accuracy, short prompts", "accuracy, long prompts"}),
         (
-            "logits[:, ::2] += 1e-4 * len(batch) * any(t.position > 280 for t in batch)",
+            "logits[:, ::2] += 1e-4 * len(batch) * any(t.position > 258 for t in batch)",
             {"repeatability, long prompts"},
         ),
     ],
@@ -117,7 +117,11 @@ def test_a_faulty_device(tmp_path, fault, expected):
 
 @pytest.mark.parametrize(
     ("content", "phrase"),
-    [(None, "model.gguf"), (b"<html>Not found</html>", "not a GGUF"), (slice(2**22), "model.gguf")],
+    [
+        (None, "model.gguf"),
+        (b"<html>Not found</html>", "expected 'GGUF'"),
+        (slice(2**22), "model.gguf"),
+    ],
     ids=["missing", "a web page", "cut short"],
 )
 def test_a_bad_file(tmp_path, content, phrase):

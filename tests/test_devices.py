@@ -3,13 +3,21 @@
 import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
 from scorer import LoadError, Scorer
-from scorer.llama.placement import layers_that_fit
+from scorer.engine.decoder import BatchToken
+from scorer.llama.decoder import LlamaDecoder
+from scorer.llama.header import GgufHeader
+from scorer.llama.model import LlamaModel
+from scorer.llama.placement import Layout, kv_bytes_per_cell, layers_that_fit
+from scorer.options import ScorerOptions, ScorerSettings
+from scripts import smollm2
 from tests.support import models, oracle, servers
 from tests.support.replies import E, assert_error
 from tests.support.servers import wait_until
@@ -144,3 +152,45 @@ def test_the_scorer_is_the_first_to_go_when_memory_runs_out(tiny):
 )
 def test_the_fullest_device_sets_the_limit(room, shares, expected):
     assert layers_that_fit([10, 10, 15, 5], room, shares) == expected
+
+
+def write_gemma4(path):
+    """Gemma 4's traits: wide global heads, fewer of them, and last layers that share their KV."""
+    has_window, kv_heads, width = [True, True, False] * 3, [4, 4, 1] * 3, 64
+    shape = {"block_count": 9, "context_length": 512, "embedding_length": width}
+    shape |= {"feed_forward_length": width, "embedding_length_per_layer_input": 0}
+    attention = {"head_count": 4, "head_count_kv": kv_heads, "layer_norm_rms_epsilon": 1e-6}
+    attention |= {"sliding_window": 64, "sliding_window_pattern": has_window, "shared_kv_layers": 3}
+    attention |= {"key_length": 128, "value_length": 128}
+    attention |= {"key_length_swa": 64, "value_length_swa": 64}
+    shape |= {f"attention.{key}": value for key, value in attention.items()}
+    shape |= {"rope.dimension_count": 128, "rope.dimension_count_swa": 64}
+    sizes = {"token_embd": (49152, width), "output_norm": width, "rope_freqs": 64}
+    for layer, head in enumerate(64 if window else 128 for window in has_window):
+        own = {"attn_q": (4 * head, width), "attn_output": (width, 4 * head)}
+        own |= dict.fromkeys(("attn_k", "attn_v"), (kv_heads[layer] * head, width))
+        own |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), head)
+        own |= dict.fromkeys(("ffn_gate", "ffn_up", "ffn_down"), (width, width))
+        own |= dict.fromkeys(
+            ("attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm"), width
+        )
+        sizes |= {f"blk.{layer}.{name}": size for name, size in own.items()}
+    metadata = {f"gemma4.{key}": value for key, value in shape.items()}
+    tensors = {f"{name}.weight": np.full(size, 0.1, "f4") for name, size in sizes.items()}
+    tokenizer = smollm2.tokenizer_metadata(models.smol_folder())
+    smollm2.write_gguf(path, metadata | tokenizer, tensors, arch="gemma4")
+    return path
+
+
+@pytest.mark.parametrize("name", ["gemma4", "tiny", "hybrid"])
+def test_the_estimate_of_kv_is_what_libllama_keeps(tmp_path, name):
+    file = write_gemma4(tmp_path / "g.gguf") if name == "gemma4" else models.path(name)
+    options = ScorerOptions.of(str(file), ScorerSettings(threads=1, initial_context=256))
+    header, sizes = GgufHeader.of_model(options), []
+    with closing(LlamaModel(options, header, Layout())) as model:
+        with closing(LlamaDecoder(model, options, 32)) as decoder:
+            for start in (0, 16):
+                decoder.decode([BatchToken(5, at, (0,), True) for at in range(start, start + 16)])
+                sizes.append(decoder.state_size(0))
+    estimate = sum(kv_bytes_per_cell(header, options.settings))
+    assert estimate == pytest.approx((sizes[1] - sizes[0]) / 16, rel=0.05)
