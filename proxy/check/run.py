@@ -18,7 +18,7 @@ from proxy.upstream.flags import Flags
 from proxy.upstream.process import ServerProcess
 from scorer.errors import LoadError
 from scorer.identity import FileVersion
-from scorer.library import inputs, opening
+from scorer.library import inputs, names, opening
 from scorer.options import ScorerOptions
 from scorer.server.client import Client
 from scorer.server.props import Props
@@ -35,9 +35,8 @@ class Target(NamedTuple):
 async def findings(target: Target, settings: Settings) -> AsyncIterator[Finding]:
     options = None
     if target.file:
-        options = ScorerOptions.of(
-            inputs.model_path(target.file), settings.scorer, settings.add_bos
-        )
+        found = await asyncio.to_thread(names.find, target.file)
+        options = ScorerOptions.of(inputs.model_path(found.path), settings.scorer, settings.add_bos)
     async with AsyncExitStack() as stack:
         subjects, server = [], None
         if target.url:
