@@ -43,6 +43,7 @@ scorer:
   n_cpu_moe: null
   override_tensor: null      # PATTERN=CPU,...
 
+  data_parallel_size: 1      # replicas of the model, each on its own devices or cores
   rpc: null                  # HOST:PORT,... of ggml-rpc-servers that only the scorer uses
   gpu_layers: null           # null takes as many as fit; -1 all; 0 opens no device
   device_margin: 1 GiB       # what fitting leaves free on each device

@@ -26,6 +26,7 @@ class Capabilities(NamedTuple):
 
     whole_rows: bool  # `Span.reader` is given the logits of the whole vocabulary
     repeatable: bool | None  # the same input gives the same bits; None until the weights load
+    replicas: int = 1  # how many requests it can decode at the same time
 
     def require_whole_rows(self, option: str) -> None:
         if not self.whole_rows:
@@ -50,15 +51,15 @@ class Usage(NamedTuple):
     is_running: bool = False  # it holds something that `close` must free
     is_unloaded: bool = False  # on purpose, so a health check must not load it again
     is_outdated: bool = False  # its llama-server runs another model now
-    pid: int | None = None  # of the process that holds the weights
+    pids: tuple[int, ...] = ()  # of the processes that hold the weights
     cache_bytes: int = 0
     load_seconds: float | None = None  # of the latest load
 
     @property
     def memory(self) -> int:
-        """Resident bytes, with the mapped weights and without GPU memory."""
+        """Resident bytes, without GPU memory. Each process counts the mapped weights."""
         with contextlib.suppress(psutil.Error):
-            return psutil.Process(self.pid).memory_info().rss if self.pid else 0
+            return sum(psutil.Process(pid).memory_info().rss for pid in self.pids)
         return 0
 
 
@@ -67,7 +68,10 @@ class Model(Protocol):
 
     engine: str  # "local" or "server", to show to users
     path: str
-    info: ScorerInfo | None  # None until the weights have loaded once
+
+    @property
+    def info(self) -> ScorerInfo | None:
+        """None until the weights have loaded once."""
 
     @property
     def capabilities(self) -> Capabilities: ...

@@ -5,7 +5,7 @@ import csv
 import math
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import (
@@ -17,6 +17,8 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     StringConstraints,
+    ValidationInfo,
+    field_validator,
 )
 
 from scorer import identity
@@ -25,6 +27,7 @@ from scorer.system import usable_cores
 
 VARIABLE_PREFIX = "SCOREPROXY_"
 DEFAULT_CACHE_TYPE = "f16"
+REMOTE = "remote"  # stands for the product's name of an RPC device
 
 _KV_OVERRIDE = re.compile(r"[^=\0]+=(int:[-+]?\d{1,18}|float:[-+.\deE]+|bool:(true|false)|str:.*)")
 _KV_TYPES: dict[str, Any] = {"int": int, "float": float, "str": str, "bool": "true".__eq__}
@@ -161,6 +164,7 @@ class Placement(Section):
 
 
 class ScorerSettings(Placement, Overrides):
+    data_parallel_size: int = Field(1, ge=1, le=256)
     rpc: Annotated[tuple[Endpoint, ...], Listed] | None = None
     gpu_layers: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
     device_margin: Size = ByteSize(2**30)
@@ -179,6 +183,14 @@ class ScorerSettings(Placement, Overrides):
     @property
     def is_cpu_only(self) -> bool:
         return self.gpu_layers == 0 or self.device == ("none",)
+
+    @field_validator("rpc")
+    @classmethod
+    def _enough_servers(cls, rpc: tuple[str, ...] | None, info: ValidationInfo) -> object:
+        replicas = info.data.get("data_parallel_size", 1)
+        if len(rpc or ()) % replicas:
+            raise ValueError(f"expected the same number of servers for each of {replicas} replicas")
+        return rpc
 
 
 class UpstreamServer(NamedTuple):
@@ -202,6 +214,7 @@ class ScorerOptions:
     control_vectors: tuple[Adapter, ...] = ()
     repacking_crashed: bool = False  # in an earlier process, so this one must not repack
     no_layer_fits: str = ""  # an earlier process's warning; this one opens no device
+    replica: int = 0  # which share of the devices this process takes
 
     @classmethod
     def of(
@@ -214,6 +227,16 @@ class ScorerOptions:
         """Records the versions that the files have now."""
         vectors = tuple(Adapter.of(*scaled_path(text)) for text in settings.control_vector or ())
         return cls(identity.versions(path), settings, add_bos, server, vectors)
+
+    def for_replica(self, replica: int) -> "ScorerOptions":
+        """With its share of the cores, the cache and the RPC servers."""
+        settings, count = self.settings, self.settings.data_parallel_size
+        own = {
+            "threads": settings.threads or max(usable_cores() // count, 1),
+            "cache_size": ByteSize(settings.cache_size // count),
+            "rpc": settings.rpc and settings.rpc[replica::count],
+        }
+        return replace(self, settings=settings.model_copy(update=own), replica=replica)
 
     @property
     def every_file(self) -> tuple[FileVersion, ...]:

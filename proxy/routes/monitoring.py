@@ -91,7 +91,7 @@ def _describe(served: ServedModel | None) -> Json:
         "model": served.props.name if served else None,
         "engine": model.engine if model else None,
         "model_path": model.path if model else None,
-        "scorer_pid": model.usage.pid if model else None,
+        "scorer_pid": next(iter(model.usage.pids), None) if model else None,
         "repeatable": model.capabilities.repeatable if model else None,
         "max_model_len": model.framing(vocabulary).max_length if model and vocabulary else None,
         "settings": model.effective_settings(vocabulary) if model and vocabulary else None,

@@ -37,7 +37,9 @@ class BulkScorer(Scorer):
     def read(self, batches: Iterable[list[Span]], top: int = 0) -> Iterator[list[Scored]]:
         """The results of each batch, in order, for spans that share nothing and are read once."""
         works = (self._once(spans, top) for spans in batches)
-        return self._loop.run_ahead(map(self._model.score, works))
+        return self._loop.run_ahead(
+            map(self._model.score, works), self._model.capabilities.replicas
+        )
 
     def try_out(self, spans: list[Span], batch: int) -> list[Scored]:
         """Reads a few spans in batches of this size, with the weights that are already loaded."""

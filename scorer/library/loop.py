@@ -102,13 +102,15 @@ class BackgroundLoop:
             with suppress(RuntimeError):  # the loop has closed
                 self._loop.call_soon_threadsafe(stream.cancel)
 
-    def run_ahead(self, coroutines: Iterable[Coroutine[Any, Any, T]]) -> Generator[T, None, None]:
+    def run_ahead(
+        self, coroutines: Iterable[Coroutine[Any, Any, T]], replicas: int
+    ) -> Generator[T, None, None]:
         """Yields the results in order. The next coroutine runs while the caller handles each."""
         in_flight: deque[Future[T]] = deque()
         try:
             for coroutine in coroutines:
                 in_flight.append(self.submit(coroutine))
-                if len(in_flight) == IN_FLIGHT:
+                if len(in_flight) == IN_FLIGHT * replicas:
                     yield _result(in_flight[0])
                     in_flight.popleft()
             for future in in_flight:

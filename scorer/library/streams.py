@@ -12,13 +12,16 @@ T = TypeVar("T")
 Report = Callable[[int, T], None]  # takes an item's index and its result
 Job = Callable[[Report[T]], Coroutine[Any, Any, None]]
 
-IN_FLIGHT = 2  # batches, so that the scorer has the next one ready
+IN_FLIGHT = 2  # batches for each replica, so that it has the next one ready
 
 
 class Stream(Generic[T]):
     """Jobs start only within `take`, so the work never gets far ahead of its reader."""
 
-    def __init__(self, jobs: Iterable[Job[T]], known: Iterable[tuple[int, T]] = ()) -> None:
+    def __init__(
+        self, jobs: Iterable[Job[T]], replicas: int = 1, known: Iterable[tuple[int, T]] = ()
+    ) -> None:
+        self._in_flight = IN_FLIGHT * replicas
         self._jobs = iter(jobs)
         self._known = list(known)
         self._running: list[asyncio.Task[None]] = []
@@ -44,7 +47,7 @@ class Stream(Generic[T]):
 
     def _start_more(self) -> None:
         self._running = [task for task in self._running if not task.done()]
-        for job in islice(self._jobs, IN_FLIGHT - len(self._running)):
+        for job in islice(self._jobs, self._in_flight - len(self._running)):
             self._running.append(spawn(job(self._report)))
             self._running[-1].add_done_callback(lambda _: self._changed.set())
 

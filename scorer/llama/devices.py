@@ -11,6 +11,7 @@ from scorer import system
 from scorer.errors import LoadError
 from scorer.llama import ggml
 from scorer.llama.log import START_ERRORS
+from scorer.options import REMOTE
 
 _GPU, _INTEGRATED_GPU = 1, 2
 _RPC_TIMEOUT = 10
@@ -21,10 +22,14 @@ class Device(NamedTuple):
     handle: int
 
     @property
+    def is_remote(self) -> bool:
+        return self.name.startswith("RPC")
+
+    @property
     def description(self) -> str:
         """The product's name. An RPC device has only its address, which we keep to ourselves."""
         text: str = ggml.device_description(self.handle).decode(errors="replace")
-        return "remote" if self.name.startswith("RPC") else text
+        return REMOTE if self.is_remote else text
 
     def free_bytes(self, mapped: int = 0) -> int:
         """`mapped` is the size of the weights that another process has in memory already.

@@ -53,6 +53,7 @@ def plan(options: ScorerOptions, header: GgufHeader) -> Layout:
         found = ", ".join(by_name) or "no GPU"
         raise LoadError(f"scorer.device names {min(unknown)}, but this build finds {found}")
     chosen = [by_name[name] for name in wanted.device if name != "none"] if wanted.device else usual
+    chosen = _share_of_replica(chosen, options)
     if chosen and wanted.split_mode == "none":
         if (main := wanted.main_gpu or 0) >= len(chosen):
             raise LoadError(f"scorer.main_gpu is {main}, but there are {len(chosen)} devices")
@@ -77,6 +78,21 @@ def plan(options: ScorerOptions, header: GgufHeader) -> Layout:
     return replace(layout, layers=layers_that_fit(sizes, room, shares))
 
 
+def _share_of_replica(chosen: list[Device], options: ScorerOptions) -> list[Device]:
+    """Each replica has RPC servers of its own, and gets an equal run of the local devices."""
+    remote = [device for device in chosen if device.is_remote]
+    local = [device for device in chosen if not device.is_remote]
+    replicas = options.settings.data_parallel_size
+    each = len(local) // replicas
+    if local and not (each or remote):
+        names = ", ".join(device.name for device in local)
+        raise LoadError(
+            f"scorer.data_parallel_size is {replicas}, but the only devices are {names}. Lower it, "
+            "or set scorer.gpu_layers to 0 for replicas on the CPU"
+        )
+    return remote + local[options.replica * each :][:each]
+
+
 def layers_that_fit(sizes: Sequence[int], room: Sequence[int], shares: Sequence[float]) -> int:
     """The fullest device sets the limit. libllama takes layers from the last to the first."""
     limits = (free * sum(shares) / share for free, share in zip(room, shares, strict=True) if share)
@@ -89,7 +105,8 @@ def _with_upstream(options: ScorerOptions, known_names: set[str]) -> Placement:
     own = options.settings.model_dump(include={*Placement.model_fields}, exclude_none=True)
     theirs = options.server.placement.model_dump(exclude_none=True) if options.server else {}
     same_devices = set(theirs.get("device", ())) <= known_names
-    if options.settings.rpc or "device" in own or not same_devices:
+    has_own_devices = options.settings.rpc or options.settings.data_parallel_size > 1
+    if has_own_devices or "device" in own or not same_devices:
         theirs = {k: v for k, v in theirs.items() if k not in _DEVICE_SETTINGS}
     return Placement.model_validate(theirs | own)
 

@@ -1,8 +1,7 @@
-"""The local engine: libllama holds a GGUF in a tokenizing process and a scoring process."""
+"""The local engine: libllama holds a GGUF in a tokenizing process and in scoring processes."""
 
 import asyncio
 import contextlib
-import logging
 import math
 from array import array
 from collections.abc import Callable, Iterable, Mapping
@@ -22,9 +21,8 @@ from scorer.worker import applying
 from scorer.worker.messages import Apply, OverBudget
 from scorer.worker.pool import WorkerPool
 from scorer.worker.process import NO_DEVICES
+from scorer.worker.replicas import Replicas
 from scorer.worker.supervisor import Supervisor
-
-log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -51,41 +49,28 @@ class LocalModel(Model):
 
     def __init__(self, options: ScorerOptions, host: Host | None = None) -> None:
         self.path = options.files[0].path
-        self.info: ScorerInfo | None = None
         self._options = options
         self._host = host or Host()
-        self._cache_bytes = 0
         for file in options.every_file:
             identity.start_hashing(file)
-        settings, devices = options.settings, options.server.variables if options.server else ()
         self._tokenizer = Supervisor(
             "tokenizer", "scorer.worker.tokenizing", options, NO_DEVICES, None
         )
-        self._scorer = Supervisor(
-            "scorer",
-            "scorer.worker.scoring",
-            options,
-            dict(NO_DEVICES if settings.is_cpu_only else devices) | settings.variables,
-            settings.idle_timeout,
-            on_start=self._note_start,
-            on_progress=self._note_progress,
-            on_crash=self._host.on_crash,
-        )
+        self._scorers = Replicas(options, self._host.on_progress, self._host.on_crash)
+
+    @property
+    def info(self) -> ScorerInfo | None:
+        return self._scorers.info
 
     @property
     def capabilities(self) -> Capabilities:
-        return Capabilities(whole_rows=True, repeatable=self.info.repeatable if self.info else None)
+        repeatable = self.info.repeatable if self.info else None
+        return Capabilities(True, repeatable, self._options.settings.data_parallel_size)
 
     @property
     def usage(self) -> Usage:
-        scorer = self._scorer
-        return Usage(
-            is_running=scorer.is_running or self._tokenizer.is_running,
-            is_unloaded=scorer.was_stopped,
-            pid=scorer.pid,
-            cache_bytes=self._cache_bytes if scorer.pid else 0,
-            load_seconds=scorer.load_seconds,
-        )
+        usage = self._scorers.usage
+        return usage._replace(is_running=usage.is_running or self._tokenizer.is_running)
 
     async def vocabulary(self) -> Vocabulary:
         return cast(Vocabulary, await self._tokenizer.ready())
@@ -109,7 +94,7 @@ class LocalModel(Model):
 
     async def load(self) -> ScorerInfo:
         async with self._host.slot(self):
-            return cast(ScorerInfo, await self._scorer.ready())
+            return await self._scorers.load()
 
     async def score(self, work: Work | Trial, on_part: OnPart | None = None) -> list[Scored]:
         adapters = work.adapters if isinstance(work, Work) else ()
@@ -123,21 +108,21 @@ class LocalModel(Model):
                 on_part(part)
 
         async with self._host.slot(self):
-            results = cast(list[Scored], await self._scorer.call(work, pass_on))
+            results = await self._scorers.score(work, pass_on)
         if changed := await identity.overwritten(files):
             await self.unload()  # its KV cache may hold both models' values
             raise identity.changed_while_loaded(changed)
         return results
 
     async def unload(self) -> None:
-        await self._scorer.stop()
+        await self._scorers.stop()
 
     async def close(self) -> None:
-        await asyncio.gather(self._scorer.stop(), self._tokenizer.stop())
+        await asyncio.gather(self._scorers.stop(), self._tokenizer.stop())
 
     def retire(self) -> None:
-        self._scorer.set_idle_timeout(_RETIRED_SECONDS)
-        self._tokenizer.set_idle_timeout(_RETIRED_SECONDS)
+        for supervisor in (*self._scorers.supervisors, self._tokenizer):
+            supervisor.set_idle_timeout(_RETIRED_SECONDS)
 
     def note_spare(self, is_spare: bool) -> None:
         self._tokenizer.set_idle_timeout(_SPARE_SECONDS if is_spare else None)
@@ -145,7 +130,8 @@ class LocalModel(Model):
     def note_server_sleep(self, is_asleep: bool) -> None:
         if server := self._options.server:
             server = server._replace(is_asleep=is_asleep)
-            self._scorer.options = replace(self._options, server=server)
+            for scorer in self._scorers.supervisors:
+                scorer.options = replace(scorer.options, server=server)
 
     def framing(self, vocabulary: Vocabulary) -> Framing:
         server = self._options.server
@@ -171,18 +157,6 @@ class LocalModel(Model):
         if options.add_bos not in (None, vocabulary.asks_for_bos):
             overrides["add_bos"] = options.add_bos
         return overrides
-
-    def _note_start(self, hello: object) -> None:
-        logged = self.info.warnings if self.info else ()
-        self.info, self._cache_bytes = cast(ScorerInfo, hello), 0
-        log.info("scorer %s has loaded %s", self._scorer.pid, self.path)
-        for warning in self.info.warnings:
-            if warning not in logged:
-                log.warning("%s", warning)
-
-    def _note_progress(self, progress: Progress) -> None:
-        self._cache_bytes = progress.cache_bytes
-        self._host.on_progress(progress)
 
 
 def _size(values: list[object]) -> int:
