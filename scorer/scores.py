@@ -12,7 +12,7 @@ Floats = NDArray[np.float32]
 
 # Stands for the logarithm of zero, which JSON cannot hold.
 LOWEST_LOGPROB = -9999.0
-UNKNOWN_RANK = 0  # llama-server shows the ranks of the likeliest tokens only
+UNKNOWN_RANK = 0  # it was not asked for, or llama-server did not show it
 
 
 class Entry(NamedTuple):

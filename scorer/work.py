@@ -63,6 +63,7 @@ class Work:
     adapters: tuple[Adapter, ...] = ()
     counted: bool = True  # the proxy's own checks stay out of `tokens_decoded`
     bulk: bool = False  # part of a long run, so throughput matters more than latency
+    ranks: bool = True  # if False, a rank other than 1 may be left unknown, which saves time
     exclusive: bool = False  # its spans share batches with each other, and with no other work
 
 

@@ -72,6 +72,7 @@ def histories(stems):
         use_cache=st.sampled_from([True, True, True, False]),
         adapters=st.sampled_from([(), (), ADAPTER]),
         bulk=st.booleans(),
+        ranks=st.booleans(),
     )
     others = st.sampled_from(["step", "step", "drain", "cancel", "fail"])
     return st.lists(works | others, max_size=16)

@@ -1,15 +1,16 @@
 """The reduction of logits, against plain float64 arithmetic."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pytest
 
 from scorer.engine.readers import StatisticsReader
-from scorer.engine.rows import Query, Reducer, numpy_sum_of_exps
+from scorer.engine.rows import TOP_ENTRY, Query, Reducer, numpy_sum_of_exps
 from scorer.errors import ScorerError
 from scorer.llama.decoder import LlamaDecoder
-from scorer.scores import LOWEST_LOGPROB
+from scorer.scores import LOWEST_LOGPROB, UNKNOWN_RANK
 
 pytestmark = pytest.mark.quick
 
@@ -18,8 +19,8 @@ def logits_and_queries(width):
     generator = np.random.default_rng(width)
     logits = (generator.standard_normal((40, width)) * 3).round(1).astype(np.float32)  # with ties
     logits[3, 4:] = -np.inf
-    tops = generator.choice([1, 32, 2000], len(logits))
-    return logits, [Query(row, int(tops[row]), [0, 9], ()) for row in range(1, len(logits), 2)]
+    tops = generator.choice([0, 1, 32, 2000], len(logits))
+    return logits, [Query(row, int(tops[row]), (0, 9), (9,)) for row in range(1, len(logits), 2)]
 
 
 @pytest.mark.parametrize("width", [10, 1500, 50_001, 400_000])
@@ -30,33 +31,34 @@ def test_a_row_gives_the_right_numbers_and_the_same_bits_alone_or_with_others(wi
     for query, answer in zip(queries, reducer.reduce(logits, queries), strict=True):
         row = logits[query.row].astype(np.float64)
         expected = np.maximum(row - np.log(np.exp(row).sum()), LOWEST_LOGPROB)
-        assert (
-            answer.summary.top.tokens.tolist()
-            == np.argsort(-row, kind="stable")[: query.top].tolist()
-        )
-        assert answer.summary.top.logprobs == pytest.approx(
-            expected[answer.summary.top.tokens], abs=1e-5
-        )
+        summary, top = answer.summary, np.frombuffer(answer.summary.top, TOP_ENTRY)
+        assert top["token"].tolist() == np.argsort(-row, kind="stable")[: query.top].tolist()
+        assert top["logprob"] == pytest.approx(expected[top["token"]], abs=1e-5)
         for token in query.tokens:
             rank = 1 + (row > row[token]).sum()
-            assert answer.summary.scores[token] == (pytest.approx(expected[token], abs=1e-5), rank)
-        (alone,) = reducer.reduce(logits, [query])
-        assert alone.summary.scores == answer.summary.scores
-        assert np.array_equal(alone.summary.top.logprobs, answer.summary.top.logprobs)
+            rank = rank if rank == 1 or token in query.ranked else UNKNOWN_RANK
+            assert summary.scores[token] == (pytest.approx(expected[token], abs=1e-5), rank)
+        assert reducer.reduce(logits, [query]) == [answer]
+        # A token's bits are the same in the top as when it is asked for, with no top.
+        named = Query(query.row, 0, *[tuple(top["token"][:5].tolist())] * 2)
+        for token, (logprob, rank) in reducer.reduce(logits, [named])[0].summary.scores.items():
+            assert replace(summary, scores={}).score(token) == (np.float32(logprob), rank)
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_one_damaged_logit_is_an_error(value):
     logits, queries = logits_and_queries(50_001)
     logits[-1, -1] = value
-    with pytest.raises(ScorerError, match="NaN or infinite"):
-        Reducer(2).reduce(logits, queries)
+    for top in (0, 5):
+        queries[-1].top = top
+        with pytest.raises(ScorerError, match="NaN or infinite"):
+            Reducer(2).reduce(logits, queries)
 
 
 def test_a_row_past_the_batch_is_an_error():
     logits, _ = logits_and_queries(10)
     with pytest.raises(IndexError):
-        Reducer(2).reduce(logits, [Query(len(logits), 1, [0], ())])
+        Reducer(2).reduce(logits, [Query(len(logits), 1, (0,))])
 
 
 @pytest.mark.parametrize("width", [10, 150_000])
@@ -65,7 +67,7 @@ def test_moments_and_a_mass_are_those_of_the_whole_row(width, sharpness):
     logits = logits_and_queries(width)[0][:5] * sharpness + 20
     some = np.arange(5, width, 3, dtype=np.int32)
     readers = [partial(StatisticsReader(moments=True, mass_of=some), 0)]
-    queries = [Query(row, 1, [0], (), readers) for row in range(len(logits))]
+    queries = [Query(row, readers=readers) for row in range(len(logits))]
     for row, answer in zip(logits, Reducer(2).reduce(logits, queries), strict=True):
         logprobs = row.astype(np.float64) - np.logaddexp.reduce(row.astype(np.float64))
         finite = logprobs[np.isfinite(logprobs)]

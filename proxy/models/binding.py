@@ -63,7 +63,8 @@ class Binding:
                 raise Unavailable("the scoring engine has just changed; try again", 1)
             metrics.tokens_requested.inc(tokens)
             use_cache = self._scoring.cache_prompt or in_parts
-            work = Work(spans, top, use_cache, tuple(active.values()), bulk=bulk)
+            ranks = getattr(self.request, "prompt_logprobs", None) is not None  # only it has ranks
+            work = Work(spans, top, use_cache, tuple(active.values()), bulk=bulk, ranks=ranks)
             results = await self.model.score(work)
         cached = sum(result.cached_tokens for result in results)
         metrics.tokens_cached.inc(cached)

@@ -3,20 +3,21 @@
 A row is the logits that follow one node. The score of a token is in the row of its parent node.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from typing import cast
 
 import numpy as np
 
-from scorer.engine.rows import Query, Ranked, Reduced, Summary
+from scorer.engine.rows import TOP_ENTRY, Query, Ranked, Reduced, Summary
 from scorer.engine.shapes import Shape
 from scorer.engine.tree import Node
-from scorer.scores import Floats, Scores
+from scorer.scores import UNKNOWN_RANK, Ids, Scores
 from scorer.work import NO_TOKEN, Draws, Scored, Span, Work
 
-# A summary keeps at least this many of the likeliest tokens. If a later prompt forks to one of
-# them, its score is known without another decode.
+# Where a later prompt may fork, a summary keeps this many of the likeliest tokens. If the prompt
+# forks to one of them, its score is known without another decode.
 STORED_TOP = 32
 
 
@@ -43,73 +44,106 @@ class Job:
         self.cost = 0  # how many tokens it was expected to need when it was admitted
         self.finish_time = 0.0
         self.worth_saving = len(path)  # how many leading tokens' KV a later request may reuse
-        self.top = min(request.work.top, vocabulary)
+        work, span = request.work, self.span
+        self.top = min(work.top, vocabulary)
         self._drawn: list[int] | None = None
-        nodes = path[self.span.first - 1 : None if self.span.draws else -1]
-        self._rows = [self._cached_summary(node) for node in nodes]
-        self._row_values: list[object] = [None] * len(nodes) if self.span.reader else []
+        nodes = path[span.first - 1 : None if span.draws else -1]
+        # For each row, the tokens whose scores it needs. The scored token is the first of them.
+        self._tokens: list[tuple[int, ...]] = [*zip(span.tokens[span.first :].tolist())]
+        if span.named is not None:
+            self._tokens = [(*own, *span.named_at(n)) for n, own in enumerate(self._tokens)]
+        self._rows = self._cached_summaries(nodes)
+        if span.draws:
+            last = nodes[-1].summary
+            is_enough = last and len(last.top) >= max(self.top, 1) * TOP_ENTRY.itemsize
+            self._rows.append(last if is_enough and not _needs_whole_row(span.draws) else None)
+        self._row_values: list[object] = [None] * len(self._tokens) if span.reader else []
         # The nodes whose rows it lacks, in path order, each with its index in `_rows`.
-        self.missing = {node: n for n, node in enumerate(nodes) if self._rows[n] is None}
+        self.missing = {nodes[n]: n for n, row in enumerate(self._rows) if row is None}
 
     @property
     def last_missing(self) -> Node:
         return next(reversed(self.missing))
 
-    def tokens_after(self, node: Node) -> tuple[int, ...]:
-        """Returns the tokens whose scores it needs from this node's row."""
-        if node is self.path[-1]:
-            return ()
-        return (self.path[node.depth].token, *self.span.named_at(node.depth - self.span.first))
+    def _cached_summaries(self, nodes: list[Node]) -> list[Summary | None]:
+        """Returns the tree's summary of each row, where it has all that the job needs."""
+        if self.span.reader:
+            return [None] * len(self._tokens)
+        size, needs_ranks = self.top * TOP_ENTRY.itemsize, self.request.work.ranks
+        summaries: list[Summary | None] = []
+        for node, tokens in zip(nodes, self._tokens, strict=False):
+            summary = node.summary
+            if summary and len(summary.top) >= size and (own := summary.score(tokens[0])):
+                has_others = len(tokens) == 1 or all(map(summary.score, tokens))
+                summaries.append(summary if has_others and (own[1] or not needs_ranks) else None)
+            else:
+                summaries.append(None)
+        return summaries
 
-    def draws_after(self, node: Node) -> Draws | None:
-        """Returns the sampling that needs this node's whole row. Plain greedy sampling does not."""
-        draws = self.span.draws if node is self.path[-1] else None
-        return draws if draws and (draws.temperature or draws.banned) else None
-
-    def reader_of(self, node: Node) -> Callable[[Floats, float], object] | None:
-        if self.span.reader is None or node is self.path[-1]:
-            return None
-        return partial(self.span.reader, node.depth - self.span.first)
-
-    def _cached_summary(self, node: Node) -> Summary | None:
-        """Returns the tree's summary of this node's row, if it has all that the job needs."""
-        summary = node.summary
-        if summary is None or len(summary.top.tokens) < self.top:
-            return None
-        if self.draws_after(node) or self.reader_of(node):
-            return None
-        return summary if all(map(summary.score, self.tokens_after(node))) else None
+    def ask(self, node: Node, query: Query) -> None:
+        """Adds what it needs from this node's row to the query."""
+        index, span, work = self.missing[node], self.span, self.request.work
+        # A later request may fork anywhere from an echoed prompt, but from bulk work only where
+        # its context ends.
+        may_fork = work.use_cache and not (work.bulk and index)
+        query.top = max(query.top, self.top, STORED_TOP * may_fork)
+        if index < len(self._tokens):
+            query.tokens += self._tokens[index]
+            if work.ranks:
+                query.ranked += self._tokens[index][:1]
+            if span.reader:
+                query.readers += (partial(span.reader, index),)
+        elif span.draws and not _needs_whole_row(span.draws):
+            query.top = max(query.top, 1)
+        elif span.draws and span.draws not in query.draws:
+            query.draws += (span.draws,)
 
     def take(self, node: Node, reduced: Reduced) -> None:
-        """Jobs must call this in the order given to `query`, since each pops its reader's value."""
+        """Jobs must call this in the order in which they asked: each pops its reader's value."""
         index = self.missing.pop(node)
         self._rows[index] = reduced.summary
-        if draws := self.draws_after(node):
-            self._drawn = reduced.drawn[draws]
-        if self.reader_of(node):
+        if index < len(self._row_values):
             self._row_values[index] = reduced.row_values.pop(0)
+        elif index == len(self._tokens) and self.span.draws:
+            self._drawn = reduced.drawn.get(self.span.draws)
 
     def result(self) -> Scored:
-        span, rows = self.span, [row for row in self._rows if row]
-        tokens = span.tokens[span.first :].tolist()
-        drawn = []
+        span, rows = self.span, cast(list[Summary], self._rows)
+        drawn: list[int] = []
         if span.draws:
-            drawn = self._drawn or [int(rows[-1].top.tokens[0])] * len(span.draws.uniforms)
-        scored, named = rows[: len(tokens)], span.blank_named()
+            best = np.frombuffer(rows[-1].top, TOP_ENTRY)["token"][:1].tolist()
+            drawn = self._drawn or best * len(span.draws.uniforms)
+        scored, named = rows[: len(self._tokens)], span.blank_named()
         if span.named is not None:
             named[span.named != NO_TOKEN] = [
-                _score(row, token).logprob
-                for place, row in enumerate(scored)
-                for token in span.named_at(place)
+                cast(Ranked, row.score(token))[0]
+                for row, tokens in zip(scored, self._tokens, strict=True)
+                for token in tokens[1:]
             ]
         inputs = len(self.path) - (span.draws is None)
         return Scored(
-            _columns(tokens, scored, self.top),
-            _columns(drawn, rows[-1:] * len(drawn), self.top),
+            self._columns(span.tokens[span.first :], scored),
+            self._columns(np.array(drawn, np.int32), rows[-1:] * len(drawn)),
             cached_tokens=max(inputs - self.decoded, 0) if rows else 0,
             named=named,
-            row_values=self._row_values[: len(tokens)],
+            row_values=self._row_values,
         )
+
+    def _columns(self, tokens: Ids, rows: list[Summary]) -> Scores:
+        scores = cast(list[Ranked], [*map(Summary.score, rows, tokens.tolist())])
+        ranks = np.array([rank for _, rank in scores], np.int32)
+        if not self.request.work.ranks:  # the cache may know more, and must not change a result
+            ranks[ranks > 1] = UNKNOWN_RANK
+        size = self.top * TOP_ENTRY.itemsize
+        tops = np.frombuffer(b"".join([row.top[:size] for row in rows]), TOP_ENTRY)
+        tops = tops.reshape(len(rows), self.top)
+        logprobs = np.array([logprob for logprob, _ in scores], np.float32)
+        return Scores(tokens.copy(), logprobs, ranks, tops["token"].copy(), tops["logprob"].copy())
+
+
+def _needs_whole_row(draws: Draws) -> bool:
+    """Plain greedy sampling needs only the likeliest token."""
+    return bool(draws.temperature or draws.banned)
 
 
 def jobs_lacking(jobs: Iterable[Job], nodes: Mapping[Node, object]) -> dict[Node, list[Job]]:
@@ -122,28 +156,7 @@ def jobs_lacking(jobs: Iterable[Job], nodes: Mapping[Node, object]) -> dict[Node
 
 
 def query(row: int, node: Node, jobs: list[Job]) -> Query:
-    return Query(
-        row,
-        top=max(STORED_TOP, *(job.top for job in jobs)),
-        tokens={token for job in jobs for token in job.tokens_after(node)},
-        draws={draws for job in jobs if (draws := job.draws_after(node))},
-        readers=[reader for job in jobs if (reader := job.reader_of(node))],
-    )
-
-
-def _score(row: Summary, token: int) -> Ranked:
-    score = row.score(token)
-    assert score
-    return score
-
-
-def _columns(tokens: list[int], rows: list[Summary], top: int) -> Scores:
-    scores, shape = list(map(_score, rows, tokens)), (len(rows), top)
-    tops = [row.top for row in rows] if top else []
-    return Scores(
-        tokens=np.array(tokens, np.int32),
-        logprobs=np.array([score.logprob for score in scores], np.float32),
-        ranks=np.array([score.rank for score in scores], np.int32),
-        top_tokens=np.array([best.tokens[:top] for best in tops], np.int32).reshape(shape),
-        top_logprobs=np.array([best.logprobs[:top] for best in tops], np.float32).reshape(shape),
-    )
+    asked = Query(row)
+    for job in jobs:
+        job.ask(node, asked)
+    return asked

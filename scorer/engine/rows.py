@@ -1,66 +1,64 @@
-"""Reduces each row of logits to a summary: its likeliest tokens, and the requested scores.
+"""Reduces each row of logits to a summary: the requested scores, and its likeliest tokens if asked.
 
-Every number depends only on its own row, so its bits are the same whatever else was asked.
+Every number depends only on its own row, so its bits are the same whatever else was asked. A score
+costs two passes over the row, for its maximum and for its sum. A rank costs a third.
 
-Sorting a row would be slow. So a row is cut into stripes of about 32 logits, and one pass finds the
-maximum of each. The top k tokens can only lie in the k stripes that have the highest maxima.
+Sorting a row for its top would be slow. So the first pass cuts the row into stripes of about 32
+logits, and finds the maximum of each. The top k can only lie in the k stripes of highest maxima.
 """
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from scorer.errors import ScorerError
-from scorer.scores import LOWEST_LOGPROB, Floats, Ids
+from scorer.scores import LOWEST_LOGPROB, UNKNOWN_RANK, Floats, Ids
 from scorer.work import Draws
 
 T = TypeVar("T")
 
 SumOfExps = Callable[[Floats, float, Floats], float]  # see `Decoder.sum_of_exps`
+Ranked = tuple[float, int]  # a log-probability and a rank; a rank of 1 is always known
+
+# One of a row's likeliest tokens. The best come first; ties are in id order and share a rank.
+TOP_ENTRY = np.dtype([("token", np.int32), ("logprob", np.float32), ("rank", np.int32)])
 
 # All passes over one row run together, while it is in the core's cache. The many small numpy calls
 # run once for a block of rows, because otherwise the threads would mostly wait for the GIL.
-_ROWS_PER_BLOCK = 32
+_ROWS_PER_BLOCK = 64
 _TOP_TOKENS_PER_BLOCK = 2**18  # bounds the memory when a request asks for the whole vocabulary
 _STRIPE = 32
+_NOT_FINITE = "the model computed NaN or infinite logits; the GGUF may be damaged"
 
 
-class Top(NamedTuple):
-    """The likeliest tokens of a row, best first; tied tokens are in id order and share a rank."""
-
-    tokens: Ids
-    logprobs: Floats
-    ranks: Ids
-
-
-class Ranked(NamedTuple):
-    logprob: float
-    rank: int
-
-
-class Summary(NamedTuple):
-    top: Top
+@dataclass(slots=True)
+class Summary:
+    normaliser: float  # the row's log-sum-exp, by which two versions of a row are told apart
+    top: bytes  # of `TOP_ENTRY`s; unlike arrays, bytes are quick to cut and join
     scores: dict[int, Ranked]  # of the tokens that were asked for or drawn
 
     def score(self, token: int) -> Ranked | None:
-        if known := self.scores.get(token):
-            return known
-        tokens = self.top.tokens.tolist()
-        if token not in tokens:
-            return None
-        place = tokens.index(token)
-        return Ranked(float(self.top.logprobs[place]), int(self.top.ranks[place]))
+        return self.scores.get(token) or self._in_top(token)
+
+    def _in_top(self, token: int) -> Ranked | None:
+        entries = np.frombuffer(self.top, TOP_ENTRY)
+        found = entries[entries["token"] == token].tolist()
+        return found[0][1:] if found else None
 
 
-class Query(NamedTuple):
+@dataclass(slots=True)
+class Query:
     row: int  # an index into the batch's logits
-    top: int
-    tokens: Collection[int]
-    draws: Collection[Draws] = ()
-    readers: Sequence[Callable[[Floats, float], object]] = ()
+    top: int = 0
+    tokens: tuple[int, ...] = ()
+    ranked: tuple[int, ...] = ()  # those of `tokens` whose ranks are wanted
+    draws: tuple[Draws, ...] = ()
+    readers: tuple[Callable[[Floats, float], object], ...] = ()
 
 
 class Reduced(NamedTuple):
@@ -84,7 +82,7 @@ class Reducer:
         self._copy: Floats = np.empty((0, 0), np.float32)
 
     def reduce(self, logits: Floats, queries: Sequence[Query]) -> list[Reduced]:
-        most = _TOP_TOKENS_PER_BLOCK / max((query.top for query in queries), default=1)
+        most = _TOP_TOKENS_PER_BLOCK / max([1, *(query.top for query in queries)])
         height = math.ceil(min(_ROWS_PER_BLOCK, most, len(queries) / self._threads))
         parts = self._each(lambda part: self._block(logits, queries[part]), len(queries), height)
         return [reduced for part in parts for reduced in part]
@@ -106,27 +104,36 @@ class Reducer:
         return [part.result() for part in parts]
 
     def _block(self, logits: Floats, queries: Sequence[Query]) -> list[Reduced]:
-        width = logits.shape[1]
-        count = min(max(query.top for query in queries), width)
+        width, topped = logits.shape[1], [n for n, query in enumerate(queries) if query.top]
+        count = min(max(1, *(query.top for query in queries)), width)
         stripes = width // _STRIPE if count < width // _STRIPE else width
-        maxima, scratch = np.empty((len(queries), stripes), np.float32), np.empty(width, np.float32)
-        totals, far_ranks = [], []
-        for query, highest in zip(queries, maxima, strict=True):
+        maxima, scratch = np.empty((len(topped), stripes), np.float32), np.empty(width, np.float32)
+        unfilled, results = iter(maxima), []
+        for query in queries:
             row = logits[query.row]
-            totals.append(self._sum_of_exps(row, _peak(row, highest), scratch))
-            # A token that is surely outside the top is ranked now, while the row is in the cache.
-            far = (t for t in query.tokens if np.count_nonzero(highest > row[t]) >= query.top)
-            far_ranks.append({token: _rank(row, token) for token in far})
-        best, values = _best(logits, np.array([query.row for query in queries]), maxima, count)
-        peaks = values[:, :1]
-        log_totals = np.array([[math.log(total)] for total in totals], np.float32)
-        tops = zip(best, _logprobs(values, peaks, log_totals), _ranks(values), strict=True)
-        return [
-            _reduced(query, Top(*(c[: query.top].copy() for c in top)), logits[query.row], *rest)
-            for query, top, *rest in zip(
-                queries, tops, far_ranks, peaks[:, 0], log_totals[:, 0], strict=True
-            )
-        ]
+            peak = _peak(row, next(unfilled)) if query.top else float(row.max())
+            if not math.isfinite(peak):
+                raise ScorerError(_NOT_FINITE)
+            normaliser = peak + math.log(self._sum_of_exps(row, peak, scratch))
+            results.append(_without_top(row, query, peak, normaliser))
+        if topped:
+            rows = [queries[n].row for n in topped]
+            normalisers = [results[n].summary.normaliser for n in topped]
+            for n, top in zip(topped, _tops(logits, rows, normalisers, maxima, count), strict=True):
+                results[n].summary.top = top[: queries[n].top].tobytes()
+        return results
+
+
+def _without_top(row: Floats, query: Query, peak: float, normaliser: float) -> Reduced:
+    drawn, scores = {draws: _draw(row, draws) for draws in query.draws}, {}
+    for token in {*query.tokens}.union(*drawn.values()):
+        logit = row.item(token)
+        rank = 1 if logit == peak else UNKNOWN_RANK
+        if not rank and (drawn or token in query.ranked):
+            rank = 1 + int(np.count_nonzero(row > logit))
+        scores[token] = max(logit - normaliser, LOWEST_LOGPROB), rank
+    values = [read(row, normaliser) for read in query.readers]
+    return Reduced(Summary(normaliser, b"", scores), drawn, values)
 
 
 def _peak(row: Floats, maxima: Floats) -> float:
@@ -135,9 +142,18 @@ def _peak(row: Floats, maxima: Floats) -> float:
     np.maximum.reduce(row[: len(row) - rest].reshape(-1, len(maxima)), out=maxima)
     if rest:
         np.maximum(maxima[:rest], row[-rest:], out=maxima[:rest])
-    if not math.isfinite(peak := float(maxima.max())):
-        raise ScorerError("the model computed NaN or infinite logits; the GGUF may be damaged")
-    return peak
+    return float(maxima.max())
+
+
+def _tops(
+    logits: Floats, rows: list[int], normalisers: list[float], maxima: Floats, count: int
+) -> NDArray[np.void]:
+    tokens, values = _best(logits, np.array(rows), maxima, count)
+    tops = np.empty(tokens.shape, TOP_ENTRY)
+    # The subtraction is in float64, as for a single score, so that the two have the same bits.
+    logprobs = np.maximum(values - np.array(normalisers)[:, None], LOWEST_LOGPROB)
+    tops["token"], tops["logprob"], tops["rank"] = tokens, logprobs, _ranks(values)
+    return tops
 
 
 def _best(logits: Floats, rows: Ids, maxima: Floats, count: int) -> tuple[Ids, Floats]:
@@ -155,14 +171,6 @@ def _best(logits: Floats, rows: Ids, maxima: Floats, count: int) -> tuple[Ids, F
     return tokens[chosen].astype(np.int32), values[chosen]
 
 
-def _rank(row: Floats, token: int) -> int:
-    return 1 + int(np.count_nonzero(row > row[token]))
-
-
-def _logprobs(logits: Any, peak: Any, log_total: Any) -> Any:
-    return np.maximum(logits - peak - log_total, np.float32(LOWEST_LOGPROB))
-
-
 def _ranks(values: Floats) -> Ids:
     ranks = np.tile(np.arange(1, values.shape[1] + 1, dtype=np.int32), (len(values), 1))
     ranks[:, 1:][values[:, 1:] == values[:, :-1]] = 0
@@ -178,16 +186,3 @@ def _draw(logits: Floats, draws: Draws) -> list[int]:
         cumulative = np.cumsum(np.exp((allowed - allowed.max()) / draws.temperature))
     points = np.array(draws.uniforms) * cumulative[-1]
     return [int(token) for token in np.searchsorted(cumulative, points, side="right")]
-
-
-def _reduced(
-    query: Query, top: Top, logits: Floats, ranks: dict[int, int], peak: Any, log_total: Any
-) -> Reduced:
-    summary, drawn = Summary(top, {}), {draws: _draw(logits, draws) for draws in query.draws}
-    for token in set(query.tokens).union(*drawn.values()):
-        summary.scores[token] = summary.score(token) or Ranked(
-            float(_logprobs(logits[token], peak, log_total)),
-            ranks.get(token) or _rank(logits, token),
-        )
-    normaliser = float(peak) + float(log_total)
-    return Reduced(summary, drawn, [read(logits, normaliser) for read in query.readers])

@@ -12,13 +12,11 @@ from collections import OrderedDict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
-import numpy as np
-
 from scorer.engine.decoder import State
 from scorer.engine.rows import Summary
 
 # The sizes of the Python objects, as tracemalloc counts them, without the data of their arrays.
-_NODE_BYTES, _SUMMARY_BYTES, _SCORE_BYTES = 350, 700, 150
+_NODE_BYTES, _SUMMARY_BYTES, _SCORE_BYTES = 350, 370, 150
 
 
 def stop_full_collections() -> None:
@@ -73,7 +71,7 @@ class Node:
         size = _NODE_BYTES
         if self.summary:
             size += _SUMMARY_BYTES + _SCORE_BYTES * len(self.summary.scores)
-            size += sum(column.nbytes for column in self.summary.top)
+            size += len(self.summary.top)
         if self.saved and self.saved.first is self:
             size += len(self.saved.data)
         return size
@@ -115,10 +113,11 @@ class PrefixTree:
         if node.is_evicted:
             return
         self.bytes -= node.own_bytes()
-        if (old := node.summary) and _same_bits(old, summary):
-            old.scores.update(summary.scores)
-            longer = max(old.top, summary.top, key=lambda top: len(top.tokens))
-            summary = Summary(longer, old.scores)
+        if (old := node.summary) and old.normaliser == summary.normaliser:
+            for token, score in summary.scores.items():
+                if score[1] or not old.score(token):  # a live job may rely on a known rank
+                    old.scores[token] = score
+            summary = Summary(old.normaliser, max(old.top, summary.top, key=len), old.scores)
         node.summary = summary
         self.bytes += node.own_bytes()
 
@@ -144,8 +143,3 @@ class PrefixTree:
             node.saved = node.summary = None
             del node.parent.children[node.token]
             node = node.parent
-
-
-def _same_bits(first: Summary, second: Summary) -> bool:
-    count = min(len(first.top.tokens), len(second.top.tokens))
-    return np.array_equal(first.top.logprobs[:count], second.top.logprobs[:count])

@@ -75,4 +75,4 @@ class BulkScorer(Scorer):
     def _once(self, spans: list[Span], top: int = 0) -> Work:
         if not self.has_whole_rows and any(span.reader for span in spans):
             raise Unsupported("this needs the logits of the whole vocabulary, which are not known")
-        return Work(spans, top, use_cache=False, adapters=self.adapters, bulk=True, exclusive=True)
+        return Work(spans, top, False, self.adapters, bulk=True, ranks=False, exclusive=True)

@@ -66,6 +66,7 @@ def score(
     """
     configure(pipeline, top or 0, moments)
     pipeline.framing = pipeline.framing._replace(truncate=inputs.truncation(truncate))
+    pipeline.ranks = with_tokens = moments or top is not None
     pipeline.keeps_going = return_exceptions
     pipeline.cure = "Shorten it, or pass truncate=True, which cuts a context from the left."
     given = inputs.pairs(pipeline.vocabulary, pairs, chat_template_args or {}, pipeline.failed)
@@ -73,7 +74,7 @@ def score(
     def convert(result: Result) -> Score | ScorerError:
         if isinstance(result, ScorerError):
             return result
-        return Score.of(pipeline.vocabulary, *result, with_tokens=moments or top is not None)
+        return Score.of(pipeline.vocabulary, *result, with_tokens=with_tokens)
 
     async def start() -> Call[list[Score | Any]]:
         stream = await pipeline.score(given)
@@ -93,6 +94,7 @@ def score_labels(
     """How likely each label is after each prompt. A label of several tokens is scored whole."""
     if isinstance(prompts, str):
         raise InputError("prompts must be a list; put a single prompt in one", "prompts")
+    pipeline.ranks = False
     read, pairs = inputs.labels(pipeline.vocabulary, labels), ((p, "") for p in prompts)
     given = inputs.pairs(pipeline.vocabulary, pairs, chat_template_args or {}, pipeline.failed)
 
@@ -190,6 +192,7 @@ def perplexity(
     """
     size = inputs.window_size(pipeline.framing, window, stride)
     source = inputs.source(pipeline.vocabulary, text, "text")
+    pipeline.ranks = False
 
     async def start() -> Call[Perplexity]:
         document = await pipeline.model.apply(windows.document, size, source)

@@ -49,6 +49,7 @@ class Pipeline:
     framing: Framing
     template: str | None
     top: int = 0
+    ranks: bool = True  # only a result that lists its tokens shows them
     reader: RowReader | None = None
     keeps_going: bool = False
     cure: str = ""  # ends the message for an item that is too long
@@ -223,7 +224,7 @@ class Pipeline:
 
         if self.reader:
             spans = [span._replace(reader=self.reader) for span in spans]
-        work = Work(spans, self.top, adapters=self.adapters, bulk=True)
+        work = Work(spans, self.top, adapters=self.adapters, bulk=True, ranks=self.ranks)
         take(dict(enumerate(await self.model.score(work, take))))
 
     async def _require_working_model(self) -> None:

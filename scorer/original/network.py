@@ -54,12 +54,10 @@ class Network:
         for start in range(0, len(scores), _ROWS_AT_ONCE):
             part = range(start, min(start + _ROWS_AT_ONCE, len(scores)))
             logits = self._logits(span.tokens[:-1], np.array(part) + span.first - 1)
-            queries = [
-                Query(row, 1, [token], readers=[partial(span.reader, n)] if span.reader else [])
-                for row, (n, token) in enumerate(
-                    zip(part, scores.tokens[part].tolist(), strict=True)
-                )
-            ]
+            queries = []
+            for row, n in enumerate(part):
+                own, readers = (int(scores.tokens[n]),), [span.reader] if span.reader else []
+                queries.append(Query(row, 0, own, own, (), tuple(partial(r, n) for r in readers)))
             for n, reduced in zip(part, self._reducer.reduce(logits, queries), strict=True):
                 scores.logprobs[n], scores.ranks[n] = reduced.summary.scores[int(scores.tokens[n])]
                 values += reduced.row_values

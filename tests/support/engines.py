@@ -31,7 +31,8 @@ def assert_entry(entry, prefix, work):
     logits = logits_after(prefix, work.adapters).astype(np.float64)
     expected = logits - np.logaddexp.reduce(logits)
     assert entry.logprob == pytest.approx(expected[entry.token], abs=1e-5)
-    assert entry.rank == 1 + np.sum(logits > logits[entry.token])
+    rank = 1 + np.sum(logits > logits[entry.token])
+    assert entry.rank == (rank if work.ranks or rank == 1 else None)
     assert [token for token, _ in entry.top] == list(np.argsort(-logits)[: work.top])
     assert dict(entry.top).get(entry.token, entry.logprob) == entry.logprob
 
