@@ -52,7 +52,9 @@ class OriginalModel(Model):
 
     @property
     def usage(self) -> Usage:
-        return Usage(is_running=self._child.is_running, pid=self._child.pid)
+        return Usage(
+            is_running=self._child.is_running, pids=(self._child.pid,) if self._child.pid else ()
+        )
 
     async def vocabulary(self) -> Vocabulary:
         return cast(Vocabulary, await self._child.ready())
