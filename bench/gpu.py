@@ -77,7 +77,7 @@ def measure(model, prompts, expected):
         "The same, one by one in a small KV cache": distance(cramped, expected),
         "llama-server's own": distance(forced_scores(model, prompts), expected[:, -_FORCED:]),
         "Status says repeatable": str(status["repeatable"]),
-        "One call, from one by one": distance(together, cramped),
+        "One call, from those, whose batches are smaller": distance(together, cramped),
         "One call, from the same in a new process": distance(
             together, library_scores(model, prompts)
         ),
