@@ -41,7 +41,7 @@ def run(given: argparse.Namespace) -> int:
     shape = shapes.find(survey.names, _options(given))
     write = writing.writer(output, inputs, survey.names, shape)
 
-    with RowScorer(given.model, lazy=True, **arguments) as scorer:
+    with RowScorer(given.model, lazy=True, preloads=not given.ray, **arguments) as scorer:
         scorer.check(shape)
         read = (*scorer.options.every_file, *(adapter.file for adapter in scorer.adapters))
         outputs.check([output], [Path(file.path) for file in read])

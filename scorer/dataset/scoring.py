@@ -43,7 +43,8 @@ class _Open:
 
 
 class RowScorer(BulkScorer):
-    def __init__(self, model: Path, **arguments: Any) -> None:
+    def __init__(self, model: Path, *, preloads: bool = False, **arguments: Any) -> None:
+        self._preloads = preloads
         super().__init__(model, **{"cache_size": _CACHE_SIZE, **arguments})
 
     def check(self, shape: Shape) -> None:

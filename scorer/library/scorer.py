@@ -95,6 +95,7 @@ class Scorer:
     """
 
     _open_file = staticmethod(opening.open_file)
+    _preloads = False  # with `lazy`, the weights start to load and nothing waits for them
 
     def __init__(
         self,
@@ -122,7 +123,7 @@ class Scorer:
             else:
                 opens = self._open_file(stack, model, add_bos, lora, settings)
             self._model, self.options, self.adapters = self._loop.run(opens)
-            if not lazy:
+            if self._preloads or not lazy:
                 self._loop.submit(self._model.load())  # loads while the tokenizer does
             self.vocabulary = self._loop.run(self._model.vocabulary())
             self.framing = self._model.framing(self.vocabulary)
