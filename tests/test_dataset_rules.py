@@ -208,12 +208,14 @@ def test_a_csv_loses_no_column(tmp_path):
         ("in.jsonl -o absent/out.csv", "folder is missing"),
         ("absent.jsonl -o out.csv", "No such file"),
         ("other.csv -o out.csv", "has no rows"),
+        ("spaced.csv -o out.csv", "spaces after its separators"),
     ],
 )
 def test_a_bad_command_is_refused_before_the_model_is_opened(tmp_path, monkeypatch, words, phrase):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "link.jsonl").symlink_to(save(tmp_path / "in.jsonl", [{"text": "a"}]))
     (tmp_path / "other.csv").write_text("text\n")
+    (tmp_path / "spaced.csv").write_text("context, continuation\nThe sky is,  blue\n")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     with pytest.raises(InputError, match=phrase):
         score("absent.gguf", *words.split())

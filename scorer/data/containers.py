@@ -56,6 +56,10 @@ class Container:
     def is_table(self) -> bool:
         return not self._is_columnar and self._file.suffix in _TABLES
 
+    @property
+    def drops_leading_spaces(self) -> bool:
+        return self.is_table and self._dialect()[1]
+
     def schema(self) -> Any:
         """The types that a Parquet or Arrow file with any rows declares, or else None."""
         batches = self._batches() if self._is_columnar else ()
@@ -96,13 +100,17 @@ class Container:
         table = parquet.ParquetFile(self._bytes, buffer_size=2**20, pre_buffer=False)
         return table.iter_batches(_ROWS_AT_ONCE, use_threads=False)
 
-    def _table(self) -> Iterator[Row]:
-        csv.field_size_limit(2**31 - 1)
+    def _dialect(self) -> tuple[str, bool]:
+        """A table's delimiter, and whether a space follows it."""
         header = files.require_text(self._first_lines()[0], self._file.path)
         # Spreadsheets in many countries save with semicolons.
         usual = "\t" if self._file.suffix == ".tsv" else ","
         delimiter = max(f"{usual},;\t", key=header.count)
-        spaced = f"{delimiter} " in header
+        return delimiter, f"{delimiter} " in header
+
+    def _table(self) -> Iterator[Row]:
+        csv.field_size_limit(2**31 - 1)
+        delimiter, spaced = self._dialect()
         reader = csv.reader(
             self._lines(), delimiter=delimiter, skipinitialspace=spaced, strict=True
         )

@@ -39,6 +39,8 @@ def run(given: argparse.Namespace) -> int:
     _check_output(given, [*(file.path for file in inputs), *settings.template_files(pairs)])
     digest, survey = reading.digest(inputs), reading.survey(inputs)
     shape = shapes.find(survey.names, _options(given))
+    if not (shape.is_text or shape.is_chat):
+        reading.require_leading_spaces(inputs)
     write = writing.writer(output, inputs, survey.names, shape)
 
     with RowScorer(given.model, lazy=True, preloads=not given.ray, **arguments) as scorer:

@@ -60,6 +60,16 @@ def survey(inputs: Sequence[InputFile]) -> Survey:
     return Survey(count, list(names))
 
 
+def require_leading_spaces(inputs: Sequence[InputFile]) -> None:
+    for file in inputs:
+        with containers.opened(file) as container:
+            if container.drops_leading_spaces:
+                raise InputError(
+                    f"{file.path} has spaces after its separators, so the space that starts a "
+                    "continuation cannot be told from them; save it without those"
+                )
+
+
 def rows(inputs: Sequence[InputFile]) -> Iterator[Placed]:
     for file in inputs:
         with containers.opened(file) as container:

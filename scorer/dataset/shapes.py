@@ -159,8 +159,8 @@ def _with_prompt(asked: list[Any], answers: list[list[Any]]) -> tuple[list[list[
     wholes = list(map(whole, answers))
     if not asked and any(messages.is_answer(chat[0]) for chat in wholes):
         raise InputError(
-            "the answer has no prompt; name its column with --prompt-field, or score plain text "
-            "with --no-template"
+            "the prompt is empty or missing; if another column holds it, name that with "
+            "--prompt-field, or else score plain text with --no-template"
         )
     if asked and wholes == [asked + answer for answer in answers]:
         return wholes, len(asked)
@@ -211,6 +211,7 @@ def find(names: Collection[str], options: Options) -> Shape:
     raise InputError(
         "expected the columns text; context and continuation; prompt and completion; messages; or "
         f"prompt, chosen and rejected, but {_listed(names)}. Flags such as --text-field name others"
+        ". In a CSV, the first row must hold the names"
     )
 
 
