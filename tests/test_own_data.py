@@ -115,6 +115,8 @@ def test_reasoning_and_tool_calls_are_scored_or_reported(scorer):
     with pytest.warns(UserWarning, match="1 of 2 replies have reasoning that the template drops"):
         dropped, plain = scorer.score([(ASKED, thought), (ASKED, said("Paris"))])
     assert dropped == plain
+    with pytest.warns(UserWarning, match="only the end is scored"):
+        assert scorer.score([(ASKED, said(""))])[0].n_tokens == 1
 
 
 @pytest.mark.parametrize(

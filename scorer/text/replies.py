@@ -44,6 +44,8 @@ def tokenize(tokenizer: Tokenizer, template: str | None, reply: ChatReply) -> To
         # Its end token alone would get a high score, and win any ranking.
         reason = "the chat template renders nothing of this reply, so it cannot be scored"
         raise InputError(reason, "messages")
+    if omissions.is_empty(plain[-1]):
+        dropped.append("have empty answers, of which only the end is scored")
     context = array("i", tokens[~scored].tolist())
     return Tokenized(context, tokens[scored].tolist(), [*dict.fromkeys(dropped)])
 
