@@ -131,7 +131,7 @@ def _on_this_machine(
     on_tokens: Callable[[int], object],
 ) -> Scorings:
     scorer.load()
-    for chunk in reading.chunks(reading.unscored(inputs, is_scored)):
+    for chunk in reading.chunks(reading.unscored(inputs, is_scored), scale=scorer.replicas):
         for place, scoring in scorer.score_rows(shape, [row for _, row in chunk], on_tokens):
             yield chunk[place][0], scoring
 

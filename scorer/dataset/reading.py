@@ -94,13 +94,13 @@ def _placed(place: str, value: object, is_table: bool) -> Placed:
     return Placed(place, InputError(f"{place}: {reason}"))
 
 
-def chunks(items: Iterable[T], most: int = CHUNK_ROWS) -> Iterator[list[T]]:
-    """Long rows make a chunk end sooner."""
+def chunks(items: Iterable[T], most: int = CHUNK_ROWS, scale: int = 1) -> Iterator[list[T]]:
+    """Long rows make a chunk end sooner. `scale` makes it that many times as large."""
     chunk, size = list[T](), 0
     for item in items:
         chunk.append(item)
         size += len(repr(item))
-        if len(chunk) == most or size >= _CHUNK_CHARACTERS:
+        if len(chunk) == most * scale or size >= _CHUNK_CHARACTERS * scale:
             yield chunk
             chunk, size = [], 0
     if chunk:

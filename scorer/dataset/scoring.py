@@ -47,6 +47,10 @@ class RowScorer(BulkScorer):
         self._preloads = preloads
         super().__init__(model, **{"cache_size": _CACHE_SIZE, **arguments})
 
+    @property
+    def replicas(self) -> int:
+        return self._model.capabilities.replicas
+
     def check(self, shape: Shape) -> None:
         """Refuses what this model can do for no row."""
         self._pipeline_for(shape)
@@ -85,6 +89,7 @@ class RowScorer(BulkScorer):
         options, pipeline = shape.options, self._pipeline()
         calls.configure(pipeline, 0, options.tokens and self.has_whole_rows, options.bow_correction)
         pipeline.framing = self.framing._replace(truncate=inputs.truncation(options.truncate))
+        pipeline.ranks = options.tokens
         pipeline.keeps_going, pipeline.cure = True, "--truncate cuts a context from the left."
         if shape.is_text:
             windows.start_token(self.vocabulary)
