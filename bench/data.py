@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from bench.common import arguments, megabytes, print_table, sampling, timed, with_spread
+from bench.common import arguments, print_table, sampling, timed, with_spread
 from scorer import Scorer
 from tests.support.texts import STORY
 
@@ -68,16 +68,18 @@ def moments(model, rounds):
 
 
 def peak_megabytes(words):
+    """Resident memory, since the share of common pages depends on what else runs."""
     with subprocess.Popen(words, stderr=subprocess.DEVNULL) as process:
         main = psutil.Process(process.pid)
 
         def measure():
             try:
-                return megabytes([main]), megabytes([main, *main.children(recursive=True)])
+                own, *children = (p.memory_info().rss // 10**6 for p in [main, *main.children()])
+                return own, own + sum(children)
             except psutil.NoSuchProcess:
                 return 0, 0
 
-        with sampling(measure, 0.2) as samples:
+        with sampling(measure, 0.5) as samples:
             assert process.wait() == 0
     return dict(
         zip(
