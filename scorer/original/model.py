@@ -38,11 +38,11 @@ _PACKAGES = ("accelerate", "torch", "transformers")
 
 class OriginalModel(Model):
     engine = "transformers"
+    info: ScorerInfo | None = None  # hides the property of the protocol, which cannot be set
     capabilities = Capabilities(whole_rows=True, repeatable=True)  # a sequence always runs alone
 
     def __init__(self, options: OriginalOptions) -> None:
         self.path = options.folder
-        self.info: ScorerInfo | None = None
         self.on_tokens: Callable[[int], object] = lambda count: None
         self._options = options
         for file in options.files:

@@ -75,6 +75,7 @@ class ServerModel(Model):
     """`name` is a router's name for the model."""
 
     engine = "server"
+    info: ScorerInfo | None = None  # hides the property of the protocol, which cannot be set
     capabilities = Capabilities(whole_rows=False, repeatable=False)
 
     def __init__(
@@ -86,7 +87,6 @@ class ServerModel(Model):
         on_progress: Callable[[Progress], None] = lambda progress: None,
     ) -> None:
         self.path = props.model_path
-        self.info: ScorerInfo | None = None
         self._api, self._props, self._name, self._options = api, props, name, options
         self._on_progress = on_progress
         slots = min(options.settings.server_slots or props.slots, props.slots)
