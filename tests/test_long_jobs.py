@@ -23,7 +23,7 @@ def scorer():
 def decoded(scorer, monkeypatch):
     counts = []
     monkeypatch.setattr(
-        scorer._model._scorer._process, "_on_progress", lambda step: counts.append(step.decoded)
+        scorer._model._scorers, "_on_progress", lambda step: counts.append(step.decoded)
     )
     return counts
 
