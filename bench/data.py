@@ -91,7 +91,7 @@ def peak_megabytes(words):
 def main():
     parser = arguments(__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--pairs", type=int, default=300)
+    parser.add_argument("--pairs", type=int, default=200)
     parser.add_argument(
         "--memory",
         type=int,
