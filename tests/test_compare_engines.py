@@ -89,6 +89,7 @@ def measure(model, *given, measure=passes.measure):
         os.kill(os.getpid(), signal.SIGHUP)
     return measure(model, *given)
 
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
 passes.measure = measure
 cli.main()
 """

@@ -118,11 +118,11 @@ def test_cors_is_llama_servers(tiny):
 def test_the_origin_and_host_guard_is_llama_servers():
     guard = {"LLAMA_ARG_CORS_ORIGINS": "http://app.test"}
     with servers.llama_server(models.path("tiny"), env=guard) as upstream:
-        if upstream.get("/props", headers=FOREIGN[0]).ok:
-            pytest.skip("this build of llama-server has no origin and Host guard")
+        # Older builds have no such guard, and then the proxy must have none either.
+        status = 200 if upstream.get("/props", headers=FOREIGN[0]).ok else 403
         with servers.proxy(upstream) as proxy:
             assert assert_acts_as_upstream(proxy, {"Origin": "http://app.test"}) == 200
-            assert [assert_acts_as_upstream(proxy, headers) for headers in FOREIGN] == [403] * 3
+            assert [assert_acts_as_upstream(proxy, headers) for headers in FOREIGN] == [status] * 3
 
 
 def test_such_a_guard_sees_each_clients_own_headers_whatever_the_build(tiny):

@@ -173,8 +173,9 @@ def test_the_servers_samplers_never_leak_and_transformers_names_are_translated()
 def test_generation_stops_at_a_token_and_not_at_its_spelling(thinker, where):
     url = {"proxy": thinker.url, "llama-server": thinker.upstream.url}.get(where)
     (apple,), (a,), (pie,) = map(oracle.encode, (" apple", " a", " pie"))
-    tokens = [*oracle.encode("🦩"), apple, 12, pie, a, pie]  # 12 is a control token, with no text
-    grammar = "root ::= " + " ".join(f"<[{token}]>" for token in tokens)
+    tokens = [apple, 12, pie, a, pie]  # 12 is a control token, with no text
+    # The emoji is spelled out, since build 9222 aborts on a grammar that names a part of one.
+    grammar = 'root ::= "🦩" ' + " ".join(f"<[{token}]>" for token in tokens)
     with closing(ScoreproxyLM(url)) if url else on_file("thinker") as lm:
         asked = [{}, {"stop_token_ids": [a]}, {"eos_token_id": 12}, {"stop": " pie"}]
         asked += [{"stop_token_ids": f"[{a}, {apple}]"}, {"stop_token_ids": a, "until": "pp"}]

@@ -236,7 +236,7 @@ def test_the_header_follows_llama_server(page):
         submit(page, proxy, "generate")
         expect(page.locator("#generate .error")).to_contain_text("could not connect")
         assert "Error" not in page.text_content("#generate .error")
-    expect(page.locator("dd")).to_have_text(["no connection", "–", "–", "–", "–"])
+    expect(page.locator("dd")).to_have_text(["no connection", *"–" * 5])
 
 
 def test_a_key_that_llama_server_cannot_check_does_not_look_accepted(page):

@@ -10,9 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from scorer import InputError, LoadError, Scorer, Unsupported
+from scorer.engine.readers import StatisticsReader
 from scorer.library.bulk import BulkScorer
 from scorer.llama.tokenizer import LlamaTokenizer
 from scorer.options import ScorerOptions, ScorerSettings
+from scorer.work import Span
 from scripts import smollm2
 from tests.support import models, oracle, servers
 from tests.support.replies import E, assert_error, events, in_parallel, join
@@ -34,6 +36,12 @@ def scores(scorer, ids):
     return [token.logprob for token in score.tokens]
 
 
+def whole_row(server, prompt):
+    fields = {"n_predict": 1, "n_probs": 2**16, "logit_bias": [[500, 100]], "cache_prompt": False}
+    (entry,) = server.ask("/completion", prompt=prompt, **fields)["completion_probabilities"]
+    return {item["id"]: item["logprob"] for item in entry["top_logprobs"]}
+
+
 def awkward_ids(scorer):
     pieces = scorer.vocabulary.pieces
     nul = [token for token, piece in enumerate(pieces) if b"\0" in piece]
@@ -48,11 +56,11 @@ def test_every_kind_of_token_matches_transformers(name):
         ids = [1, *awkward_ids(scorer)]  # 1 is the BOS that `spm` asks for
         actual, expected = scores(scorer, ids), oracle.scores(name, ids)
         if (is_off := np.abs(actual - expected) > oracle.TOLERANCE).any():
-            # Newer builds of llama.cpp round more, which can flip an expert. That is excused only
-            # for a few tokens, and only if libllama itself computes the same.
+            # llama.cpp's rounding can flip an expert, or tip attention after so odd a start. That
+            # is excused only for a few tokens, and only if llama-server's whole row says the same.
             assert name in ("moe", "smol") and is_off.mean() < 0.1
-            with Scorer(models.path(name)) as local:
-                expected[is_off] = np.array(scores(local, ids))[is_off]
+            for index in np.flatnonzero(is_off):
+                expected[index] = whole_row(server, ids[: index + 1])[ids[index + 1]]
         oracle.assert_close(actual, expected)
         scorer.unload()  # the same prompts then reach llama-server again
         oracle.assert_close(scores(scorer, ids[:20]), expected[:19])
@@ -295,7 +303,7 @@ def test_the_library_with_a_key_and_a_router(tmp_path):
             with BulkScorer(f"{router.url}/v1/", api_key="hush", name=name) as scorer:
                 oracle.assert_close(scores(scorer, ids), oracle.scores(name, ids))
                 with pytest.raises(Unsupported, match="whole vocabulary"):
-                    scorer.read([])
+                    list(scorer.read([[Span.of(ids, 1)._replace(reader=StatisticsReader())]]))
         with servers.proxy(router, "--engine", "server", wait=None) as proxy:
             proxy.headers = {"Authorization": "Bearer hush"}  # the proxy has no key of its own
             oracle.assert_close(proxy.scores(ids, model="other"), oracle.scores("other", ids))

@@ -173,7 +173,9 @@ def test_a_chat_whose_gguf_is_out_of_reach_is_marked_too(tiny, tmp_path):
     (link := tmp_path / "gone.gguf").symlink_to(models.path("tiny"))
     with servers.llama_server(link) as upstream:
         link.unlink()
-        with servers.proxy(upstream, wait=None) as proxy:
+        with servers.proxy(upstream, wait=None) as proxy:  # the server engine fills the gaps
+            assert count_nulls(chat_entries(streamed(proxy, **fields)), plain(tiny, **fields)) == 0
+        with servers.proxy(upstream, "--engine", "local", wait=None) as proxy:
             entries, response = (
                 chat_entries(streamed(proxy, **fields)),
                 proxy.post(CHAT, ASK | fields),
