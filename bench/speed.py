@@ -17,11 +17,13 @@ BACKEND, FAST, FORCED = "backend", "backend --fast", "forced tokens"
 DROP_IN, ONE_BY_ONE = "local-completions", "local-completions, batch 1"
 ON_SERVER, DROP_IN_ON_SERVER = "server engine", "local-completions, server engine"
 OLD_BACKEND = "backend, baseline"
+ONE_THREAD, TWO_REPLICAS = "one replica of one thread", "two replicas of one thread"
 BASELINE, PERPLEXITY, HF = "the same, baseline", "llama-perplexity", "hf, float32"
 RATIOS = [
     *((BACKEND, FAST), (FORCED, BACKEND), (FORCED, DROP_IN), (BACKEND, PERPLEXITY)),
     *((BACKEND, OLD_BACKEND), (ONE_BY_ONE, BASELINE), (HF, BACKEND)),
     *((FORCED, ON_SERVER), (ON_SERVER, BACKEND), (DROP_IN_ON_SERVER, DROP_IN)),
+    (ONE_THREAD, TWO_REPLICAS),
 ]
 _FEW_NEW_TOKENS = ("mmlu", "truthfulqa")  # where a request of one choice costs most
 _ROUNDING = 0.25  # SmolLM2-1.7B in Q4_K_M moves by half of this, at the median on MMLU
@@ -59,6 +61,9 @@ class Race:
             yield OLD_BACKEND, partial(self.ours, OLD_BACKEND, backend, checkout=checkout)
         if name == "long prompt":
             return
+        for count, row in enumerate((ONE_THREAD, TWO_REPLICAS) if self.options.replicas else (), 1):
+            settings = {"scorer_threads": 1, "scorer_data_parallel_size": count}
+            yield row, partial(self.ours, row, backend, **settings)
         if name == "hellaswag":
             yield PERPLEXITY, partial(peers.llama_perplexity, model)
         if not workload.rolling:
@@ -81,11 +86,11 @@ class Race:
         with servers.llama_server(model, "-c", 4096, threads=cores) as upstream:
             return self.ours(row, client, workload, ["--engine", "server"], upstream=upstream)
 
-    def ours(self, row, client, workload, flags=(), checkout=None, upstream=None):
+    def ours(self, row, client, workload, flags=(), checkout=None, upstream=None, **settings):
         upstream = upstream or self.upstream
         env = {"PYTHONPATH": checkout, "PYTHONSAFEPATH": "1"} if checkout else {}
         start = servers.proxy if upstream else servers.scorer_alone
-        with start(upstream or self.options.model, *flags, env=env) as proxy:
+        with start(upstream or self.options.model, *flags, env=env, **settings) as proxy:
             lm, before = client(proxy.url, workload), decode_seconds(proxy)
             seconds, scores = timed(workload.run, lm)
             distinct = workload.distinct(with_last=client is not workloads.backend)
@@ -150,6 +155,7 @@ def main():
     parser.add_argument("--hf", help="the same model for Transformers, to time lm-eval's hf")
     parser.add_argument("--llama-cpp-server", action="store_true", help="estimate its time too")
     parser.add_argument("--baseline", help="another checkout, to time beside this one")
+    parser.add_argument("--replicas", action="store_true", help="time two beside one")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", help="an SVG file to write")
     options = parser.parse_args()
