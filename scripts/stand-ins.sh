@@ -48,12 +48,19 @@ use_windows() {
     # pip takes environment markers from the running system, so colorama is named for tqdm.
     with_progress pip install --upgrade --target "$home/python/Lib/site-packages" --platform win_amd64 \
         --python-version 3.11 --only-binary=:all: -r "$root/deploy/server-engine.txt" 'numpy<2' colorama diskcache
+    # Extensions that are written in Rust call this function of Windows 10, which wine 8 lacks.
+    $compiler-gcc-posix -shared -x c - -o "$home/python/bcryptprimitives.dll" <<'SOURCE'
+#include <windows.h>
+#include <ntsecapi.h>
+BOOL WINAPI ProcessPrng(PBYTE data, SIZE_T size) { return RtlGenRandom(data, size); }
+SOURCE
     command -v cmake >/dev/null || with_progress pip install cmake
     say "Compiling libllama for Windows (once; some minutes)"
+    # ggml's C code is built as for Windows 7, since MinGW's headers lack a later call that it uses.
     with_progress cmake -S "$llama_source" -B "$home/build" -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Windows \
         -DCMAKE_SYSTEM_PROCESSOR=x86_64 -DCMAKE_C_COMPILER=$compiler-gcc-posix -DCMAKE_CXX_COMPILER=$compiler-g++-posix \
         -DBUILD_SHARED_LIBS=ON -DGGML_OPENMP=OFF -DLLAMA_BUILD_COMMON=OFF -DCMAKE_CXX_FLAGS_RELEASE='-O1 -DNDEBUG' \
-        -DCMAKE_PROJECT_INCLUDE="$root/scripts/libllama-only.cmake"
+        -DCMAKE_C_FLAGS=-D_WIN32_WINNT=0x0601 -DCMAKE_PROJECT_INCLUDE="$root/scripts/libllama-only.cmake"
     with_progress cmake --build "$home/build" -j "$cores" --target llama
     rm -rf "$home/binding"
     mkdir -p "$home/binding"

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -31,16 +32,19 @@ def on_windows(path):
 
 
 @pytest.fixture(scope="module")
-def variables():
+def variables(tmp_path_factory):
     """Gives wine's variables. Windows' own come from the registry, so only these few are needed."""
     assert (HOME / "built").exists(), "wine is not set up: use scripts/test --peers"
     wine = {"WINEPREFIX": str(HOME / "prefix"), "WINEDEBUG": "-all"}
     wine["WINEDLLOVERRIDES"] = "mscoree,mshtml="  # or wine offers to download those parts
     wine["WINEPATH"] = on_windows(HOME / "python" / "Library" / "bin")
     subprocess.run(["wine", "winecfg", "-v", "win10"], env=os.environ | wine, check=True)
+    site = tmp_path_factory.mktemp("site")
+    install = ["install", "--quiet", "--no-deps", "--target", site, ROOT]
+    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
 
     def of(with_binding):
-        folders = [ROOT, *[HOME / "binding"] * with_binding]
+        folders = [site, *[HOME / "binding"] * with_binding]
         return wine | {"PYTHONPATH": ";".join(map(on_windows, folders))}
 
     yield of
@@ -93,12 +97,6 @@ def test_the_proxy(tiny, variables, engine):
 
 
 def test_the_check(tiny, variables):
-    words = (
-        "-m",
-        "proxy.check.cli",
-        on_windows(models.path("tiny")),
-        "--server",
-        tiny.upstream.url,
-    )
-    done = python(variables(True), *words)
+    words = on_windows(models.path("tiny")), "--server", tiny.upstream.url
+    done = python(variables(True), "-m", "proxy.check.cli", *words)
     assert done.returncode == 0 and "PASS  agreement" in done.stdout, done.stdout + done.stderr
