@@ -245,6 +245,18 @@ def test_nan_fails_its_own_request_only(is_device):
     assert_nothing_pinned(engine)
 
 
+def test_a_device_never_saves_kv_that_holds_a_nan():
+    engine = engine_on(HashDecoder(batch_size=8, sequences=2, is_device=True))
+    good = Work([span([3] * 9)])
+    engine.submit(1, Work([span([1, POISON, *[2] * 7])]))
+    engine.submit(2, good)  # it needs the only sequence while the first one's rows are in flight
+    kept, keep = [], engine.tree.keep
+    engine.tree.keep = lambda saved, nodes: kept.extend(nodes) or keep(saved, nodes)
+    replies = drain(engine)
+    assert "NaN" in str(replies[1]) and POISON not in [node.token for node in kept]
+    assert_right(good, replies[2])
+
+
 @no_reference_cycles()
 def test_a_kv_cache_that_cannot_grow_fails_the_long_request_only():
     engine = engine_on(HashDecoder(max_cells=40 + 2 * PAGE))

@@ -29,6 +29,7 @@ class Workspace(Protocol):
 
 class Batch:
     logits: Floats  # set once the batch is decoded
+    is_copied = False  # whether `logits` outlast the next decode
 
     def __init__(
         self,

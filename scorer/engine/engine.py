@@ -5,9 +5,11 @@ another thread, while the next batch is being decoded.
 """
 
 import time
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+
+import numpy as np
 
 from scorer.engine.attention import AttentionWorkspace
 from scorer.engine.batch import Batch, Workspace
@@ -18,7 +20,7 @@ from scorer.engine.rows import Reducer
 from scorer.engine.scheduler import Scheduler
 from scorer.engine.shapes import Shapes
 from scorer.engine.sliding import SlidingWorkspace, needs_own_decoder
-from scorer.engine.tree import PrefixTree
+from scorer.engine.tree import Node, PrefixTree
 from scorer.engine.workspace import NoRoom
 from scorer.errors import ScorerError
 from scorer.work import Part, Reply, Scored, Work
@@ -57,7 +59,7 @@ class Engine:
             self._run(batch)
         else:
             self._scheduler.last_decode_seconds = 0
-        self._postprocess(defer_reduction=batch is not None and self._decoder.is_device)
+        self._postprocess(defer_reduction=batch is not None and batch.is_copied)
         replies, self._scheduler.replies = self._scheduler.replies, []
         return replies
 
@@ -86,13 +88,23 @@ class Engine:
             try:
                 workspace, jobs = self._choose_workspace(jobs)
                 with suppress(NoRoom):
-                    return workspace.prepare(jobs, self._unreduced.rows if self._unreduced else ())
-                self._postprocess()  # KV may only be saved once its logits have proved finite
-                self._shared.clear(self._scheduler.jobs())
+                    return workspace.prepare(jobs, self._in_flight)
+                # KV that holds a NaN must not be saved. It would show in every logit of a row.
+                if self._unreduced and not np.isfinite(self._unreduced.logits[:, :1]).all():
+                    self._reduce_pending()
+                self._shared.clear(self._jobs_to_decode())
             except ScorerError as error:
                 self._reduce_pending()
                 self._fail(error, {jobs[0].request})
         return None
+
+    @property
+    def _in_flight(self) -> Mapping[Node, int]:
+        return self._unreduced.rows if self._unreduced else {}
+
+    def _jobs_to_decode(self) -> list[Job]:
+        rows = self._in_flight.keys()
+        return [job for job in self._scheduler.jobs() if not job.missing.keys() <= rows]
 
     def _choose_workspace(self, jobs: list[Job]) -> tuple[Workspace, list[Job]]:
         self._close_sliding()
@@ -122,9 +134,11 @@ class Engine:
             return
         for branch in batch.sequences:
             self.tokens_decoded += self._scheduler.charge(branch)
-        # On a device the next decode starts, and overwrites these logits, before they are read.
-        batch.logits = self._reducer.copy(logits) if self._decoder.is_device else logits
         self._unreduced = batch
+        # The next decode would overwrite these logits, so they are copied if it is to start first.
+        is_waiting = any(request.waiting for request in self._scheduler.requests.values())
+        batch.is_copied = self._decoder.is_device and bool(is_waiting or self._jobs_to_decode())
+        batch.logits = self._reducer.copy(logits, batch.shape.size) if batch.is_copied else logits
 
     def _work_beside_decode(self, previous: Batch) -> None:
         """Runs on the background thread, and so must not touch a decoder."""

@@ -87,10 +87,10 @@ class Reducer:
         parts = self._each(lambda part: self._block(logits, queries[part]), len(queries), height)
         return [reduced for part in parts for reduced in part]
 
-    def copy(self, logits: Floats) -> Floats:
-        """Copies logits to a buffer that the next call reuses."""
-        if len(self._copy) < len(logits):
-            self._copy = np.empty_like(logits)
+    def copy(self, logits: Floats, most_rows: int) -> Floats:
+        """Copies logits to a buffer that the next call reuses. Unused rows take no memory."""
+        if len(self._copy) < most_rows:
+            self._copy = np.empty((most_rows, logits.shape[1]), np.float32)
         copy, height = self._copy[: len(logits)], math.ceil(len(logits) / self._threads)
         self._each(lambda part: np.copyto(copy[part], logits[part]), len(logits), height)
         return copy if len(logits) else logits
