@@ -317,7 +317,12 @@ class Drifting(HashDecoder):
 def test_the_load_check_finds_the_padding_that_the_kernels_need(kernel_changes_below, expected):
     decoder = Drifting(lambda batch, rows: len(rows) < kernel_changes_below)
     shapes = repeatability.find_shapes(decoder, 1, has_tiled_kernel=False)
-    assert shapes == (expected and Shapes(Shape(56, expected), None, repeatable=True))
+    assert shapes == (expected and Shapes(Shape(128, expected), None, repeatable=True))
+
+
+def test_without_a_tiled_kernel_batches_stay_small_if_large_ones_round_otherwise():
+    decoder = Drifting(lambda batch, rows: len(batch) > 100)
+    assert repeatability.find_shapes(decoder, 1, has_tiled_kernel=False).usual == Shape(56, 2)
 
 
 def has_two_tiled_sequences(batch, rows):

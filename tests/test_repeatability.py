@@ -70,6 +70,17 @@ def test_forks_on_both_sides_of_a_page_boundary_change_no_bit(kind, threads):
         assert score(-3, cache_prompt=False) == reference[-3]
 
 
+@pytest.mark.parametrize("name", ["smol-Q4_K_M", "sliding"])
+def test_a_quantised_cache_gives_the_same_bits_in_large_batches_as_in_small_ones(name):
+    ids, quantised = random_ids("quantised", 300), {"cache_type_k": "q8_0", "cache_type_v": "q8_0"}
+    pairs = [(ids[:1], ids[1:]), (ids[:270], ids[:5]), (ids[:30], ids[:9])]
+    with Scorer(models.path(name), threads=1, **quantised) as scorer:
+        together = [score.logprob for score in scorer.score(pairs)]
+        assert scorer.repeatable
+    with Scorer(models.path(name), threads=1, batch_size=32, **quantised) as scorer:
+        assert [scorer.score([pair])[0].logprob for pair in reversed(pairs)] == together[::-1]
+
+
 def test_a_lone_prompt_in_a_small_window_cache_has_the_bits_of_a_full_one():
     model, ids = models.path("sliding"), random_ids("lone", 1500)
     scores = []

@@ -35,8 +35,12 @@ def find_shapes(decoder: Decoder, threads: int, has_tiled_kernel: bool) -> Shape
     usual = next((shape for shape in small if _repeats(decoder, threads, shape)), None)
     if usual is None:
         return None
-    if not has_tiled_kernel or decoder.is_recurrent or decoder.batch_size < 2 * PAGE:
+    if decoder.is_recurrent or decoder.batch_size < 2 * PAGE:
         return Shapes(usual, repeatable=True)
+    if not has_tiled_kernel:
+        # The small kernel then serves a batch of any size, and a larger one reads the weights less.
+        full = usual._replace(size=decoder.batch_size)
+        return Shapes(full if _repeats(decoder, threads, full) else usual, repeatable=True)
     # Paging copies cells through the host, which loses those that have left a sliding window.
     pagings = (False,) if decoder.window else (True, False)
     tiled = (Shape(decoder.batch_size, max(_MULTIPLES), True, paged) for paged in pagings)
