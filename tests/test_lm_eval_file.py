@@ -31,6 +31,7 @@ def generate(lm, prompt="The list: a a a a", count=1, **arguments):
 
 
 def command(tasks, *flags, **variables):
+    """Each run imports PyTorch and indexes all of lm-eval's tasks, so its tests are opt-in."""
     words = [f"{servers.SCOREPROXY}-eval", "--model", "scoreproxy", "--include_path", TASKS]
     words += ["--tasks", tasks, "--model_args", f"pretrained={models.path('tiny')}", *flags]
     return subprocess.run(words, capture_output=True, text=True, env=os.environ | variables)
@@ -67,6 +68,7 @@ def test_one_copy_of_the_weights_is_loaded_at_a_time(monkeypatch):
     assert set(psutil.Process().children()) == before
 
 
+@pytest.mark.peers
 def test_the_command_needs_llama_server_only_to_generate(tmp_path):
     done = command("own_choice,own_rolling", "--output_path", tmp_path, LLAMA_SERVER="absent")
     assert done.returncode == 0, done.stderr[-2000:]
@@ -192,6 +194,7 @@ def test_generation_stops_at_a_token_and_not_at_its_spelling(thinker, where):
                 generate(lm, stop_token_ids=wrong)
 
 
+@pytest.mark.peers
 def test_the_command_takes_stop_token_ids(tmp_path):
     every = f"stop_token_ids=[{','.join(map(str, range(20000)))}]"
     flags = ["--gen_kwargs", every, "--log_samples", "--output_path", tmp_path]
@@ -204,6 +207,7 @@ def test_the_command_takes_stop_token_ids(tmp_path):
     assert cut != whole and all(map(str.startswith, whole, cut))
 
 
+@pytest.mark.peers
 def test_a_folder_and_gguf_file_name_a_model_as_for_hf(tmp_path):
     arguments = f"pretrained={models.FOLDER},gguf_file={models.path('other').name}"
     flags = ["--model_args", arguments, "--output_path", tmp_path]
@@ -255,6 +259,7 @@ def test_a_device_is_used_or_refused(tiny):
         ("own_generate", ["--gen_kwargs", "num_beams=4"], "num_beams=4"),
     ],
 )
+@pytest.mark.peers
 def test_the_command_refuses_without_a_traceback(task, flags, message):
     done = command(task, *flags)
     assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr[-2000:]
