@@ -151,8 +151,13 @@ def test_nan_is_an_error_and_llama_server_lives():
 
 def close(first, second):
     """Equal replies, but for rounding and for what only the local engine knows."""
-    if isinstance(second, dict):
-        assert first.keys() == second.keys()
+    if isinstance(second, dict) and first.keys() != second.keys():
+        # Rounding may swap the last of a top for the next, if the two are all but tied.
+        (ours,), (theirs,) = first.keys() - second.keys(), second.keys() - first.keys()
+        assert (ours, theirs) == ([*first][-1], [*second][-1])
+        assert first[ours] == pytest.approx(second[theirs], abs=5e-3)
+        close(dict([*first.items()][:-1]), dict([*second.items()][:-1]))
+    elif isinstance(second, dict):
         for key in second.keys() - {"id", "created", "model", "system_fingerprint", "usage"}:
             if key != "timings" and not (key == "rank" and second[key] > 20):
                 close(first[key], second[key])
