@@ -17,7 +17,7 @@ from bench.common import megabytes, print_table, sampling, timed
 from scorer.compare import models, passes
 from scorer.compare.reference import Reference
 from scorer.compare.selection import Given
-from scorer.data import files
+from scorer.reader import files
 from scorer.system import usable_cores
 from scorer.work import Span
 from scripts import smollm2

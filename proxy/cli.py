@@ -9,7 +9,7 @@ from pathlib import Path
 from proxy.config.arguments import parse_arguments
 from proxy.config.settings import Settings
 from proxy.config.sources import CONFIG_VARIABLE, ConfigError, load_settings
-from proxy.server.lifecycle import serve
+from proxy.application.lifecycle import serve
 from proxy.upstream.launcher import Launcher
 
 

@@ -7,7 +7,7 @@ import pytest
 from scorer.compare import tokenization
 from scorer.compare.building import Builder, Inputs
 from scorer.compare.corpus import Corpus
-from scorer.data import files
+from scorer.reader import files
 from scorer.library.bulk import BulkScorer
 from scripts import smollm2
 from tests.support import models, oracle

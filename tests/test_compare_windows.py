@@ -10,7 +10,7 @@ import pytest
 
 from scorer import InputError
 from scorer.compare.building import Builder, Inputs
-from scorer.data import files
+from scorer.reader import files
 from scorer.library.bulk import BulkScorer
 from tests.support import models, oracle
 from tests.support.compare import CHAT, LINE, TEXT

@@ -11,8 +11,8 @@ import zipfile
 import pytest
 
 from scorer import InputError
-from scorer.data import chats, containers, documents, files
-from scorer.data.remarks import Remarks
+from scorer.reader import chats, containers, documents, files
+from scorer.reader.remarks import Remarks
 from tests.support.compare import CHAT, LINE, TEXT
 from tests.support.containers import CONTAINERS, lines
 

@@ -8,7 +8,7 @@ import requests
 from proxy.config.addresses import parse_address
 from proxy.config.settings import Settings
 from proxy.routes.state import ProxyState
-from proxy.server.startup import start_up
+from proxy.application.startup import start_up
 from tests.support import models, servers, wire
 from tests.support.replies import E, assert_error
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from scorer.data import files
+from scorer.reader import files
 from scorer.errors import InputError
 from scorer.options import scaled_path
 

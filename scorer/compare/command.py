@@ -28,7 +28,7 @@ from scorer.compare.corpus import Corpus
 from scorer.compare.models import ModelSpec
 from scorer.compare.reference import Reference
 from scorer.compare.results import Candidate, Comparison
-from scorer.data import files
+from scorer.reader import files
 from scorer.errors import InputError, ScorerError
 
 _INTERRUPTED = "the run was interrupted"

@@ -14,7 +14,7 @@ from scorer import identity
 from scorer.commands.settings import SEPARATOR, arguments_of, pairs, template_files
 from scorer.compare.questions import Strict
 from scorer.compare.selection import Given
-from scorer.data import files
+from scorer.reader import files
 from scorer.errors import InputError, LoadError, Unsupported
 from scorer.library import names, opening
 from scorer.library.bulk import BulkScorer

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from scorer import identity
 from scorer.commands.settings import SEPARATOR
-from scorer.data.files import as_text
+from scorer.reader.files import as_text
 from scorer.errors import InputError
 from scorer.library.opening import is_url
 from scorer.original import folder

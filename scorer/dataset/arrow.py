@@ -7,8 +7,8 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 from pyarrow import parquet
 
-from scorer.data import containers
-from scorer.data.files import InputFile
+from scorer.reader import containers
+from scorer.reader.files import InputFile
 from scorer.dataset import reading
 from scorer.dataset.scoring import TOKEN_FIELDS, WORD_FIELDS
 from scorer.dataset.shapes import Shape

@@ -14,7 +14,7 @@ from typing import Any
 
 import ray
 
-from scorer.data.files import InputFile
+from scorer.reader.files import InputFile
 from scorer.dataset import reading
 from scorer.dataset.ray import BATCH_ROWS, open_in_actor, placement, portable
 from scorer.dataset.scoring import RowScorer, Scoring

@@ -13,7 +13,7 @@ from typing import Any
 
 from scorer.commands import outputs, settings
 from scorer.commands.messages import progress_bar, say
-from scorer.data.files import InputFile
+from scorer.reader.files import InputFile
 from scorer.dataset import reading, shapes, state, writing
 from scorer.dataset.options import Options
 from scorer.dataset.scoring import RowScorer, Scoring

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from scorer.data import containers, documents, files
-from scorer.data.files import InputFile
+from scorer.reader import containers, documents, files
+from scorer.reader.files import InputFile
 from scorer.dataset import spreadsheets
 from scorer.dataset.scoring import Row
 from scorer.errors import InputError

@@ -9,8 +9,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from scorer.data import chats, messages
-from scorer.data.fields import Fields
+from scorer.reader import chats, messages
+from scorer.reader.fields import Fields
 from scorer.dataset.options import Options
 from scorer.errors import InputError, did_you_mean
 from scorer.library import inputs

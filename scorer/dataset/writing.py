@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from scorer.data.files import InputFile
+from scorer.reader.files import InputFile
 from scorer.dataset import spreadsheets
 from scorer.dataset.shapes import Shape
 from scorer.dataset.values import as_json, as_text

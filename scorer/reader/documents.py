@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from scorer.data import chats, containers
-from scorer.data.fields import Fields
-from scorer.data.remarks import Remarks
+from scorer.reader import chats, containers
+from scorer.reader.fields import Fields
+from scorer.reader.remarks import Remarks
 from scorer.errors import InputError
 
 _TEXT_FIELDS = ("text", "content")

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from scorer.data.containers import Row
-from scorer.data.files import InputFile
+from scorer.reader.containers import Row
+from scorer.reader.files import InputFile
 from scorer.errors import InputError
 
 _MOST_FIELDS = 12

@@ -13,8 +13,8 @@ from typing import IO, Any, NamedTuple
 
 import ijson
 
-from scorer.data import files
-from scorer.data.files import InputFile
+from scorer.reader import files
+from scorer.reader.files import InputFile
 from scorer.errors import InputError
 
 _HEAD = 2**20  # characters, from which the layout of a JSON file is told

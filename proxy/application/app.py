@@ -22,7 +22,7 @@ from proxy.routes.labels.rerank import rerank
 from proxy.routes.labels.systemone import systemone
 from proxy.routes.responses.route import responses
 from proxy.routes.state import ProxyState
-from proxy.server.stalls import StallWatch
+from proxy.application.stalls import StallWatch
 from proxy.upstream.client import current_caller
 from proxy.upstream.passthrough import Relayed
 from scorer import system

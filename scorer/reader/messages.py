@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from scorer.data.containers import is_message
+from scorer.reader.containers import is_message
 from scorer.errors import InputError, did_you_mean
 
 _ROLES = {

@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from scorer.data import containers, messages
-from scorer.data.fields import Fields
-from scorer.data.remarks import Remarks
+from scorer.reader import containers, messages
+from scorer.reader.fields import Fields
+from scorer.reader.remarks import Remarks
 from scorer.errors import InputError
 
 _LISTS = ("messages", "conversations", "conversation")
