@@ -5,8 +5,8 @@ import json
 import sys
 
 from bench.common import family, print_table, sampling, timed
-from tests.support import models, servers
-from tests.support.replies import E, in_parallel
+from support import models, servers
+from support.replies import E, in_parallel
 
 _KINDS = {
     "Passed through": ("/v1/completions", {"prompt": "a", "max_tokens": 1}),

@@ -21,7 +21,7 @@ from scorer.reader import files
 from scorer.system import usable_cores
 from scorer.work import Span
 from scripts import smollm2
-from tests.support import servers
+from support import servers
 
 _CONTEXT = 512
 

@@ -13,9 +13,9 @@ from pathlib import Path
 
 from bench.common import print_table
 from bench.compare import python
-from tests.release.compare import small_models
-from tests.support.containers import CONTAINERS
-from tests.support.texts import STORY
+from support import small_models
+from support.containers import CONTAINERS
+from support.texts import STORY
 
 _NAMES = ["text.txt", "rows.jsonl", "rows.jsonl.gz", "rows.jsonl.zst", "indented.json", "rows.csv"]
 _NAMES += ["rows.parquet", "data.arrow", "chats.jsonl"]

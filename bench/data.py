@@ -11,7 +11,7 @@ import psutil
 
 from bench.common import arguments, print_table, sampling, timed, with_spread
 from scorer import Scorer
-from tests.support.texts import STORY
+from support.texts import STORY
 
 ONE_CALL = """
 import json, sys

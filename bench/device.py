@@ -7,8 +7,8 @@ from io import StringIO
 from bench import stand_in, workloads
 from bench.common import arguments, print_table, timed, with_spread
 from scorer.system import usable_cores
-from tests.support import servers
-from tests.support.texts import random_ids
+from support import servers
+from support.texts import random_ids
 
 _SECONDS_A_TOKEN = 200e-6
 _ROUTES = {"backend": workloads.backend, "local-completions": workloads.drop_in}

@@ -9,7 +9,7 @@ from bench import workloads
 from bench.common import arguments, print_table
 from proxy.harness.backend import ScoreproxyLM
 from scorer.system import usable_cores
-from tests.support import servers
+from support import servers
 
 
 def main():

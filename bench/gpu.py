@@ -11,9 +11,9 @@ from bench import models, peers, random_models
 from bench.common import print_table
 from scorer import Scorer
 from scorer.work import Span
-from tests.support import servers
-from tests.support.replies import in_parallel
-from tests.support.texts import prompt_tree
+from support import servers
+from support.replies import in_parallel
+from support.texts import prompt_tree
 
 _SCORED = 16  # the last tokens of each prompt
 _FORCED = 4  # of those, how many llama-server is asked for

@@ -7,8 +7,8 @@ import io
 
 import orjson
 
-from tests.support.texts import STORY, random_ids
-from tests.support.wire import is_connected
+from support.texts import STORY, random_ids
+from support.wire import is_connected
 
 CLIENT_TIMEOUT = 3
 # Any three tokens make a model fill in the middle, however badly.

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from bench.common import arguments, print_table, timed, with_spread
 from scorer.system import usable_cores
-from tests.support import servers
-from tests.support.texts import STORY
+from support import servers
+from support.texts import STORY
 
 TEMPLATE = "Query: {{ query }}\nDocument: {{ document }}\nIs it relevant? Answer:"
 QUERY_TOKENS, DOCUMENTS = 500, 100

@@ -11,7 +11,7 @@ from bench.common import arguments, megabytes, print_table, sampling, timed
 from bench.workloads import WINDOW
 from proxy.harness.backend import ScoreproxyLM
 from scorer import Scorer
-from tests.support import models, servers
+from support import models, servers
 
 _ROUNDS = 20
 _WARM_UP = [("Warm", " up")]

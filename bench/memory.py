@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 from bench.common import family, megabytes, print_table, timed
-from tests.support import servers
-from tests.support.servers import wait_until
-from tests.support.texts import random_ids
+from support import servers
+from support.servers import wait_until
+from support.texts import random_ids
 
 
 def measure(model, repack):

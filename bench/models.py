@@ -5,7 +5,7 @@ import tempfile
 from huggingface_hub import snapshot_download
 
 from scripts import smollm2
-from tests.support import models
+from support import models
 
 SMOLLM2 = {
     "135M": "SmolLM2-135M",

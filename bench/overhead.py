@@ -12,8 +12,8 @@ import numpy as np
 
 from bench.common import arguments, print_table, timed
 from scorer.system import usable_cores
-from tests.support import servers
-from tests.support.texts import STORY
+from support import servers
+from support.texts import STORY
 
 # It is put in front of a process through sitecustomize, so the product carries no hooks.
 _LAG_METER = """

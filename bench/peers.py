@@ -14,7 +14,7 @@ import requests
 from bench.common import timed
 from bench.workloads import WINDOW
 from scorer.system import usable_cores
-from tests.support import servers
+from support import servers
 
 
 def forced_tokens(model, workload):

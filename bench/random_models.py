@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM, Qwen3Config
 
 from scripts import smollm2
-from tests.support import models
+from support import models
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")

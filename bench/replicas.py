@@ -7,7 +7,7 @@ from lm_eval.models.openai_completions import LocalCompletionsAPI
 
 from bench import workloads
 from bench.common import arguments, print_table
-from tests.support import haproxy, servers
+from support import haproxy, servers
 
 # Replicas, round-robin, and requests in flight.
 SETUPS = {

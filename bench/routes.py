@@ -3,8 +3,8 @@
 import math
 
 from bench.common import arguments, print_table
-from tests.support import servers
-from tests.support.texts import STORY
+from support import servers
+from support.texts import STORY
 
 # Long enough for /scoreproxy/score to take large batches.
 _PROMPT = f"{STORY}\n{STORY}\nQuestion: Is this story about a boat? Answer Yes or No.\nAnswer:"

@@ -20,7 +20,7 @@ from scorer.llama.decoder import LlamaDecoder
 from scorer.llama.header import GgufHeader
 from scorer.llama.model import LlamaModel
 from scorer.options import ScorerOptions, ScorerSettings
-from tests.support import servers
+from support import servers
 
 _ROWS, _TOKEN = 64, 100  # every row scores one fixed token, which spares the samplers an input
 _soft_max = ggml._bind("ggml_soft_max", c_void_p, c_void_p, c_void_p)

@@ -2,7 +2,7 @@
 
 from bench import workloads
 from bench.common import arguments, decode_seconds, family, megabytes, print_table, sampling, timed
-from tests.support import servers
+from support import servers
 
 _CACHE = "256 MB"  # the large runs fill it several times over
 

@@ -9,7 +9,7 @@ import time
 from bench import models
 from bench.common import print_table
 from scorer.system import usable_cores
-from tests.support import servers
+from support import servers
 
 _KINDS = ("Q8_0", "Q4_K_M")
 _CACHES = ("f16", "q8_0", "q4_0")

@@ -19,9 +19,9 @@ import psutil
 from bench import heavy
 from bench.common import arguments, family, megabytes, print_table, sampling
 from bench.heavy import ECHO
-from tests.support import servers
-from tests.support.replies import chat_entries, spelled
-from tests.support.texts import prompt_tree
+from support import servers
+from support.replies import chat_entries, spelled
+from support.texts import prompt_tree
 
 _CLIENTS, _HUNG_AFTER = 64, 120
 _ROUNDS = 5  # each has two kills and a freeze

@@ -11,7 +11,7 @@ import numpy as np
 from bench import chart, peers, workloads
 from bench.common import arguments, decode_seconds, print_table, timed, with_spread
 from scorer.system import usable_cores
-from tests.support import servers
+from support import servers
 
 BACKEND, FAST, FORCED = "backend", "backend --fast", "forced tokens"
 DROP_IN, ONE_BY_ONE = "local-completions", "local-completions, batch 1"

@@ -14,8 +14,8 @@ import numpy as np
 
 from bench import heavy
 from bench.common import family, print_table
-from tests.support import models, servers
-from tests.support.texts import STORY
+from support import models, servers
+from support.texts import STORY
 
 _TARGET_MS = 250
 _KEPT_MB = 20

@@ -5,10 +5,10 @@ import numpy as np
 from bench.common import arguments, print_table
 from bench.overhead import interleaved
 from scorer.system import usable_cores
-from tests.support import servers
-from tests.support.forced import count_hidden, plain_and_streamed
-from tests.support.replies import spelled
-from tests.support.texts import STORY
+from support import servers
+from support.forced import count_hidden, plain_and_streamed
+from support.replies import spelled
+from support.texts import STORY
 
 _PATH = "/v1/chat/completions"
 _CHAT = {

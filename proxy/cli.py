@@ -6,10 +6,10 @@ import os
 import sys
 from pathlib import Path
 
+from proxy.application.lifecycle import serve
 from proxy.config.arguments import parse_arguments
 from proxy.config.settings import Settings
 from proxy.config.sources import CONFIG_VARIABLE, ConfigError, load_settings
-from proxy.application.lifecycle import serve
 from proxy.upstream.launcher import Launcher
 
 

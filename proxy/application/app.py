@@ -12,6 +12,7 @@ from aiohttp import StreamReader, web
 from aiohttp.abc import AbstractStreamWriter
 from multidict import CIMultiDict
 
+from proxy.application.stalls import StallWatch
 from proxy.http.errors import FAILURES, ApiError, UpstreamError, as_api_error
 from proxy.routes import monitoring, page, score, tokenizer, unanswered
 from proxy.routes.chat.route import chat
@@ -22,7 +23,6 @@ from proxy.routes.labels.rerank import rerank
 from proxy.routes.labels.systemone import systemone
 from proxy.routes.responses.route import responses
 from proxy.routes.state import ProxyState
-from proxy.application.stalls import StallWatch
 from proxy.upstream.client import current_caller
 from proxy.upstream.passthrough import Relayed
 from scorer import system

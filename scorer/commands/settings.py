@@ -6,9 +6,9 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from scorer.reader import files
 from scorer.errors import InputError
 from scorer.options import scaled_path
+from scorer.reader import files
 
 # A value may hold commas and colons (tensor_split=3,1), so only one before "name=" separates.
 SEPARATOR = re.compile(r"[:,]\s*(?=[A-Za-z][\w-]*=)")

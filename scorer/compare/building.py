@@ -12,11 +12,11 @@ from scorer.commands.messages import progress_bar
 from scorer.compare import tokenization
 from scorer.compare.corpus import Corpus, SourceChat, Sources, SourceText, Window, cut
 from scorer.compare.questions import Task
+from scorer.errors import InputError
+from scorer.library.bulk import BulkScorer
 from scorer.reader import chats, documents
 from scorer.reader.files import InputFile
 from scorer.reader.remarks import Remarks
-from scorer.errors import InputError
-from scorer.library.bulk import BulkScorer
 from scorer.scores import Ids
 from scorer.text import omissions, prompts, templates, turns
 from scorer.text.windows import longest_window

@@ -28,8 +28,8 @@ from scorer.compare.corpus import Corpus
 from scorer.compare.models import ModelSpec
 from scorer.compare.reference import Reference
 from scorer.compare.results import Candidate, Comparison
-from scorer.reader import files
 from scorer.errors import InputError, ScorerError
+from scorer.reader import files
 
 _INTERRUPTED = "the run was interrupted"
 _INPUT_FLAGS = ("text", "chats", "context", "chunks", "save_reference")

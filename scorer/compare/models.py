@@ -14,12 +14,12 @@ from scorer import identity
 from scorer.commands.settings import SEPARATOR, arguments_of, pairs, template_files
 from scorer.compare.questions import Strict
 from scorer.compare.selection import Given
-from scorer.reader import files
 from scorer.errors import InputError, LoadError, Unsupported
 from scorer.library import names, opening
 from scorer.library.bulk import BulkScorer
 from scorer.options import Overrides, ScorerSettings, comma_separated, scaled_path
 from scorer.original import model as original
+from scorer.reader import files
 
 _FOLDERS = re.compile(rf"(?<==)([A-Za-z]:)?[^=:,]*[/{re.escape(os.sep)}]")
 _KEY = re.compile(r"api[_-]key")

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from scorer import identity
 from scorer.commands.settings import SEPARATOR
-from scorer.reader.files import as_text
 from scorer.errors import InputError
 from scorer.library.opening import is_url
 from scorer.original import folder
+from scorer.reader.files import as_text
 
 _KINDS = {
     **dict.fromkeys(("mmproj", "clip"), "a projector"),

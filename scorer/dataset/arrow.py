@@ -7,12 +7,12 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 from pyarrow import parquet
 
-from scorer.reader import containers
-from scorer.reader.files import InputFile
 from scorer.dataset import reading
 from scorer.dataset.scoring import TOKEN_FIELDS, WORD_FIELDS
 from scorer.dataset.shapes import Shape
 from scorer.dataset.values import as_text
+from scorer.reader import containers
+from scorer.reader.files import InputFile
 
 _ROWS_PER_GROUP = 8192
 _MISFITS = (pa.ArrowException, OverflowError, TypeError, ValueError)

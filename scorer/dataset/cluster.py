@@ -14,12 +14,12 @@ from typing import Any
 
 import ray
 
-from scorer.reader.files import InputFile
 from scorer.dataset import reading
 from scorer.dataset.ray import BATCH_ROWS, open_in_actor, placement, portable
 from scorer.dataset.scoring import RowScorer, Scoring
 from scorer.dataset.shapes import Shape
 from scorer.errors import InputError, ModelMismatch, ScorerError
+from scorer.reader.files import InputFile
 
 _CHUNKS_PER_ACTOR = 8  # at least, so that the actors of a short run end at about the same time
 

@@ -13,7 +13,6 @@ from typing import Any
 
 from scorer.commands import outputs, settings
 from scorer.commands.messages import progress_bar, say
-from scorer.reader.files import InputFile
 from scorer.dataset import reading, shapes, state, writing
 from scorer.dataset.options import Options
 from scorer.dataset.scoring import RowScorer, Scoring
@@ -21,6 +20,7 @@ from scorer.dataset.shapes import Shape
 from scorer.dataset.state import Run, State, Summary
 from scorer.errors import InputError
 from scorer.library import opening
+from scorer.reader.files import InputFile
 
 _ERRORS_SHOWN = 5
 

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from scorer.reader import containers, documents, files
-from scorer.reader.files import InputFile
 from scorer.dataset import spreadsheets
 from scorer.dataset.scoring import Row
 from scorer.errors import InputError
+from scorer.reader import containers, documents, files
+from scorer.reader.files import InputFile
 
 T = TypeVar("T")
 

@@ -9,12 +9,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from scorer.reader import chats, messages
-from scorer.reader.fields import Fields
 from scorer.dataset.options import Options
 from scorer.errors import InputError, did_you_mean
 from scorer.library import inputs
 from scorer.library.inputs import Given
+from scorer.reader import chats, messages
+from scorer.reader.fields import Fields
 from scorer.text import templates
 from scorer.text.pairs import common_length
 from scorer.text.replies import ChatReply

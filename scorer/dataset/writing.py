@@ -7,11 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from scorer.reader.files import InputFile
 from scorer.dataset import spreadsheets
 from scorer.dataset.shapes import Shape
 from scorer.dataset.values import as_json, as_text
 from scorer.errors import InputError
+from scorer.reader.files import InputFile
 
 Rows = Iterable[dict[str, Any]]
 Writer = Callable[[BinaryIO, Rows], None]

@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from scorer.errors import InputError
 from scorer.reader import containers, messages
 from scorer.reader.fields import Fields
 from scorer.reader.remarks import Remarks
-from scorer.errors import InputError
 
 _LISTS = ("messages", "conversations", "conversation")
 _QUESTIONS = ("prompt", "instruction", "question", "query", "input")

@@ -13,9 +13,9 @@ from typing import IO, Any, NamedTuple
 
 import ijson
 
+from scorer.errors import InputError
 from scorer.reader import files
 from scorer.reader.files import InputFile
-from scorer.errors import InputError
 
 _HEAD = 2**20  # characters, from which the layout of a JSON file is told
 _ROWS_AT_ONCE = 256

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from scorer.errors import InputError
 from scorer.reader import chats, containers
 from scorer.reader.fields import Fields
 from scorer.reader.remarks import Remarks
-from scorer.errors import InputError
 
 _TEXT_FIELDS = ("text", "content")
 

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from scorer.reader.containers import is_message
 from scorer.errors import InputError, did_you_mean
+from scorer.reader.containers import is_message
 
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from scorer.errors import InputError
 from scorer.reader.containers import Row
 from scorer.reader.files import InputFile
-from scorer.errors import InputError
 
 _MOST_FIELDS = 12
 

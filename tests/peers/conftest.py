@@ -3,7 +3,7 @@ import json
 import gguf
 import pytest
 
-from tests.support import models
+from support import models
 
 
 @pytest.fixture(scope="session")

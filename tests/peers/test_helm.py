@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import yaml
 
-from tests.support import models, oracle, peers, servers
+from support import models, oracle, peers, servers
 
 pytestmark = [pytest.mark.peers, pytest.mark.timeout(900)]
 

@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from tests.support import oracle, peers, servers
-from tests.support.texts import random_ids
+from support import oracle, peers, servers
+from support.texts import random_ids
 
 pytestmark = pytest.mark.peers
 

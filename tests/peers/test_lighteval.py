@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from pyarrow import parquet
 
-from tests.support import models, oracle, peers
+from support import models, oracle, peers
 
 pytestmark = [pytest.mark.peers, pytest.mark.timeout(900)]
 

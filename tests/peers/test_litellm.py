@@ -4,7 +4,7 @@ import ast
 
 import pytest
 
-from tests.support import models, peers, servers
+from support import models, peers, servers
 
 pytestmark = pytest.mark.peers
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from scorer import Scorer
-from tests.support import models, oracle, peers
+from support import models, oracle, peers
 
 pytestmark = [pytest.mark.peers, pytest.mark.timeout(900)]
 

@@ -13,9 +13,9 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from tests.support import models, peers
-from tests.support.datasets import load, preferences, save, score
-from tests.support.servers import is_running, wait_until
+from support import models, peers
+from support.datasets import load, preferences, save, score
+from support.servers import is_running, wait_until
 
 pytestmark = [pytest.mark.peers, pytest.mark.timeout(900)]
 

@@ -8,9 +8,9 @@ import sys
 import numpy as np
 import pytest
 
-from tests.support import models, oracle, servers
-from tests.support.replies import in_parallel
-from tests.support.texts import prompt_tree, random_ids
+from support import models, oracle, servers
+from support.replies import in_parallel
+from support.texts import prompt_tree, random_ids
 
 pytestmark = [pytest.mark.peers, pytest.mark.timeout(1200)]
 

@@ -8,10 +8,10 @@ import sys
 
 import pytest
 
-from tests.support import models, oracle, servers
-from tests.support.peers import ROOT
-from tests.support.replies import E, assert_error
-from tests.support.texts import random_ids
+from support import models, oracle, servers
+from support.peers import ROOT
+from support.replies import E, assert_error
+from support.texts import random_ids
 
 pytestmark = [pytest.mark.peers, pytest.mark.timeout(900)]
 

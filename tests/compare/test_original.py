@@ -1,0 +1,106 @@
+"""A Transformers model as the reference, against whole rows of logits from Transformers itself."""
+
+import json
+import shutil
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
+
+from scorer import LoadError, Scorer
+from scorer.compare import passes
+from scorer.compare.reference import Reference
+from scorer.identity import FileVersion
+from scorer.options import ScorerSettings
+from scorer.original import folder, network
+from scorer.original.messages import OriginalOptions
+from scorer.original.tokenizer import OriginalTokenizer
+from scorer.work import Span
+from support import models, oracle
+from support.compare import TEXT, compare
+from support.texts import random_ids
+
+
+def options(path, scratch="", **fields):
+    files = tuple(FileVersion.of(str(f)) for f in (*folder.weights(path), path / "config.json"))
+    settings = ScorerSettings(threads=1, gpu_layers=0)
+    return OriginalOptions(files, settings, folder=str(path), scratch=str(scratch), **fields)
+
+
+@pytest.fixture(autouse=True)
+def gradients_as_they_were():
+    with torch.no_grad():
+        yield
+
+
+def test_models_alone_give_a_comparison_with_the_original(tmp_path, monkeypatch):
+    def measure(*given, measure=passes.measure):
+        lines = [" ".join(child.cmdline()) for child in psutil.Process().children()]
+        assert not any("scorer.original" in line for line in lines)  # its memory is free again
+        return measure(*given)
+
+    monkeypatch.setattr(passes, "measure", measure)
+    words = [models.hf_folder("tiny"), models.path("tiny"), models.path("other")]
+    words += ["--chunks", 5, "--context", 40, "--settings", "threads=1"]
+    done = compare(*words, "--json", tmp_path / "out.json", "--save-reference", tmp_path / "ref")
+    results, saved = json.loads((tmp_path / "out.json").read_text()), Reference(tmp_path / "ref")
+    saved.close()
+    windows = [window.tokens.tolist() for window in saved.corpus.windows]
+    assert done.status == 0 and len({tuple(ids) for ids in windows}) == 5
+    assert results["tokens"] > 150 and "the reference wrote its own" in done.table
+    p, q = (
+        np.concatenate([oracle.rows(n, ids)[:-1] for ids in windows]) for n in ("tiny", "other")
+    )
+    converted, other = results["candidates"]
+    assert converted["kl"]["mean"] < 1e-4 and not converted["tokenizer"]["differences"]
+    assert other["kl"]["mean"] == pytest.approx(np.sum(np.exp(p) * (p - q), 1).mean(), rel=0.02)
+    assert 0 < results["noise_floor"]["kl"] < 1e-5
+    assert results["reference"]["engine"] == "transformers" and results["closest"] == 0
+
+
+@pytest.mark.parametrize("name", ["tiny", "sliding", "hybrid", "recurrent", "moe"])
+def test_weights_left_on_disk_and_rows_in_parts_change_no_score(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(network, "_ROWS_AT_ONCE", 16)
+    ids, heights = random_ids(name, 50), []
+    loaded = network.Network(options(models.hf_folder(name), tmp_path, max_memory=1), 49152, int)
+    assert all(weights.is_meta for weights in loaded._model.parameters())
+    loaded._model.lm_head.register_forward_hook(lambda *given: heights.append(given[2].shape[1]))
+    scores = loaded.score(Span.of(ids, 3)).scores
+    oracle.assert_close(scores.logprobs, oracle.scores(name, ids)[2:], 1e-4)
+    assert heights == [16, 16, 15]
+
+
+def test_a_folder_that_lacks_a_tensor_is_refused(tmp_path):
+    shutil.copy(models.hf_folder("tiny") / "config.json", tmp_path)
+    tensors = load_file(models.hf_folder("tiny") / "model.safetensors")
+    del tensors["model.layers.1.mlp.up_proj.weight"]
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(LoadError, match=r"lacks 1 tensors, such as model\.layers\.1\.mlp\.up_proj"):
+        network.Network(options(tmp_path, tmp_path), 49152, int)
+
+
+def test_weights_that_are_still_on_disk_are_never_computed_with():
+    with pytest.raises(LoadError, match="set max_memory"), network._RequiringWeights():
+        torch.nn.functional.linear(torch.ones(1, 2), torch.ones(2, 2, device="meta"))
+
+
+@pytest.mark.parametrize("name", ["tiny", "spm"])
+def test_the_vocabulary_is_spelt_as_libllama_spells_it(tmp_path, name):
+    path = models.hf_folder(name)
+    if name == "spm":  # its folder holds another model's tokenizer
+        for file in ("config.json", "model.safetensors"):
+            (tmp_path / file).symlink_to(path / file)
+        gguf = {"gguf_file": "spm.gguf", "add_bos_token": True}
+        AutoTokenizer.from_pretrained(models.FOLDER, **gguf).save_pretrained(path := tmp_path)
+    ours = OriginalTokenizer(options(path))
+    with Scorer(models.path(name), lazy=True) as scorer:
+        for text in (
+            TEXT,
+            "So  1987 or\n\n25,000",
+        ):  # AutoTokenizer would split the second otherwise
+            assert ours.encode(text) == scorer.tokenize(text)
+        for field in ("pieces", "special", "bos", "eos", "asks_for_bos", "adds_space"):
+            assert getattr(ours.vocabulary, field) == getattr(scorer.vocabulary, field), field

@@ -1,0 +1,110 @@
+"""The tokenizer check, on GGUFs that hold a real vocabulary and no weights."""
+
+import json
+
+import pytest
+
+from scorer.compare import tokenization
+from scorer.compare.building import Builder, Inputs
+from scorer.compare.corpus import Corpus
+from scorer.library.bulk import BulkScorer
+from scorer.reader import files
+from scripts import smollm2
+from support import models, oracle
+from support.compare import CHAT, LINE
+from support.texts import STORY
+
+TEXT = f"So they paid (in 1987) all 25,000.\n\n  It's   so. {STORY}"
+
+
+def built(scorer, **inputs):
+    builder = Builder(scorer, Inputs(**inputs))
+    builder.add_files()
+    return builder.corpus
+
+
+@pytest.fixture(scope="module")
+def tiny():
+    with BulkScorer(models.path("tiny"), lazy=True) as scorer:
+        yield scorer
+
+
+@pytest.fixture(scope="module")
+def corpora(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("inputs")
+    for name, content in {
+        "a.txt": TEXT,
+        "b.txt": "the cat sat",
+        "c.jsonl": f"{json.dumps(CHAT[1:])}\n{LINE}",
+    }.items():
+        (folder / name).write_text(content, encoding="utf-8")
+    text = built(tiny, texts=files.find([folder / "a.txt"]), context=37)
+    return {
+        "text": text,
+        "easy": built(tiny, texts=files.find([folder / "b.txt"])),
+        "chats": built(tiny, chats=files.find([folder / "c.jsonl"])),
+        "version 1": Corpus(text.pieces, text.spare, text.windows, text.files),
+    }
+
+
+@pytest.fixture
+def changed(tmp_path):
+    def open_with(changes):
+        metadata = smollm2.model_metadata(
+            smollm2.read_json(models.hf_folder("tiny") / "config.json")
+        )
+        metadata = {k: v for k, v in (metadata | models._bpe() | changes).items() if v is not None}
+        smollm2.write_gguf(tmp_path / "changed.gguf", metadata, {})
+        return BulkScorer(tmp_path / "changed.gguf", lazy=True)
+
+    return open_with
+
+
+def differences(scorer, corpus):
+    return {d.kind: d.message for d in tokenization.check(scorer, corpus).differences}
+
+
+def test_the_same_tokenizer_differs_in_nothing(tiny, corpora):
+    for name, corpus in corpora.items():
+        check = tokenization.check(tiny, corpus)
+        assert not check.differences
+        assert check.checked == ["tokens", "flags", "template"][: 2 if name == "version 1" else 3]
+
+
+def test_a_missing_pre_tokenizer_is_shown_with_an_example(changed, corpora):
+    with changed({"tokenizer.ggml.pre": None}) as scorer:
+        found = {name: differences(scorer, corpus) for name, corpus in corpora.items()}
+        counts = f"{len(scorer.tokenize(TEXT))} tokens for {len(oracle.encode(TEXT))}"
+    assert found["text"] == {
+        "tokens": f"tokenizes otherwise, with {counts}: in a.txt it has ' ' '(' where the "
+        "reference has ' ('"
+    }
+    assert "in a built-in sample it has" in found["easy"]["tokens"]
+    assert "in a.txt it has ' ' '('" in found["version 1"]["tokens"]
+
+
+def test_other_flags_and_another_template_are_shown(changed, corpora):
+    template = models.CHAT_TEMPLATE.replace("m.role", "m.role | replace('system', 'user')")
+    flags = {f"tokenizer.ggml.add_{end}_token": True for end in ("bos", "eos")}
+    with changed(flags | {"tokenizer.chat_template": "{{ bos_token }}" + template}) as scorer:
+        found = {name: differences(scorer, corpus) for name, corpus in corpora.items()}
+    assert found["chats"] == {
+        "flags": "puts '<|endoftext|>' before a prompt, where the reference puts nothing, and "
+        "puts EOS after a prompt, where the reference puts nothing",
+        "template": "renders 1 of 2 chats otherwise: in c.jsonl, line 2 it has "
+        r"'im_start|>user\nBe brief.<|im_end|>\n<|im_' where the reference has "
+        r"'im_start|>system\nBe brief.<|im_end|>\n<|i'",
+    }
+    assert found["text"]["template"].startswith("renders chats otherwise: in a built-in sample")
+    assert found["version 1"]["flags"].startswith("puts '<|endoftext|>' before")
+
+
+def test_a_template_counts_by_what_it_renders(tiny, corpora):
+    def against(template):
+        corpus = corpora["chats"]
+        sources = corpus.sources.model_copy(update={"template": template})
+        return differences(tiny, Corpus(**vars(corpus) | {"sources": sources}))
+
+    assert not against("{# another spelling #}" + models.CHAT_TEMPLATE)
+    thinking = models.CHAT_TEMPLATE.replace("assistant\n", "assistant\n<think>")
+    assert "2 of 2 chats" in against(thinking)["template"]  # only the generation prompt differs
