@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -135,7 +135,8 @@ def errors(ours, truth):
 def error(options, folder):
     text, rows = excerpt(options, folder, 2), {}
     command(options, options.reference, "--text", text, "--save-reference", folder / "error.zip")
-    with closing(Reference(folder / "error.zip")) as saved:
+    with open(folder / "error.zip", "rb") as stream:
+        saved = Reference(stream)
         windows = saved.corpus.windows
         reference = full_rows(options, options.reference, windows)
         for model in options.candidates:
@@ -168,7 +169,8 @@ def peer(options, folder):
     our_saving, _ = command(options, options.reference, "--text", text, "--save-reference", ours)
     their_time, log = llama_perplexity(options, model, *logits, "--kl-divergence")
     our_time, _ = command(options, ours, model)
-    with closing(Reference(ours)) as saved:
+    with open(ours, "rb") as stream:
+        saved = Reference(stream)
         windows, (kl, agrees) = saved.corpus.windows, each_token(options, saved, model)
     tokens = np.concatenate([window.tokens for window in windows])
     their_tokens = np.fromfile(folder / "logits", "<i4", len(tokens), offset=20)
@@ -200,7 +202,8 @@ def original(options, folder):
     """The reference is a Transformers folder, and the first candidate is its F32 conversion."""
     text, saved_file, rows = excerpt(options, folder, 2), folder / "original.zip", {}
     _, peak = command(options, options.reference, "--text", text, "--save-reference", saved_file)
-    with closing(Reference(saved_file)) as saved:
+    with open(saved_file, "rb") as stream:
+        saved = Reference(stream)
         windows = saved.corpus.windows
         reference = transformers_rows(in_float32(options.reference.partition(":")[0]), windows)
         for model in options.candidates:

@@ -11,6 +11,7 @@ from proxy.config.arguments import parse_arguments
 from proxy.config.settings import Settings
 from proxy.config.sources import CONFIG_VARIABLE, ConfigError, load_settings
 from proxy.upstream.launcher import Launcher
+from scorer.commands import runner
 
 
 def configure(words: list[str]) -> tuple[Settings, Launcher | None]:
@@ -56,6 +57,11 @@ class _JournalFormatter(logging.Formatter):
 
 
 def main() -> None:
+    # Only a mistake in the settings gives status 2, on which systemd does not restart us.
+    runner.run("scoreproxy", _run, (ConfigError,))
+
+
+def _run() -> int:
     handler = logging.StreamHandler()
     plain = logging.Formatter("%(asctime)s scoreproxy %(levelname)s %(message)s", "%H:%M:%S")
     stderr = os.fstat(2)
@@ -63,11 +69,7 @@ def main() -> None:
     handler.setFormatter(_JournalFormatter() if is_journal else plain)
     logging.getLogger().addHandler(handler)
     logging.getLogger("aiohttp.server").addFilter(_hide_request_bytes)
-    try:
-        settings, launcher = configure(sys.argv[1:])
-        for package in ("proxy", "scorer"):
-            logging.getLogger(package).setLevel(settings.log_level.upper())
-        sys.exit(asyncio.run(serve(settings, launcher)))
-    except ConfigError as error:
-        print(f"scoreproxy: {error}", file=sys.stderr)
-        sys.exit(2)
+    settings, launcher = configure(sys.argv[1:])
+    for package in ("proxy", "scorer"):
+        logging.getLogger(package).setLevel(settings.log_level.upper())
+    return asyncio.run(serve(settings, launcher))

@@ -4,13 +4,15 @@ import argparse
 import asyncio
 import logging
 import os
-import sys
 from pathlib import Path
 
 from proxy.check import run
 from proxy.check.findings import Finding, as_json, has_failed
+from proxy.config.arguments import scorer_settings
 from proxy.config.settings import Settings
 from proxy.config.sources import CONFIG_VARIABLE, ConfigError, load_settings
+from scorer.commands import flags, outputs, runner
+from scorer.commands.messages import say
 from scorer.errors import ScorerError
 from scorer.library.opening import is_url
 
@@ -24,19 +26,11 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("model", metavar="MODEL", help="a GGUF, or a llama-server's URL")
     parser.add_argument("--server", metavar="URL", help="a llama-server that runs the same GGUF")
     parser.add_argument("--name", help="the model to check, if llama-server is a router")
-    parser.add_argument("--json", metavar="FILE", type=Path, help="also write a report to share")
-    parser.add_argument(
-        "--config",
-        metavar="FILE",
-        type=Path,
-        default=os.environ.get(CONFIG_VARIABLE) or None,
-        help="the proxy's config file; its SCOREPROXY_ variables apply too",
-    )
+    flags.share(parser.add_argument, "--settings", "--config", "--json", "--overwrite", "--version")
+    parser.set_defaults(config=os.environ.get(CONFIG_VARIABLE))
     options = parser.parse_args()
     if options.server and (is_url(options.model) or not is_url(options.server)):
         parser.error("--server takes a URL such as http://127.0.0.1:8080, and MODEL is then a GGUF")
-    if options.json and options.json.suffix != ".json" and options.json.is_file():
-        parser.error(f"--json would overwrite {options.json}, which is not a .json file")
     return options
 
 
@@ -47,10 +41,19 @@ async def _check(target: run.Target, settings: Settings, findings: list[Finding]
 
 
 def main() -> None:
+    runner.run("scoreproxy-check", _run)
+
+
+def _run() -> int:
     options, findings = _arguments(), list[Finding]()
+    config = Path(options.config) if options.config else None
+    if options.json:
+        outputs.check([options.json], [Path(options.model), *filter(None, [config])])
+        if not options.overwrite:
+            outputs.require_free(options.json)
     logging.getLogger("scorer").setLevel(logging.CRITICAL)  # the findings say the same
     try:
-        settings = load_settings(options.config, os.environ, {})
+        settings = load_settings(config, os.environ, scorer_settings(options.settings))
         key = settings.key_for_upstream()
         file, url = (
             (None, options.model) if is_url(options.model) else (options.model, options.server)
@@ -59,18 +62,10 @@ def main() -> None:
     except (ConfigError, ScorerError) as error:
         summary = f"the check stopped with {type(error).__name__}"
         findings.append(Finding("error", "fail", summary, "see the message in the terminal."))
-        print(f"scoreproxy-check: {error}", file=sys.stderr)
-    except KeyboardInterrupt:
-        sys.exit(130)
+        say(f"scoreproxy-check: {error}")
     if options.json:
-        try:
-            options.json.write_text(as_json(findings), encoding="utf-8")
-        except OSError as error:
-            print(
-                f"scoreproxy-check: cannot write {options.json}: {error.strerror}", file=sys.stderr
-            )
-            sys.exit(2)
-    sys.exit(2 if findings[0].check == "error" else int(has_failed(findings)))
+        outputs.write_report(options.json, as_json(findings), options.overwrite)
+    return runner.Status.REFUSED if findings[0].check == "error" else has_failed(findings)
 
 
 if __name__ == "__main__":

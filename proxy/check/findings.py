@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Literal, NamedTuple
 
+from scorer.commands.outputs import CHECKSUM
+
 FORMAT_VERSION = 1
 _INDENT = " " * 6
 
@@ -38,6 +40,7 @@ def has_failed(findings: Sequence[Finding]) -> bool:
 def as_json(findings: Sequence[Finding]) -> str:
     report = {
         "version": FORMAT_VERSION,
+        "checksum": CHECKSUM,
         "passed": not has_failed(findings),
         "scoreproxy": version("scoreproxy"),
         "python": platform.python_version(),

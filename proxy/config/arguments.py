@@ -3,11 +3,13 @@
 import argparse
 import difflib
 import re
-from importlib.metadata import version
 from pathlib import Path
 
 from proxy.config.settings import Settings
 from proxy.config.sources import ConfigError, Value, setting_names, variable_of
+from scorer.commands import flags
+from scorer.commands.settings import pairs
+from scorer.errors import InputError, did_you_mean
 
 # Each flag, with the setting that it sets.
 _SETTINGS = {name: name for name in ("upstream", "listen", "model")}
@@ -42,6 +44,7 @@ def parse_arguments(words: list[str]) -> tuple[dict[str, Value], str | None, lis
     _refuse_mistakes(own, [*parser._option_string_actions])
     options = vars(parser.parse_args(own))
     settings = {name: Value(options[f], f"--{f}") for f, name in _SETTINGS.items() if options[f]}
+    settings = scorer_settings(options["settings"]) | settings
     if options["file"]:
         if re.match(r"https?://|[\w.-]*:\d+(/|$)", options["file"]):
             raise ConfigError(f"name llama-server's address with --upstream {options['file']}")
@@ -58,6 +61,19 @@ def parse_arguments(words: list[str]) -> tuple[dict[str, Value], str | None, lis
     if command and "upstream" in settings:
         raise ConfigError("give either --upstream or a llama-server command, not both")
     return settings, options["config"], command
+
+
+def scorer_settings(text: str | None) -> dict[str, Value]:
+    """Those of the flag `--settings`, by their names in the config file."""
+    known = {n.removeprefix("scorer."): n for n in setting_names() if n.startswith("scorer.")}
+    known["add_bos"] = "add_bos"
+    try:
+        return {known[name]: Value(value, "--settings") for name, value in pairs(text)}
+    except InputError as error:
+        raise ConfigError(str(error)) from None
+    except KeyError as error:
+        name = error.args[0]
+        raise ConfigError(f"unknown setting {name}{did_you_mean(name, known)}") from None
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -78,8 +94,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--engine", help="local, server (score on llama-server itself), or auto (the default)")
     add("-t", "--threads", metavar="N", help="for scoring (default: the physical cores)")
     add("--fast", action="store_const", const="true", help="give up repeatable scores for speed")
-    add("--config", metavar="YAML", help="a file of settings")
-    add("--version", action="version", version=f"%(prog)s {version('scoreproxy')}")
+    flags.share(add, "--settings", "--config", "--version")
     return parser
 
 

@@ -1,12 +1,14 @@
 """`scoreproxy-eval`: lm-eval's own command line, with our backend registered."""
 
-import importlib.util
+import argparse
+import importlib
 import logging
 import sys
 from typing import Any
 
 from proxy.harness.hf_arguments import DEFAULT_DEVICE
-from scorer import InputError, ScorerError
+from scorer import InputError
+from scorer.commands import flags, runner
 
 
 def _evaluate(**options: Any) -> Any:
@@ -46,8 +48,14 @@ def _chosen_device(device: str | None, arguments: dict[str, Any]) -> str | None:
 
 
 def main() -> None:
-    if importlib.util.find_spec("lm_eval") is None:
-        sys.exit("scoreproxy-eval needs lm-eval: install scoreproxy with its extra [eval]")
+    runner.run("scoreproxy-eval", _run)
+
+
+def _run() -> int:
+    parser = argparse.ArgumentParser("scoreproxy-eval", add_help=False, allow_abbrev=False)
+    flags.share(parser.add_argument, "--version")
+    parser.parse_known_args()
+    runner.require("eval", "lm_eval")
     import lm_eval
     from lm_eval.__main__ import cli_evaluate
 
@@ -56,7 +64,5 @@ def main() -> None:
     logging.getLogger("proxy").addHandler(handler)
     importlib.import_module("proxy.harness.backend")  # registers it
     lm_eval.simple_evaluate = _evaluate
-    try:
-        cli_evaluate()
-    except ScorerError as error:
-        sys.exit(f"scoreproxy-eval: {error}")
+    cli_evaluate()
+    return runner.Status.DONE

@@ -1,1 +1,1 @@
-"""What `scoreproxy-compare` and `scoreproxy-score` share."""
+"""What the five commands share: flags, exit statuses, messages, outputs and the journal."""

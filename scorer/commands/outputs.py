@@ -1,12 +1,22 @@
-"""Checks where the results will go before the run, and writes each file whole."""
+"""Checks where the results will go before the run, and writes each file whole.
 
+Without `--overwrite`, a file is replaced only if nothing can be lost: it is empty, or it is a
+report of ours that nobody has changed. A report proves that by a checksum of itself.
+"""
+
+import hashlib
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from scorer.errors import InputError, ScorerError
+
+CHECKSUM = "scoreproxy-0000000000000000"  # a report holds this, and `write_report` fills it in
+_CHECKSUMS = re.compile(rb"scoreproxy-[0-9a-f]{16}")
+_LARGEST_REPORT = 2**28
 
 
 def check(outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
@@ -30,6 +40,30 @@ def check(outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
             raise InputError(
                 f"cannot write {path}: a name ending in {place.suffix} may be a model's"
             )
+
+
+def require_free(path: Path) -> None:
+    if path.exists() and (size := path.stat().st_size):
+        content = path.read_bytes() if size <= _LARGEST_REPORT else b""
+        if not (_CHECKSUMS.search(content) and _with_checksum(content) == content):
+            raise InputError(f"{path} already exists; name another output, or pass --overwrite")
+
+
+def write_report(path: Path, text: str, overwrites: bool) -> None:
+    if not overwrites:
+        require_free(path)  # it may have been changed during the run
+    with replacing(path) as stream:
+        stream.write(_with_checksum(text.encode()))
+
+
+def _with_checksum(content: bytes) -> bytes:
+    checksum = hashlib.sha256(_CHECKSUMS.sub(b"", content)).hexdigest()[:16]
+    return _CHECKSUMS.sub(f"scoreproxy-{checksum}".encode(), content)
+
+
+def digest(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 @contextmanager

@@ -15,20 +15,22 @@ SEPARATOR = re.compile(r"[:,]\s*(?=[A-Za-z][\w-]*=)")
 
 
 def pairs(text: str | None) -> list[tuple[str, str]]:
-    parts = [part.partition("=") for part in SEPARATOR.split(text)] if text else []
-    for name, _, value in parts:
+    found = []
+    for name, _, value in (part.partition("=") for part in SEPARATOR.split(text or "") if text):
         if not value:
             raise InputError(f"expected settings such as threads=8,cache_type=q8_0, but got {name}")
-    return [(name.replace("-", "_"), value) for name, _, value in parts]
+        if (name := name.replace("-", "_")) == "cache_type":
+            found += [(f"{name}_{side}", value.lower()) for side in "kv"]
+        else:
+            found.append((name, value))
+    return found
 
 
 def arguments_of(settings: list[tuple[str, str]]) -> dict[str, Any]:
     """For `Scorer`."""
     arguments: dict[str, Any] = {}
     for name, value in settings:
-        if name == "cache_type":
-            arguments |= dict.fromkeys(("cache_type_k", "cache_type_v"), value.lower())
-        elif name == "lora":
+        if name == "lora":
             arguments.setdefault("lora", {}).update([scaled_path(value)])
         elif name == "chat_template":
             arguments[name] = files.read(Path(value).expanduser())

@@ -1,42 +1,28 @@
 """The command line. The rest is imported late, since the extra `compare` may not be installed."""
 
 import argparse
-import importlib.util
-import io
 import os
 import re
-import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from scorer.commands import flags, interruptions
-from scorer.commands.messages import say
-from scorer.errors import ScorerError
+from scorer.commands import flags, runner
 
 _PROGRAM = "scoreproxy-compare"
-_EXTRA = ("gguf", "ijson", "matplotlib", "pyarrow", "rich", "scipy", "xopen")
 
 
 def main() -> None:
+    runner.run(_PROGRAM, _run)
+
+
+def _run() -> int:
     options = parse()
-    if missing := ", ".join(name for name in _EXTRA if importlib.util.find_spec(name) is None):
-        sys.exit(f"{_PROGRAM} needs {missing}: install scoreproxy with its extra [compare]")
+    runner.require("compare", "gguf", "ijson", "matplotlib", "pyarrow", "rich", "scipy", "xopen")
+    runner.require("eval", *["lm_eval"] * bool(options.tasks))
     from scorer.compare import command
 
-    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may be unable to encode a file name
-        sys.stdout.reconfigure(errors="backslashreplace")
-    interruptions.prepare()
-    try:
-        sys.exit(command.run(options))
-    except (ScorerError, OSError) as error:
-        say(f"{_PROGRAM}: {error}")
-        sys.exit(2)
-    except KeyboardInterrupt:
-        advice = "; the same command resumes it" if options.save_reference else ""
-        say(f"{_PROGRAM}: interrupted{advice}")
-        sys.exit(130)
+    return command.run(options)
 
 
 def parse(words: Sequence[str] | None = None) -> argparse.Namespace:
@@ -53,8 +39,7 @@ def parse(words: Sequence[str] | None = None) -> argparse.Namespace:
     add("reference", metavar="REFERENCE", help=kinds)
     kinds = "GGUFs with the same vocabulary, folders of them, or llama-server URLs"
     add("candidates", metavar="CANDIDATE", nargs="*", help=kinds)
-    add("--settings", metavar="K=V,…", help="the scorer's settings for every model")
-    add("--version", action="version", version=f"%(prog)s {version('scoreproxy')}")
+    flags.share(add, "--settings", "--version")
 
     add = parser.add_argument_group("inputs").add_argument
     many: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
@@ -67,12 +52,7 @@ def parse(words: Sequence[str] | None = None) -> argparse.Namespace:
     add("--chunks", metavar="N", type=flags.at_least(1), help=first)
     window = "tokens in a window (default: 512 for text, and the model's limit for chats)"
     add("--context", metavar="N", type=flags.at_least(2), help=window)
-    add(
-        "--chat-template-args",
-        metavar="JSON",
-        type=flags.json_object,
-        help="variables for the template",
-    )
+    flags.share(add, "--chat-template-args")
     add("--tasks", metavar="NAME", **many, help="lm-eval's log-likelihood tasks")
     add("--include_path", "--include-path", metavar="FOLDER", type=Path, help="your own tasks")
     add("--limit", metavar="N", type=_limit, help="questions per task; a fraction if under 1")
@@ -80,7 +60,7 @@ def parse(words: Sequence[str] | None = None) -> argparse.Namespace:
     add("--num_fewshot", "--num-fewshot", metavar="N", type=flags.at_least(0), help=shots)
 
     add = parser.add_argument_group("outputs").add_argument
-    add("--json", metavar="FILE", type=Path, help="write all results")
+    flags.share(add, "--json", "--overwrite")
     add("--report", metavar="FILE.html", type=Path, help="write a page with charts")
     add("--markdown", metavar="FILE", type=Path, help="write a table for a model card")
     add("--save-reference", metavar="FILE", type=Path, help="save the inputs and their scores")

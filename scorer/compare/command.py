@@ -3,18 +3,18 @@
 import tempfile
 from argparse import Namespace
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 
 import orjson
 
 from scorer.commands import outputs
 from scorer.commands.messages import say
+from scorer.commands.runner import Status
 from scorer.compare import (
     building,
     fit,
     harness,
-    journal,
     markdown,
     models,
     passes,
@@ -50,13 +50,11 @@ def run(options: Namespace) -> int:
         path = first.path
         if reference.is_archive(path):
             _refuse_inputs(first, options)
-            saved = stack.enter_context(closing(Reference(path)))
+            saved = Reference(stack.enter_context(path.open("rb")))
             tasks = _tasks_again(options, saved.corpus)
             notes += _check(candidates, saved.corpus)
         else:
             # Candidates always read the reference from a file, so one model is loaded at a time.
-            path = options.save_reference
-            path = path or Path(stack.enter_context(tempfile.TemporaryDirectory())) / "reference"
             with first.open() as scorer:
                 builder = building.Builder(scorer, inputs)
                 builder.add_files()
@@ -67,17 +65,21 @@ def run(options: Namespace) -> int:
                     _check(candidates, builder.corpus)  # sampling is slow, so errors come first
                     builder.add_sample(first.label)
                 notes += _check(candidates, builder.corpus)
-                compress = bool(options.save_reference)
-                passes.save_reference(first, scorer, builder.corpus, path, compress)
+                if path := options.save_reference:
+                    passes.save_reference(first, scorer, builder.corpus, path, options.overwrite)
+                    stream = stack.enter_context(path.open("rb"))
+                else:  # a file with no name, so that even a kill leaves nothing behind
+                    stream = stack.enter_context(tempfile.TemporaryFile())
+                    passes.scratch_reference(first, scorer, builder.corpus, stream)
             del builder  # the saved reference holds the same corpus
-            saved = stack.enter_context(closing(Reference(path)))
+            saved = Reference(stream)
         comparison = summary.summarise(saved, _measure(candidates, saved), tasks.code)
 
     comparison.notes += [*(note for spec in every for note in spec.notes), *notes]
     comparison.notes += _lacking_code(saved.corpus, tasks)
     _publish(comparison, options)
     errors = [candidate.error for candidate in comparison.candidates]
-    return 130 if _INTERRUPTED in errors else int(any(errors))
+    return Status.INTERRUPTED if _INTERRUPTED in errors else any(errors)
 
 
 def _inputs(options: Namespace) -> building.Inputs:
@@ -86,7 +88,7 @@ def _inputs(options: Namespace) -> building.Inputs:
         chats=files.find(options.chats),
         context=options.context,
         chunks=options.chunks,
-        variables=options.chat_template_args or {},
+        variables=options.chat_template_args,
         text_field=options.text_field,
         plain=options.plain,
         skips_bad_rows=options.skip_bad_rows,
@@ -95,12 +97,14 @@ def _inputs(options: Namespace) -> building.Inputs:
 
 def _check_outputs(options: Namespace, every: list[ModelSpec], inputs: building.Inputs) -> None:
     written = [options.json, options.report, options.markdown, options.save_reference]
-    written.append(options.save_reference and journal.path_beside(options.save_reference))
+    written.append(options.save_reference and passes.journal_beside(options.save_reference))
     read = [path for spec in every for path in spec.files()]
     read += [file.path for file in (*inputs.texts, *inputs.chats)]
     for pattern in ("*.yaml", "*.py") if options.include_path else ():
         read += options.include_path.rglob(pattern)
     outputs.check([path for path in written if path], read)
+    for path in () if options.overwrite else filter(None, written[:3]):
+        outputs.require_free(path)
 
 
 def _refuse_inputs(saved: ModelSpec, options: Namespace) -> None:
@@ -176,9 +180,9 @@ def _measure(
 
 def _publish(comparison: Comparison, options: Namespace) -> None:
     """Each output is tried, so that a full disk or a closed terminal does not lose the numbers."""
-    writers: dict[Path | None, Callable[[Comparison], bytes]] = {
-        options.json: lambda c: orjson.dumps(c, option=orjson.OPT_INDENT_2) + b"\n",
-        options.markdown: lambda c: markdown.render(c).encode(),
+    writers: dict[Path | None, Callable[[Comparison], str]] = {
+        options.json: lambda c: orjson.dumps(c, option=orjson.OPT_INDENT_2).decode() + "\n",
+        options.markdown: markdown.render,
         options.report: _report,
     }
     failures = []
@@ -191,15 +195,14 @@ def _publish(comparison: Comparison, options: Namespace) -> None:
         for path, writer in writers.items():
             try:
                 if path:
-                    with outputs.replacing(path) as stream:
-                        stream.write(writer(comparison))
+                    outputs.write_report(path, writer(comparison), options.overwrite)
             except ScorerError as error:
                 failures.append(str(error))
     if failures:
         raise ScorerError("; ".join(failures))
 
 
-def _report(comparison: Comparison) -> bytes:
+def _report(comparison: Comparison) -> str:
     from scorer.compare import report  # Matplotlib takes a second to import
 
-    return report.render(comparison).encode()
+    return report.render(comparison)

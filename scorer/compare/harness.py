@@ -1,6 +1,5 @@
 """Takes the questions from lm-eval's log-likelihood tasks, with its default prompts and seeds."""
 
-import importlib.util
 import itertools
 import random
 from collections.abc import Sequence
@@ -26,8 +25,6 @@ def load(
     found = Loaded([], {}, [])
     if not names:
         return found
-    if importlib.util.find_spec("lm_eval") is None:
-        raise InputError("--tasks needs lm-eval: install scoreproxy with its extra [eval]")
     if include_path and not include_path.is_dir():
         raise InputError(f"--include_path: {include_path} is not a folder")
     from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED

@@ -27,7 +27,7 @@ def render(comparison: Comparison) -> str:
         blocks += [f"### {_text(table.title)}", _table(table, {None: "reference"})]
     blocks.append(_list([*failures, *comparison.findings[len(alarms) :]]))
     blocks += ["### Method", " ".join(_method(comparison)), _list(comparison.notes)]
-    blocks.append(_fingerprints(comparison))
+    blocks += [_fingerprints(comparison), f"<!-- {comparison.checksum} -->"]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 

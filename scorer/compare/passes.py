@@ -1,18 +1,20 @@
 """One model's pass over the corpus. The reference's is saved, and a candidate's is compared."""
 
 import shutil
-from collections.abc import Iterator, Sequence
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from importlib.metadata import version
-from itertools import chain, islice
+from itertools import chain, count, islice, takewhile
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from scorer.commands import journal, outputs
 from scorer.commands.messages import progress_bar, say
-from scorer.compare import bounds, divergence, journal, noise, reference, sketching
+from scorer.compare import bounds, divergence, noise, reference, sketching
 from scorer.compare.corpus import Corpus
 from scorer.compare.divergence import SKETCH, Array
 from scorer.compare.models import Identity, ModelSpec
@@ -22,6 +24,10 @@ from scorer.errors import InputError, ScorerError
 from scorer.library.bulk import BulkScorer
 
 _QUESTIONS_PER_BATCH = 256
+_FIRST_ANSWERS = 2**40  # their number in a journal, where the sketches start at 0
+
+# Takes the number of the first part, and a function that skips n parts and computes the rest.
+Keep = Callable[[int, Callable[[int], Iterable[Array]]], Iterable[bytes]]
 
 
 class Measured(NamedTuple):
@@ -34,19 +40,59 @@ class Measured(NamedTuple):
     is_bound: bool  # `kl` is a lower bound
 
 
-def save_reference(
-    model: ModelSpec, scorer: BulkScorer, corpus: Corpus, path: Path, compress: bool
-) -> None:
-    is_original = model.engine == "transformers"
-    binding = "" if is_original else version("llama-cpp-python")
-    library = version("transformers") if is_original else None
-    run = reference.digest(corpus, scorer.fingerprint, library or binding)
-    with suppress(InputError), closing(Reference(path)) as old:
-        made_with = old.header.transformers or old.header.llama_cpp_python
-        if reference.digest(old.corpus, old.header.model.system_fingerprint, made_with) == run:
-            say(f"{path} already holds this reference.")
-            return
+def journal_beside(reference: Path) -> Path:
+    return reference.with_name(f"{reference.name}.partial")
 
+
+def scratch_reference(model: ModelSpec, scorer: BulkScorer, corpus: Corpus, out: IO[bytes]) -> None:
+    _require_room(Path(tempfile.gettempdir()), reference.count_sketches(corpus) * SKETCH.itemsize)
+    parts = _reference(model, scorer, corpus, lambda _, more: (part.tobytes() for part in more(0)))
+    reference.write(out, *parts, compress=False)
+
+
+def save_reference(
+    model: ModelSpec, scorer: BulkScorer, corpus: Corpus, path: Path, overwrites: bool
+) -> None:
+    """An interrupted run resumes."""
+    settings = _libraries(model) | {"tokens_per_batch": sketching.tokens_per_batch(scorer)}
+    run = journal.Run(scorer.fingerprint, settings, reference.digest(corpus))
+    if not overwrites:
+        with suppress(InputError, OSError), path.open("rb") as stream:
+            old = Reference(stream)
+            is_same = all(getattr(old.header, k) == v for k, v in _libraries(model).items())
+            held = old.header.model.system_fingerprint, reference.digest(old.corpus)
+            if is_same and held == (run.model, run.input):
+                say(f"{path} already holds this reference.")
+                return
+        if not journal_beside(path).exists():
+            outputs.require_free(path)
+
+    def keep(first: int, more: Callable[[int], Iterable[Array]]) -> Iterable[bytes]:
+        done = sum(first <= number < first + _FIRST_ANSWERS for number in saved.numbers())
+        for number, part in enumerate(more(done), first + done):
+            saved.add(number, part.tobytes())
+        return takewhile(bool, map(saved.get, count(first)))
+
+    with journal.opened(beside := journal_beside(path)) as saved:
+        saved.begin(run, path, overwrites)
+        size = 2 * reference.count_sketches(corpus) * SKETCH.itemsize
+        _require_room(beside.parent, size - beside.stat().st_size)
+        parts = _reference(model, scorer, corpus, keep)
+        saved.note_writing(path)
+        with outputs.replacing(path) as out:
+            reference.write(out, *parts, compress=True)
+    beside.unlink()
+
+
+def _libraries(model: ModelSpec) -> dict[str, Any]:
+    if model.engine == "transformers":
+        return {"llama_cpp_python": "", "transformers": version("transformers")}
+    return {"llama_cpp_python": version("llama-cpp-python"), "transformers": None}
+
+
+def _reference(
+    model: ModelSpec, scorer: BulkScorer, corpus: Corpus, keep: Keep
+) -> tuple[Header, Corpus, Array, Iterable[bytes]]:
     def sketch(done: int) -> Iterator[Array]:
         for batch in sketching.of_reference(model.label, scorer, corpus.windows, done):
             if not np.isfinite((sketches := np.concatenate(batch))["logprob"]).all():
@@ -56,27 +102,17 @@ def save_reference(
                 )
             yield sketches
 
-    partial_file = journal.path_beside(path)
-    _require_room(partial_file, 2 * reference.count_sketches(corpus) * SKETCH.itemsize)
-    with journal.opened(partial_file) as saved:
-        identity = _load(model, scorer)
-        sketched = f"sketches, {sketching.tokens_per_batch(scorer)} tokens each"
-        journal.complete(saved, run, sketched, sketch)
-        journal.complete(saved, run, "answers", partial(_answers, model, scorer, corpus))
-        header = Header(
-            model=identity,
-            add_bos=corpus.add_bos,
-            files=corpus.files,
-            notes=corpus.notes,
-            llama_cpp_python=binding,
-            transformers=library,
-            noise_floor=noise.measure(scorer, corpus.windows),
-        )
-        scorer.unload()
-        answers = np.frombuffer(b"".join(journal.parts(saved, run, "answers")), ANSWER)
-        reference.write(
-            path, header, corpus, answers, journal.parts(saved, run, sketched), compress
-        )
+    identity, sketches = _load(model, scorer), keep(0, sketch)
+    answers = b"".join(keep(_FIRST_ANSWERS, partial(_answers, model, scorer, corpus)))
+    header = Header(
+        model=identity,
+        add_bos=corpus.add_bos,
+        files=corpus.files,
+        notes=corpus.notes,
+        noise_floor=noise.measure(scorer, corpus.windows),
+        **_libraries(model),
+    )
+    return header, corpus, np.frombuffer(answers, ANSWER), sketches
 
 
 def measure(model: ModelSpec, scorer: BulkScorer, saved: Reference) -> Measured:
@@ -124,11 +160,10 @@ def _load(model: ModelSpec, scorer: BulkScorer) -> Identity:
     return model.identify(scorer)
 
 
-def _require_room(partial_file: Path, size: int) -> None:
-    needed = size - (partial_file.stat().st_size if partial_file.exists() else 0)
-    if needed > (free := shutil.disk_usage(partial_file.parent).free):
+def _require_room(folder: Path, needed: int) -> None:
+    if needed > (free := shutil.disk_usage(folder).free):
         raise InputError(
-            f"writing the reference needs {needed / 1e9:.1f} GB in {partial_file.parent}, and "
+            f"writing the reference needs {needed / 1e9:.1f} GB in {folder}, and "
             f"{free / 1e9:.1f} GB is free; take less with --chunks, or name another place with "
             "--save-reference"
         )

@@ -4,21 +4,21 @@ People download these files from each other, so everything in one is checked bef
 """
 
 import hashlib
+import os
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from tokenize import TokenError
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 import numpy as np
 import orjson
 from numpy.lib import format as npy
 from pydantic import TypeAdapter, ValidationError
 
-from scorer.commands import outputs
 from scorer.compare import divergence
 from scorer.compare.corpus import Corpus, Sources, Window
 from scorer.compare.divergence import SKETCH, SLOTS, Array
@@ -68,9 +68,8 @@ def count_sketches(corpus: Corpus) -> int:
     return sum(int(window.sketch_counts().sum()) for window in corpus.windows)
 
 
-def digest(corpus: Corpus, fingerprint: str, library_version: str) -> str:
-    """Two runs have the same digest if they would save the same file."""
-    about = orjson.dumps([_VERSION, fingerprint, library_version, corpus.files, corpus.notes])
+def digest(corpus: Corpus) -> str:
+    about = orjson.dumps([_VERSION, corpus.files, corpus.notes])
     parts = (about, *_packed_windows(corpus.windows).values(), *_documents(corpus).values())
     return hashlib.sha256(b"".join(parts)).hexdigest()
 
@@ -90,7 +89,7 @@ def _packed_windows(windows: Sequence[Window]) -> dict[str, bytes]:
 
 
 def write(
-    path: Path,
+    out: IO[bytes],
     header: Header,
     corpus: Corpus,
     answers: Array,
@@ -107,7 +106,7 @@ def write(
     }
     method = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
     documents = {"header.json": header.model_dump_json(indent=1).encode(), **_documents(corpus)}
-    with outputs.replacing(path) as out, zipfile.ZipFile(out, "w", method, True, 1) as archive:
+    with zipfile.ZipFile(out, "w", method, True, 1) as archive:
         add = partial(archive.open, mode="w", force_zip64=True)
         for name, data in documents.items():
             with add(name) as member:
@@ -124,11 +123,11 @@ def write(
 class Reference:
     """Opening a saved reference checks all of it. Its sketches stay on disk."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        with self._reporting_damage(), ExitStack() as on_failure:
-            # The archive stays open, so a run is not harmed if the file is replaced.
-            self._archive = on_failure.enter_context(zipfile.ZipFile(path))
+    def __init__(self, stream: IO[bytes]) -> None:
+        """The caller keeps `stream` open, so a run is not harmed if the file is replaced."""
+        self._path, self._size = stream.name, stream.seek(0, os.SEEK_END)
+        with self._reporting_damage():
+            self._archive = zipfile.ZipFile(stream)
             self.header = self._header()
             self.corpus = self._corpus()
             self.answers = self._answers()
@@ -138,10 +137,6 @@ class Reference:
                 _require(is_sound, "a sketch is not a probability distribution")
                 parts.append(divergence.predictions(sketches, window.sketch_counts()))
             self.predictions = np.concatenate(parts)
-            on_failure.pop_all()
-
-    def close(self) -> None:
-        self._archive.close()
 
     def sketches(self) -> Iterator[Array]:
         """Yields the sketches of each window in turn."""
@@ -150,7 +145,7 @@ class Reference:
     def _header(self) -> Header:
         members = self._archive.infolist()
         # Few-shot prompts compress well, but only a ZIP bomb grows by more than this.
-        most = 100 * self._path.stat().st_size + 2**26
+        most = 100 * self._size + 2**26
         _require(sum(member.file_size for member in members) <= most, "it unpacks to too much")
         methods = {member.compress_type for member in members}
         _require(methods <= {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}, "unknown compression")

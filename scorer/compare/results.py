@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from scorer.commands.outputs import CHECKSUM
 from scorer.compare.statistics import Estimate, Interval
 
 
@@ -195,6 +196,7 @@ class Comparison:
     noise_floor: NoiseFloor | None = None
     closest: int | None = None  # a candidate's index
     repeated_windows: int = 0
+    checksum: str = CHECKSUM
 
     @property
     def has_intervals(self) -> bool:

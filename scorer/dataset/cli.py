@@ -1,17 +1,11 @@
 """The command line. The rest is imported late, since the extra `data` may not be installed."""
 
 import argparse
-import importlib.util
-import sys
-import warnings
 from collections.abc import Sequence
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from scorer.commands import flags, interruptions
-from scorer.commands.messages import say
-from scorer.errors import ScorerError
+from scorer.commands import flags, runner
 
 _PROGRAM = "scoreproxy-score"
 _ROLES = (
@@ -27,24 +21,16 @@ _ROLES = (
 
 
 def main() -> None:
+    runner.run(_PROGRAM, _run)
+
+
+def _run() -> int:
     given = parse()
-    extra, needed = ("ray", ["ray"]) if given.ray else ("data", [])
-    needed += ["ijson", "pyarrow", "xopen"]
-    if missing := ", ".join(name for name in needed if importlib.util.find_spec(name) is None):
-        say(f"{_PROGRAM} needs {missing}: install scoreproxy with its extra [{extra}]")
-        sys.exit(2)
+    runner.require("ray", *["ray"] * bool(given.ray))
+    runner.require("data", "ijson", "pyarrow", "xopen")
     from scorer.dataset import command
 
-    interruptions.prepare()
-    warnings.formatwarning = lambda message, *_, **__: f"{message}\n"
-    try:
-        sys.exit(command.run(given))
-    except (ScorerError, OSError) as error:
-        say(f"{_PROGRAM}: {error}")
-        sys.exit(2)
-    except KeyboardInterrupt:
-        say(f"{_PROGRAM}: interrupted; the same command resumes it")
-        sys.exit(130)
+    return command.run(given)
 
 
 def parse(words: Sequence[str] | None = None) -> argparse.Namespace:
@@ -65,8 +51,7 @@ def parse(words: Sequence[str] | None = None) -> argparse.Namespace:
     )
     kinds = "JSON Lines, JSON, CSV, Parquet, Arrow or plain text files, or folders of them"
     add("inputs", metavar="INPUT", nargs="+", type=Path, help=kinds)
-    add("--settings", metavar="K=V,…", help="the scorer's settings, such as threads=8,lora=a.gguf")
-    add("--version", action="version", version=f"%(prog)s {version('scoreproxy')}")
+    flags.share(add, "--settings", "--version")
 
     add = parser.add_argument_group("input").add_argument
     for role in _ROLES:
@@ -78,8 +63,7 @@ def parse(words: Sequence[str] | None = None) -> argparse.Namespace:
     add("--truncate", **count, nargs="?", const=True, default=False, help=cut)
     plain = "score a prompt and its answers as plain text that ends in EOS, and not as a chat"
     add("--no-template", action="store_true", help=plain)
-    variables: dict[str, Any] = {"metavar": "JSON", "type": flags.json_object, "default": {}}
-    add("--chat-template-args", **variables, help="variables for the chat template")
+    flags.share(add, "--chat-template-args")
 
     add = parser.add_argument_group("output").add_argument
     add("-o", "--output", metavar="FILE", type=Path, required=True, help=".jsonl, .csv or .parquet")
@@ -87,7 +71,7 @@ def parse(words: Sequence[str] | None = None) -> argparse.Namespace:
     add("--tokens", action="store_true", help="add each token's score, entropy and variance")
     add("--words", action="store_true", help="add the score of each word of a text")
     add("--bow-correction", action="store_true", help="--words, corrected for where words end")
-    add("--overwrite", action="store_true", help="replace a file or a run that is not this one's")
+    flags.share(add, "--overwrite")
 
     add = parser.add_argument_group("Ray").add_argument
     add("--ray", metavar="ADDRESS", help="score on this Ray cluster: auto, or its head's HOST:PORT")

@@ -3,21 +3,22 @@
 import argparse
 import dataclasses
 import hashlib
+import json
 import os
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from scorer.commands import outputs, settings
+from scorer.commands import journal, outputs, settings
+from scorer.commands.journal import Journal, Run
 from scorer.commands.messages import progress_bar, say
-from scorer.dataset import reading, shapes, state, writing
+from scorer.dataset import reading, shapes, writing
 from scorer.dataset.options import Options
 from scorer.dataset.scoring import RowScorer, Scoring
 from scorer.dataset.shapes import Shape
-from scorer.dataset.state import Run, State, Summary
 from scorer.errors import InputError
 from scorer.library import opening
 from scorer.reader.files import InputFile
@@ -27,6 +28,16 @@ _ERRORS_SHOWN = 5
 # Takes a flag for each row that says whether it has scores, and a counter of tokens.
 Scorings = Generator[tuple[int, Scoring], None, None]
 Source = Callable[[bytes, Callable[[int], object]], Scorings]
+
+
+class Summary(NamedTuple):
+    errors: int
+    lines: list[str]  # for the user
+
+
+def state_beside(output: Path) -> Path:
+    """Hidden, so that the output's folder can still be read as a data set."""
+    return output.with_name(f".{output.name}.state")
 
 
 def run(given: argparse.Namespace) -> int:
@@ -54,20 +65,22 @@ def run(given: argparse.Namespace) -> int:
             from scorer.dataset import cluster  # it imports Ray
 
             source = cluster.Source(given, arguments, scorer.fingerprint, shape, inputs)
-        with state.opened(output) as saved:
+        with journal.opened(state_beside(output)) as saved:
             this = Run(scorer.fingerprint, _settings(scorer, shape), digest)
-            if summary := saved.begin(this, given.overwrite):
+            if finished := saved.begin(this, output, given.overwrite):
+                summary = Summary(*finished)
                 say(f"{output} is already complete.")
             else:
                 _complete(saved, source, survey.size, shape)
                 scorer.close()
-                saved.note_writing()
+                saved.note_writing(output)
                 with outputs.replacing(output) as stream:
                     tally = _Tally(shape)
-                    write(stream, tally.merged(reading.rows(inputs), saved.scorings()))
+                    scorings = (Scoring(*json.loads(score)) for score in saved.scores())
+                    write(stream, tally.merged(reading.rows(inputs), scorings))
                     if reading.digest(inputs) != digest:
                         raise InputError("the input changed during the run; no output is written")
-                saved.finish(summary := tally.summary(output))
+                saved.finish(output, summary := tally.summary(output))
     for line in summary.lines:
         say(line)
     return int(summary.errors > 0)
@@ -81,14 +94,14 @@ def _options(given: argparse.Namespace) -> Options:
 
 
 def _check_output(given: argparse.Namespace, read: list[Path]) -> None:
-    output, beside = given.output, state.path_beside(given.output)
+    output, beside = given.output, state_beside(given.output)
     outputs.check([output, beside], [*read, Path(given.model)])
     writing.check_name(output)
     for folder in filter(Path.is_dir, given.inputs):
         if Path(os.path.realpath(output)).is_relative_to(os.path.realpath(folder)):
             raise InputError(f"cannot write {output}: it would be part of the input {folder}")
-    if output.exists() and not (beside.exists() or given.overwrite):
-        raise state.already_exists(output)
+    if not (beside.exists() or given.overwrite):
+        outputs.require_free(output)
 
 
 def _settings(scorer: RowScorer, shape: Shape) -> dict[str, Any]:
@@ -103,8 +116,10 @@ def _settings(scorer: RowScorer, shape: Shape) -> dict[str, Any]:
     }
 
 
-def _complete(saved: State, source: Source, count: int, shape: Shape) -> None:
-    is_scored, tokens = saved.scored(count), 0
+def _complete(saved: Journal, source: Source, count: int, shape: Shape) -> None:
+    is_scored, tokens = bytearray(count), 0
+    for number in saved.numbers():
+        is_scored[number] = True
     if (resumed := is_scored.count(1)) == count:
         return
     say(f"Scoring {shape} in {count:,} row{'s' * (count > 1)}.")
@@ -117,9 +132,9 @@ def _complete(saved: State, source: Source, count: int, shape: Shape) -> None:
 
     with progress_bar("Scoring", "row", count, resumed) as bar:
         bar.miniters = 0
-        with closing(source(is_scored, on_tokens)) as scorings:
+        with closing(source(bytes(is_scored), on_tokens)) as scorings:
             for number, scoring in scorings:
-                saved.add(number, scoring)
+                saved.add(number, json.dumps(scoring))
                 bar.update()
 
 

@@ -46,8 +46,8 @@ def test_models_alone_give_a_comparison_with_the_original(tmp_path, monkeypatch)
     words = [models.hf_folder("tiny"), models.path("tiny"), models.path("other")]
     words += ["--chunks", 5, "--context", 40, "--settings", "threads=1"]
     done = compare(*words, "--json", tmp_path / "out.json", "--save-reference", tmp_path / "ref")
-    results, saved = json.loads((tmp_path / "out.json").read_text()), Reference(tmp_path / "ref")
-    saved.close()
+    with (tmp_path / "ref").open("rb") as stream:
+        results, saved = json.loads((tmp_path / "out.json").read_text()), Reference(stream)
     windows = [window.tokens.tolist() for window in saved.corpus.windows]
     assert done.status == 0 and len({tuple(ids) for ids in windows}) == 5
     assert results["tokens"] > 150 and "the reference wrote its own" in done.table

@@ -18,7 +18,6 @@ import numpy as np
 import pytest
 
 from scorer import InputError
-from scorer.compare.reference import Reference
 from support import small_models
 from support.compare import compare
 from support.texts import STORY
@@ -152,7 +151,7 @@ def test_a_saved_reference_is_checked_when_it_is_opened(tmp_path, member, rewrit
             elif rewrite:
                 new.writestr(name, rewrite(old.read(name)))
     with pytest.raises(InputError, match=f"changed.zip.*{message}"):
-        Reference(path)
+        compare(path, "near.gguf")
 
 
 @pytest.mark.quick
@@ -160,7 +159,7 @@ def test_an_archive_that_unpacks_to_too_much_is_refused(tmp_path):
     with zipfile.ZipFile(tmp_path / "bomb.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("header.json", b" " * 80_000_000)
     with pytest.raises(InputError, match="unpacks to too much"):
-        Reference(tmp_path / "bomb.zip")
+        compare(tmp_path / "bomb.zip", "near.gguf")
 
 
 @pytest.mark.quick

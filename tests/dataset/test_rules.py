@@ -2,8 +2,6 @@
 
 import datetime
 import json
-import sqlite3
-from contextlib import closing
 from decimal import Decimal
 from types import SimpleNamespace
 
@@ -13,11 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from scorer import InputError, ScorerError
-from scorer.dataset import cli, reading, shapes, spreadsheets, state, writing
+from scorer import InputError
+from scorer.dataset import cli, reading, shapes, spreadsheets, writing
 from scorer.dataset.options import Options
-from scorer.dataset.scoring import Scoring
-from scorer.dataset.state import Run, Summary
 from scorer.text import words
 from support.datasets import load, save, score
 
@@ -220,63 +216,3 @@ def test_a_bad_command_is_refused_before_the_model_is_opened(tmp_path, monkeypat
     with pytest.raises(InputError, match=phrase):
         score("absent.gguf", *words.split())
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
-
-
-RUN = Run("sp-1", {"window": None}, "digest")
-
-
-@pytest.mark.parametrize("is_written", [False, True])
-@pytest.mark.parametrize(
-    ("other", "phrase"),
-    [
-        (RUN._replace(model="sp-2"), "another model"),
-        (RUN._replace(settings={"window": 8}), r"other settings \(window\)"),
-        (RUN._replace(input="other"), "another input"),
-    ],
-)
-def test_only_the_same_run_resumes(tmp_path, other, phrase, is_written):
-    output, summary = tmp_path / "out.csv", Summary(0, ["done"])
-    with state.opened(output) as saved:
-        saved.begin(RUN, False)
-        saved.add(1, Scoring({}, []))
-        if is_written:
-            output.write_text("rows")
-            saved.finish(summary)
-    with state.opened(output) as saved:
-        with pytest.raises(InputError, match=phrase):
-            saved.begin(other, False)
-        assert saved.begin(RUN, True) == (summary if is_written else None)
-        assert saved.scored(2) == bytes([0, not is_written])
-        assert saved.begin(other, True) is None and saved.scored(2) == bytes(2)
-
-
-def test_an_output_that_was_edited_is_kept_and_one_that_was_deleted_is_made_again(tmp_path):
-    with state.opened(output := tmp_path / "out.csv") as saved:
-        saved.begin(RUN, False)
-        output.write_text("rows")
-        saved.finish(Summary(0, []))
-        output.write_text("edited")
-        with pytest.raises(InputError, match="already exists"):
-            saved.begin(RUN, False)
-        output.unlink()
-        assert saved.begin(RUN._replace(model="sp-2"), False) is None
-
-
-def test_a_resumed_run_replaces_only_an_output_of_its_own(tmp_path):
-    with state.opened(output := tmp_path / "out.csv") as saved:
-        saved.begin(RUN, False)
-        output.write_text("rows")
-        with pytest.raises(InputError, match="already exists"):
-            saved.begin(RUN, False)
-        saved.note_writing()
-        assert saved.begin(RUN, False) is None
-
-
-def test_a_state_that_is_in_use_or_newer_is_refused(tmp_path):
-    with state.opened(output := tmp_path / "out.csv"):
-        with pytest.raises(ScorerError, match="another run is writing"), state.opened(output):
-            pass
-    with closing(sqlite3.connect(state.path_beside(output))) as database:
-        database.execute("PRAGMA user_version = 2")
-    with pytest.raises(InputError, match="has version 2"), state.opened(output):
-        pass

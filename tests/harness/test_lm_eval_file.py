@@ -77,7 +77,7 @@ def test_the_command_needs_llama_server_only_to_generate(tmp_path):
     assert results["config"]["repeatable"] is True
 
     done = command("own_choice,own_generate", LLAMA_SERVER="absent")
-    assert done.returncode == 1 and "generation tasks need llama-server" in done.stderr
+    assert done.returncode == 2 and "generation tasks need llama-server" in done.stderr
     assert "Scoring" not in done.stderr and "Traceback" not in done.stderr
 
 
@@ -262,5 +262,5 @@ def test_a_device_is_used_or_refused(tiny):
 @pytest.mark.peers
 def test_the_command_refuses_without_a_traceback(task, flags, message):
     done = command(task, *flags)
-    assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr[-2000:]
+    assert done.returncode == 2 and "Traceback" not in done.stderr, done.stderr[-2000:]
     assert message in done.stderr.splitlines()[-1]
