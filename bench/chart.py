@@ -1,4 +1,4 @@
-"""The README's chart."""
+"""The chart that the speed benchmark draws with `--chart`."""
 
 import matplotlib.pyplot as plt
 

@@ -52,7 +52,7 @@ def devices(subject: Subject, options: ScorerOptions) -> Finding:
     summary = f"the model runs on {where}. The build has {hardware.build}"
     if hardware.unused_gpu:
         cure = (
-            "install a GPU build of llama-cpp-python or mend its driver (docs/devices.md), or "
+            "install a GPU build of llama-cpp-python or mend its driver (docs/installing.md), or "
             "score on a llama-server that uses the GPU, with --engine server."
         )
         summary = f"a GPU lies unused, and {summary}"

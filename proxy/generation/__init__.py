@@ -1,1 +1,1 @@
-"""Gives each token that llama-server generates its log-probabilities. See docs/generation.md."""
+"""Gives each token that llama-server generates its log-probabilities. See docs/architecture.md."""

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 GPU_ADVICE = (
     "the scorer runs on the CPU, while llama-server %s. Scoring is probably faster with --engine "
-    "server, or with a GPU build of llama-cpp-python (docs/devices.md)"
+    "server, or with a GPU build of llama-cpp-python (docs/installing.md)"
 )
 
 

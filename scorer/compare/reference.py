@@ -1,4 +1,4 @@
-"""A saved reference: a ZIP of JSON and NumPy arrays, which docs/compare-method.md describes.
+"""A saved reference: a ZIP of JSON and NumPy arrays, which docs/compare.md describes.
 
 People download these files from each other, so everything in one is checked before it is used.
 """

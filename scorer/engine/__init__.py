@@ -1,1 +1,1 @@
-"""Scores spans of tokens in shared batches, on any `Decoder`. docs/engine.md is the overview."""
+"""Scores spans of tokens in shared batches, on any `Decoder`. See docs/architecture.md."""

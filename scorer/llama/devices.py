@@ -65,7 +65,7 @@ def unused_gpu() -> str:
     if any(map(ggml.registry_by_name, (b"CUDA", b"ROCm", b"Vulkan", b"MTL"))):
         cause = f"its backend did not start ({START_ERRORS or 'no device'}). Check the driver"
     return (
-        f"this machine's {card} lies unused, so scoring is slow: {cause} (docs/devices.md), or "
+        f"this machine's {card} lies unused, so scoring is slow: {cause} (docs/installing.md), or "
         "score on a llama-server that uses it (--engine server). gpu_layers: 0 ends this warning"
     )
 

@@ -132,7 +132,7 @@ class LoadedScorer:
         if settings.gpu_layers and not planned.devices:
             return (
                 "scorer.gpu_layers is set, but this build of llama-cpp-python finds no GPU, so "
-                "scoring runs on the CPU; docs/devices.md has the GPU installs"
+                "scoring runs on the CPU; docs/installing.md has the GPU installs"
             )
         if planned.devices and settings.gpu_layers is None and layers < total:
             names = ", ".join(device.name for device in planned.devices)

@@ -11,6 +11,7 @@ from support.chats import thinking
 
 _PAGE = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text(encoding="utf-8")
 JUDGE, NAMED_JUDGE, CONFIDENCE, THINKING = re.findall(r"```python\n(.*?)```", _PAGE, re.S)
+CHAT = [{"role": "user", "content": "Is ice cold? Answer Yes or No."}]
 
 
 @pytest.fixture(scope="module")
@@ -23,18 +24,29 @@ def proxy():
 @pytest.fixture
 def printed(proxy, capsys):
     def run(code):
+        code = code.replace('"model.gguf"', f"{str(models.path('thinker'))!r}, threads=1")
         exec(code.replace("http://127.0.0.1:8081", proxy.url), {})
         return capsys.readouterr().out.splitlines()
 
     return run
 
 
-@pytest.mark.parametrize("code", [JUDGE, NAMED_JUDGE], ids=["scored", "named"])
-def test_a_judge_prints_the_share_of_yes(proxy, printed, code):
-    chat = [{"role": "user", "content": "Is ice cold? Answer Yes or No."}]
-    row = oracle.rows("tiny", proxy.ask("/tokenize", messages=chat)["tokens"])[-1]
+def share_of_yes(prompt):
+    row = oracle.rows("tiny", prompt)[-1]
     yes, no = (math.exp(row[token]) for word in ("Yes", "No") for token in oracle.encode(word))
-    assert float(printed(code)[0].split()[0]) == pytest.approx(yes / (yes + no), abs=0.005)
+    return pytest.approx(yes / (yes + no), abs=0.005)
+
+
+def test_a_judge_prints_the_share_of_yes(proxy, printed):
+    # A label is tokenized with its prompt, which splits this template's closing line breaks.
+    answered = [*CHAT, {"role": "assistant", "content": "Yes"}]
+    *prompt, _ = proxy.ask("/tokenize", messages=answered)["tokens"]
+    assert float(printed(JUDGE)[0].split()[0]) == share_of_yes(prompt)
+
+
+def test_a_judge_that_names_its_tokens_prints_the_share_of_yes(proxy, printed):
+    prompt = proxy.ask("/tokenize", messages=CHAT)["tokens"]
+    assert float(printed(NAMED_JUDGE)[0].split()[0]) == share_of_yes(prompt)
 
 
 def test_a_confidence_display_joins_a_character_and_marks_a_null(printed):
