@@ -23,6 +23,11 @@ CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+# As Llama Guard 3's, it finds no text in content that is a string.
+PARTS_ONLY = CHAT_TEMPLATE.replace(
+    "{{ m.content }}",
+    "{% for p in m.content | selectattr('type', 'equalto', 'text') %}{{ p.text }}{% endfor %}",
+)
 # Larger weights than the default, so that a wrong context moves a score well past the tolerance.
 SHAPE = {
     "vocab_size": 49152,

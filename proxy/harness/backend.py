@@ -16,12 +16,12 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 from tqdm import tqdm
 
 from proxy.harness import hf_arguments, sampling
-from proxy.harness.chat import ChatFormat
 from proxy.harness.local import LocalTarget
 from proxy.harness.opening import CONCURRENCY, RETRIES, Target, open_server
 from proxy.harness.target import Generation, Likelihood
 from scorer import InputError
 from scorer.text import windows
+from scorer.text.task_prompts import ChatFormat
 from scorer.text.templates import Message
 
 log = logging.getLogger(__name__)
@@ -109,21 +109,24 @@ class ScoreproxyLM(LM):  # type: ignore[misc]
         if cache_hook.dbdict is None:
             return
         # lm-eval keys its cache on the request alone, and would reuse another model's answers.
-        prefix = f"{self._target.fingerprint}:{self.max_length}:"
-        arguments = [self._chat.variables, self._think_end, self._max_gen_toks]
-        if arguments != [{}, None, _MAX_GEN_TOKS]:
-            prefix += _digest(arguments)
+        prefix = _digest(
+            [self.tokenizer_name, self.max_length, self._think_end, self._max_gen_toks]
+        )
         cache_hook.dbdict.encode_key = lambda key: prefix + key
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> list[Likelihood]:
-        pairs = list(dict.fromkeys((request.args[0], request.args[1]) for request in requests))
-        self._chat.warn_of_thinking(context for context, _ in pairs)
-        answers = {}
-        scored = self._target.score(pairs, self.max_length + 1)
+        asked = [(request.args[0], request.args[1]) for request in requests]
+        pairs = list(dict.fromkeys(asked))
+        contexts = {text: self._chat.for_choices(text) for text in dict(pairs)}
+        answers, ours = {}, [(contexts[context], choice) for context, choice in pairs]
+        scored = self._target.score(ours, self.max_length + 1)
         for index, answer in tqdm(scored, "Scoring", len(pairs), disable=disable_tqdm):
             self.cache_hook.add_partial("loglikelihood", pairs[index], answer)
             answers[pairs[index]] = answer
-        return [answers[request.args[0], request.args[1]] for request in requests]
+        for request, (context, choice) in zip(requests, asked, strict=True):
+            if contexts[context] != context:  # --log_samples must show what was scored
+                request.arguments = (contexts[context], choice)
+        return [answers[pair] for pair in asked]
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         texts, answers = [request.args[0] for request in requests], []
@@ -192,7 +195,7 @@ class ScoreproxyLM(LM):  # type: ignore[misc]
     @property
     def tokenizer_name(self) -> str:
         """lm-eval caches rendered prompts under this name, so it covers the chat template."""
-        digest = _digest([self._chat.template, self._chat.variables])
+        digest = _digest([self._chat.template, self._chat.variables, self._chat.choice_variables])
         return f"{self._target.fingerprint}-{digest[:12]}"
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:

@@ -12,13 +12,12 @@ from lighteval.tasks.requests import Doc, SamplingMethod
 from lighteval.utils.cache_management import SampleCache, cached
 from tqdm import tqdm
 
-from proxy.harness.chat import ChatFormat
 from proxy.harness.opening import CONCURRENCY, RETRIES
 from proxy.harness.plugin import PluginModel
 from proxy.harness.target import Generation
 from scorer import InputError, Unsupported
-from scorer.text import templates
-from scorer.text.templates import Chat, Message
+from scorer.text.task_prompts import ChatFormat
+from scorer.text.templates import Message
 
 
 class ScoreproxyConfig(ModelConfig, extra="allow"):  # type: ignore[misc, call-arg]
@@ -49,8 +48,7 @@ class _Tokenizer:
     def apply_chat_template(
         self, messages: list[Message], tokenize: bool, add_generation_prompt: bool
     ) -> str:
-        chat = Chat(messages, add_generation_prompt, variables=self._chat.variables)
-        return templates.render(self._chat.template, self._chat.special_tokens, chat)
+        return self._chat.render(messages, add_generation_prompt)
 
 
 class ScoreproxyModel(LightevalModel):  # type: ignore[misc]
@@ -79,6 +77,7 @@ class ScoreproxyModel(LightevalModel):  # type: ignore[misc]
                 "max_length": self.max_length,
                 "chat_template": template if self._is_chat else None,
                 "scored": scored | {"added_bos": target.added_bos},
+                "choice_variables": self._chat.choice_variables if self._is_chat else None,
             }
         )
         self._cache = SampleCache(self.config)
@@ -101,12 +100,12 @@ class ScoreproxyModel(LightevalModel):  # type: ignore[misc]
     def _prompt(self, doc: Doc) -> str:
         if doc.images:
             raise Unsupported(f"{doc.task_name} has images, and scoreproxy reads only text")
-        return str(self._prompts.prepare_prompt(doc))
+        prompt: str = self._prompts.prepare_prompt(doc)
+        return prompt
 
     @cached(SamplingMethod.LOGPROBS)  # type: ignore[untyped-decorator]
     def loglikelihood(self, docs: list[Doc]) -> list[ModelResponse]:
-        prompts = list(map(self._prompt, docs))
-        self._chat.warn_of_thinking(prompts)
+        prompts = [self._chat.for_choices(self._prompt(doc)) for doc in docs]
         responses = []
         pairs: list[tuple[list[int], list[int]]] = []
         for prompt, doc in zip(prompts, docs, strict=True):

@@ -11,12 +11,11 @@ from proxy.http import limits
 from proxy.http.bodies import Json
 from proxy.http.pacing import paced
 from proxy.http.schemas import ScoreItem, ScoreRequest
-from proxy.models.binding import Binding
 from proxy.replies import logprobs
 from proxy.replies.envelope import listing_response
 from proxy.replies.logprobs import Columns
-from proxy.routes import rendering
 from proxy.routes.exchange import Exchange
+from proxy.routes.rendering import Renderer
 from scorer.engine.readers import Statistics, StatisticsReader
 from scorer.errors import about_item
 from scorer.library import inputs
@@ -42,9 +41,9 @@ async def score(exchange: Exchange) -> web.Response:
     if request.moments:
         binding.model.capabilities.require_whole_rows("moments")
 
-    asked = []
+    asked, renderer = [], Renderer(exchange, binding)
     async for index, item in paced(enumerate(request.items)):
-        asked.append(await _asked(exchange, binding, request, index, item))
+        asked.append(await _asked(renderer, request, index, item))
     plan = await binding.model.apply(items.plan, binding.framing, asked)
     reader = StatisticsReader(moments=True) if request.moments else None
     spans = [span._replace(reader=reader) if reader else span for span, _ in plan.prepared]
@@ -68,19 +67,19 @@ async def score(exchange: Exchange) -> web.Response:
         "prompt_tokens": binding.tokens_scored,
         "prompt_tokens_details": {"cached_tokens": binding.tokens_cached},
     }
-    warnings = {"warnings": plan.warnings} if plan.warnings else {}
-    return listing_response(identity, "results", rendered, {"usage": usage, **warnings})
+    return listing_response(identity, "results", rendered, {"usage": usage})
 
 
 async def _asked(
-    exchange: Exchange, binding: Binding, request: ScoreRequest, index: int, item: ScoreItem
+    renderer: Renderer, request: ScoreRequest, index: int, item: ScoreItem
 ) -> Item | Dialogue | Whole:
+    exchange, binding = renderer.exchange, renderer.binding
     if item.text is not None:
         return Whole(item.text, inputs.window_size(binding.framing, request.window, request.stride))
     context, kinds = item.context, set(map(type, item.continuations))
     with about_item(index):
         if item.messages is not None and kinds != {dict}:
-            context = await rendering.render(exchange, binding, item)
+            context = await renderer.up_to_answer(item.chat)
         if dict in kinds:  # llama-server cannot render a closed reply, so we run its template
             template = binding.served.chat_template(binding.vocabulary)
             templates.require(binding.served.props.chat_template or template)

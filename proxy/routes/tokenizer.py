@@ -5,8 +5,8 @@ from aiohttp import web
 from proxy.http.bodies import any_given
 from proxy.http.errors import FAILURES, UpstreamError, as_api_error, json_response
 from proxy.http.schemas import DetokenizeRequest, ModelRequest, TokenizeRequest
-from proxy.routes import rendering
 from proxy.routes.exchange import Exchange
+from proxy.routes.rendering import Renderer
 from scorer.text import prompts, templates
 
 _VLLM_FIELDS = any_given("prompt", "messages")  # llama-server's own clients send `content`
@@ -34,7 +34,7 @@ async def tokenize(exchange: Exchange) -> web.StreamResponse:
     binding = await exchange.bind(request)
     text = request.prompt
     if text is None:
-        text = await rendering.render(exchange, binding, request)
+        text = await Renderer(exchange, binding).as_served(request.chat)
     binding.framing.characters.check(len(text))
     ids = await binding.model.apply(prompts.encode_packed, text, binding.framing.bos)
     return json_response(

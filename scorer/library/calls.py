@@ -23,7 +23,7 @@ from scorer.library.results import (
     word_scores,
 )
 from scorer.library.streams import Stream
-from scorer.text import prompts, templates, windows, words
+from scorer.text import prompts, thinking, windows, words
 from scorer.text.prompts import Source
 from scorer.text.templates import Chat
 from scorer.text.windows import Document
@@ -67,7 +67,7 @@ def score(
     configure(pipeline, top or 0, moments)
     pipeline.framing = pipeline.framing._replace(truncate=inputs.truncation(truncate))
     pipeline.ranks = with_tokens = moments or top is not None
-    pipeline.keeps_going = return_exceptions
+    pipeline.keeps_going, pipeline.refuses_omissions = return_exceptions, True
     pipeline.cure = "Shorten it, or pass truncate=True, which cuts a context from the left."
     given = inputs.pairs(pipeline.vocabulary, pairs, chat_template_args or {}, pipeline.failed)
 
@@ -130,7 +130,7 @@ def score_tokens(
     async def start() -> Call[list[TokenScore]]:
         source: Source
         if isinstance(given, Chat):
-            source = await model.apply(templates.render_one, pipeline.template, given)
+            source = await model.apply(thinking.render_one, pipeline.template, given)
         else:
             source = given
         if size:

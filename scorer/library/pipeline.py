@@ -14,7 +14,7 @@ from scorer.library.streams import Job, Report, Stream
 from scorer.model import Model
 from scorer.text import labels as labelling
 from scorer.text import pairs as rules
-from scorer.text import prompts, replies, templates
+from scorer.text import prompts, replies, thinking
 from scorer.text.batches import Pair, PairBatch, batches
 from scorer.text.labels import Answer, Question
 from scorer.text.pairs import Item
@@ -53,6 +53,7 @@ class Pipeline:
     reader: RowReader | None = None
     keeps_going: bool = False
     cure: str = ""  # ends the message for an item that is too long
+    refuses_omissions: bool = False  # if not, the caller must show `omissions` to the user
     omissions: dict[int, list[str]] = field(default_factory=dict)  # by the template, for each item
 
     async def score(self, given: Sequence[Given | ScorerError]) -> Stream[Result]:
@@ -155,9 +156,10 @@ class Pipeline:
         for index, item in enumerate(given):
             if not isinstance(item, ChatReply | ScorerError) and isinstance(chat := item[0], Chat):
                 chats[firsts.setdefault(id(chat), index)] = chat
-        texts = await self.each(templates.render_one, [self.template], chats)
+        texts = await self.each(thinking.render_one, [self.template], chats)
         asked = {index: item for index, item in enumerate(given) if isinstance(item, ChatReply)}
-        turns = await self.each(replies.tokenize, [self.template], asked)
+        rule = replies.tokenize_whole if self.refuses_omissions else replies.tokenize
+        turns = await self.each(rule, [self.template], asked)
 
         def rendered(index: int, item: Given | ScorerError) -> Pair | ScorerError:
             if isinstance(item, ScorerError):

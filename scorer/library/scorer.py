@@ -15,7 +15,7 @@ from scorer.library.calls import Call, Starting
 from scorer.library.inputs import Lora, Path
 from scorer.library.loop import BackgroundLoop
 from scorer.library.pipeline import Pipeline
-from scorer.text import prompts, replies, templates
+from scorer.text import prompts, thinking
 from scorer.text.templates import Chat, Message
 
 P = ParamSpec("P")
@@ -210,9 +210,9 @@ class Scorer:
         continue_final_message: bool | None = None,
         **variables: Any,
     ) -> str:
-        """The text that a chat is scored as."""
+        """The text that a chat is scored as. Thinking is off, unless a variable turns it on."""
         chat = Chat(messages, add_generation_prompt, continue_final_message, variables)
-        return self._loop.run(self._model.apply(templates.render_one, self.chat_template, chat))
+        return self._loop.run(self._model.apply(thinking.render_one, self.chat_template, chat))
 
     def _pipeline(self) -> Pipeline:
         model = self._model, self.vocabulary, self.adapters
@@ -234,8 +234,6 @@ class Scorer:
     @contextmanager
     def _receiving(self, pipeline: Pipeline, call: Call[T]) -> Iterator[Callable[[Any], Any]]:
         """Warnings and the progress bar belong in the caller's thread, as a notebook needs them."""
-        for warning in replies.warnings(pipeline.omissions.values()):
-            warnings.warn(warning, stacklevel=5)
         bar = tqdm(desc="Scoring", total=call.count, unit=call.unit) if call.unit else None
 
         def take(result: Any) -> Any:

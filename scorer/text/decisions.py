@@ -6,14 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from scorer.errors import InputError, about_item
-from scorer.text import labels, prompts, templates
+from scorer.text import labels, prompts, templates, thinking
 from scorer.text.labels import Plan, Question
 from scorer.text.markup import Markup
 from scorer.text.prompts import Framing
 from scorer.text.templates import Chat
 from scorer.text.vocabulary import Tokenizer
-
-_NO_THINKING = {"enable_thinking": False, "thinking": False}  # templates read one or the other
 
 
 class Decision(NamedTuple):
@@ -60,7 +58,7 @@ def plan(
         # A generation prompt may leave reasoning open, or end before a channel's header. A finished
         # reply shows all that the template puts before an answer.
         messages = [{"role": "user", "content": message}, {"role": "assistant", "content": start}]
-        chat = Chat(messages, False, False, _NO_THINKING | dict(variables))
+        chat = thinking.turned_off(Chat(messages, False, False, variables))
         before, found, _ = templates.render_one(tokenizer, template, chat).rpartition(start)
         if not found:
             raise InputError("the chat template drops the assistant's reply")

@@ -30,11 +30,10 @@ class Whole(NamedTuple):
 class Plan(NamedTuple):
     prepared: list[Prepared]  # one for each continuation or window, in order
     documents: dict[int, windows.Document]  # by the index of each whole text
-    warnings: list[str]
 
 
 def plan(tokenizer: Tokenizer, framing: Framing, items: Sequence[Item | Dialogue | Whole]) -> Plan:
-    documents, omitted, index = dict[int, windows.Document](), list[list[str]](), 0
+    documents, index = dict[int, windows.Document](), 0
 
     def of_dialogue(item: Dialogue) -> Iterator[Item]:
         for ending in item.continuations:
@@ -43,8 +42,7 @@ def plan(tokenizer: Tokenizer, framing: Framing, items: Sequence[Item | Dialogue
                 continue
             reply = ChatReply([*item.chat.messages, ending], item.chat.variables)
             framing.characters.check(len(json.dumps(reply, ensure_ascii=False)))
-            found = replies.tokenize(tokenizer, item.template, reply)
-            omitted.append(found.omissions)
+            found = replies.tokenize_whole(tokenizer, item.template, reply)
             yield Item(found.context, [found.tokens])
 
     def of_whole(item: Whole) -> Iterator[Item]:
@@ -70,4 +68,4 @@ def plan(tokenizer: Tokenizer, framing: Framing, items: Sequence[Item | Dialogue
     except InputError as error:
         error.item = index
         raise
-    return Plan(prepared, documents, replies.warnings(omitted))
+    return Plan(prepared, documents)

@@ -1,4 +1,4 @@
-"""Finds the parts of a chat that its template leaves out.
+"""Finds the parts of an answer that the chat template leaves out.
 
 Templates drop what they do not know, such as reasoning or tool calls, and give no sign of it. So
 each part gets a marker, and the chat is rendered again to see which markers come through.
@@ -9,11 +9,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from scorer.errors import InputError
+from scorer.text.probes import with_name
 from scorer.text.templates import Message
 
 Render = Callable[..., str]
 
 WHOLE_ANSWER = "have answers that the template does not render at all, so those are not scored"
+UNCHECKED = "could not be checked for parts that the template drops"
+EMPTY = "have empty answers, of which only the end is scored"
 
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _KNOWN = {"role", "content", "tool_calls", *_REASONING}
@@ -27,7 +30,7 @@ def is_empty(answer: Message) -> bool:
 
 
 def dropped(render: Render, chat: Sequence[Message], seen: int, tools: Any) -> list[str]:
-    """Looks at the answer that ends the chat, and at the messages from index `seen` on."""
+    """Looks at the answer that ends the chat, and at the tools if no answer was `seen` before."""
     markers: dict[str, str] = {}
 
     def marked(what: str) -> str:
@@ -36,18 +39,8 @@ def dropped(render: Render, chat: Sequence[Message], seen: int, tools: Any) -> l
         return marker
 
     def renamed(item: Any, what: str) -> Any:
-        """A tool, or a call of one."""
-        if isinstance(item, dict) and isinstance(item.get("function"), dict):
-            return item | {"function": renamed(item["function"], what)}
-        has_name = isinstance(item, dict) and isinstance(item.get("name"), str)
-        return item | {"name": item["name"] + marked(what)} if has_name else item
+        return with_name(item, lambda name: name + marked(what))
 
-    context = [
-        {**message, "content": marked(f"{message['role']} messages") + message["content"]}
-        if index >= seen and message["content"]
-        else message
-        for index, message in enumerate(chat[:-1])
-    ]
     changes = {}
     if not seen and isinstance(tools, list):
         changes["tools"] = [renamed(tool, "tool definitions") for tool in tools]
@@ -67,9 +60,9 @@ def dropped(render: Render, chat: Sequence[Message], seen: int, tools: Any) -> l
         if isinstance(answer[name], str) and answer[name].strip():
             answer[name] += marked(f"a field {name[:40]!a} in an answer")
     try:
-        text = render([*context, answer], **changes)
+        text = render([*chat[:-1], answer], **changes)
     except InputError:  # it demands exact values, such as the names of its built-in tools
-        return ["could not be checked for parts that the template drops"]
+        return [UNCHECKED]
     missing = [marker for marker in markers if marker not in text]
     sentences = [
         f"have {markers[marker]} that the template drops, so "

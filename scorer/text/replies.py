@@ -5,8 +5,7 @@ The header that opens the turn is context, as it is for a DPO trainer. `turns.py
 
 import json
 from array import array
-from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -14,6 +13,8 @@ from scorer.errors import InputError
 from scorer.text import omissions, templates, turns
 from scorer.text.templates import Message
 from scorer.text.vocabulary import Tokenizer
+
+_HARMLESS = (omissions.EMPTY, omissions.UNCHECKED)
 
 
 class ChatReply(NamedTuple):
@@ -45,15 +46,18 @@ def tokenize(tokenizer: Tokenizer, template: str | None, reply: ChatReply) -> To
         reason = "the chat template renders nothing of this reply, so it cannot be scored"
         raise InputError(reason, "messages")
     if omissions.is_empty(plain[-1]):
-        dropped.append("have empty answers, of which only the end is scored")
+        dropped.append(omissions.EMPTY)
     context = array("i", tokens[~scored].tolist())
     return Tokenized(context, tokens[scored].tolist(), [*dict.fromkeys(dropped)])
 
 
-def warnings(omitted: Collection[Sequence[str]]) -> list[str]:
-    """Sums up what the template left out. `omitted` has an entry for each reply."""
-    counts = Counter(what for sentences in omitted for what in sentences)
-    return [f"{count:,} of {len(omitted):,} replies {what}." for what, count in counts.items()]
+def tokenize_whole(tokenizer: Tokenizer, template: str | None, reply: ChatReply) -> Tokenized:
+    """For callers whose result has no place to say what was left out."""
+    found = tokenize(tokenizer, template, reply)
+    if lost := [what for what in found.omissions if what not in _HARMLESS]:
+        cure = "Leave that out, or use a template that renders it"
+        raise InputError(f"this chat has {lost[0].removeprefix('have ')}. {cure}", "messages")
+    return found
 
 
 def _completed(given: object) -> dict[str, Any]:

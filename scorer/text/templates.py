@@ -2,9 +2,9 @@
 
 import functools
 import json
-import re
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, NamedTuple, NoReturn
 
@@ -15,9 +15,12 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from scorer.errors import InputError
+from scorer.text import probes
+from scorer.text.probes import Probe
 from scorer.text.vocabulary import Tokenizer, Vocabulary
 
 Message = Mapping[str, Any]
+_Form = Callable[[Sequence[Message]], list[dict[str, Any]]]
 
 # Clients send a message's reasoning under any of these names. Templates read the first two.
 _REASONING = ("reasoning_content", "thinking", "reasoning")
@@ -49,8 +52,16 @@ class Chat(NamedTuple):
         return self.continue_final_message
 
 
-def render(template: str | None, special_tokens: Mapping[str, str | None], chat: Chat) -> str:
-    """The template comes from a downloaded file, so it runs in a sandbox and gets only JSON."""
+def render(
+    template: str | None,
+    special_tokens: Mapping[str, str | None],
+    chat: Chat,
+    checks_tools: bool = False,
+) -> str:
+    """Refuses a chat of which the template loses a message, or with `checks_tools` a tool or call.
+
+    The template comes from a downloaded file, so it runs in a sandbox and gets only JSON.
+    """
     source = require(template)
     messages = [normalised(message) for message in copy_as_json(chat.messages)]
     if not messages:
@@ -64,10 +75,7 @@ def render(template: str | None, special_tokens: Mapping[str, str | None], chat:
         "messages": messages,
         "add_generation_prompt": not stays_open and chat.add_generation_prompt is not False,
     }
-    if not _reads_parts(source, variables):
-        for message in filter(_has_parts, messages):
-            # llama-server joins them in the same way.
-            message["content"] = "\n".join(part["text"] for part in message["content"])
+    variables["messages"] = messages = _arranged(source, variables, checks_tools)
     if not stays_open:
         return run(source, variables)
     marker = _mark_end(messages[-1])
@@ -134,24 +142,32 @@ def _is_text_parts(content: object) -> bool:
     )
 
 
-def _has_parts(message: Message) -> bool:
-    return isinstance(message.get("content"), list)
+def _arranged(source: str, variables: dict[str, Any], checks_tools: bool) -> list[dict[str, Any]]:
+    """The messages with their content in a form that the template reads."""
+    messages = variables["messages"]
+    probe = Probe.of(messages, variables["tools"], checks_tools)
+    # An answer that the template drops is for `omissions.py` and `_mark_end` to report.
+    excused = len(messages) - 1 if messages[-1]["role"] == "assistant" else None
+    marked = variables | {"messages": probe.messages, "tools": probe.tools}
+    form, lost = _best_form(source, json.dumps([marked, probe.markers]))
+    if lost := [what for what in lost if not what.startswith(f"message {excused},")]:
+        raise probes.refusal(lost)
+    return form(messages)
 
 
-def _reads_parts(source: str, variables: dict[str, Any]) -> bool:
-    """Whether the template renders content that is a list of parts, `[{"text": …}]`.
-
-    Many expect a string. Given a list, they fail, leave the message out, or print the list
-    itself. So the chat is rendered once with a marker as the text of each such message.
-    """
-    count, marker = sum(map(_has_parts, variables["messages"])), uuid.uuid4().hex
-    marked = {"content": [{"type": "text", "text": marker}]}
-    messages = [m | marked if _has_parts(m) else m for m in variables["messages"]]
-    try:
-        text = run(source, variables | {"messages": messages}) if count else ""
-    except InputError:
-        return False
-    return len(re.findall(f"(?<!['\"]){marker}", text)) >= count
+@functools.lru_cache(maxsize=64)
+def _best_form(source: str, probed: str) -> tuple[_Form, list[str]]:
+    """The first form that loses least, and what it loses."""
+    variables, markers = json.loads(probed)
+    probe, tried = Probe(variables["messages"], None, markers), dict[_Form, list[str]]()
+    for form in (probes.as_given, probes.as_strings, probes.as_parts):
+        with suppress(InputError):
+            tried[form] = probe.lost(run(source, variables | {"messages": form(probe.messages)}))
+            if not tried[form]:
+                return form, []
+    if probes.as_strings not in tried:  # it refuses the chat, or demands exact values
+        return probes.as_strings, []
+    return min(tried.items(), key=lambda item: len(item[1]))
 
 
 def _mark_end(message: dict[str, Any]) -> str:
@@ -166,9 +182,12 @@ def _mark_end(message: dict[str, Any]) -> str:
     return marker
 
 
-def run(source: str, variables: Mapping[str, Any], name: str = "the chat template") -> str:
+def run(
+    source: str, variables: Mapping[str, Any], name: str = "the chat template", strict: bool = False
+) -> str:
+    """With `strict`, printing a value that is missing or null is an error."""
     try:
-        return _compile(source).render(variables)
+        return _compile(source, strict).render(variables)
     except jinja2.TemplateError as error:
         raise TemplateRefusal(f"{name} failed: {error}", "messages") from None
     except Exception as error:  # a template is a program, and can fail in any way
@@ -204,11 +223,19 @@ def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
 
+def _present(value: object) -> object:
+    # `{{ x if y }}` gives one with no name, which stands for nothing.
+    if isinstance(value, jinja2.Undefined) and value._undefined_name is not None:
+        value._fail_with_undefined_error()
+    return _refuse("it prints a value that is null") if value is None else value
+
+
 @functools.lru_cache(maxsize=8)
-def _compile(source: str) -> jinja2.Template:
+def _compile(source: str, strict: bool = False) -> jinja2.Template:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlocks]
     )
+    environment.finalize = _present if strict else None
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _refuse
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)

@@ -199,7 +199,6 @@ def test_answers_that_the_template_drops_are_not_scored_by_their_end_token(opene
 
 THOUGHT = CHAT[4] | {"content": "<think>Hm</think>In Norway."}
 AFTER_THOUGHT = models.CHAT_TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]")
-NO_SYSTEM = models.CHAT_TEMPLATE.replace("in messages", "in messages if m.role != 'system'")
 
 
 @pytest.mark.parametrize(
@@ -211,11 +210,10 @@ NO_SYSTEM = models.CHAT_TEMPLATE.replace("in messages", "in messages if m.role !
         (None, [CHAT[3], CHAT[4] | {"tool_calls": [CALL]}], "have tool calls that"),
         (None, [CHAT[3], CHAT[4] | {"plan": "Hm"}], "have a field 'plan' in an answer that"),
         (None, {"messages": CHAT, "tools": TOOLS}, "have tool definitions that"),
-        (NO_SYSTEM, CHAT, "have system messages that"),
         (None, CHAT[:4], "end with user messages"),
         (None, {"prompt": "Hi.", "completion": ""}, "have empty answers"),
     ],
-    ids=range(9),
+    ids=range(8),
 )
 def test_each_part_that_is_left_out_is_counted_and_named(opened, saved, template, row, note):
     (found,) = build(opened("tiny", template), chat=[saved(rows(CHAT[1:], row, row))]).notes

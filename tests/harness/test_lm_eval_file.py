@@ -109,23 +109,25 @@ def test_a_model_without_a_template_is_refused_unless_it_is_given_one(spm, tmp_p
     assert lm.apply_chat_template(QUESTION) == "Q: Which gas?\nA:"
 
 
-def test_thinking_is_recorded_warned_of_and_keeps_both_caches_apart(tmp_path, caplog, monkeypatch):
+def test_choices_are_scored_with_thinking_off_and_both_caches_keep_that_apart(
+    tmp_path, monkeypatch
+):
     monkeypatch.setattr("lm_eval.caching.cache.PATH", str(tmp_path))
 
-    def run(arguments):
-        caplog.clear()
-        options = {"use_cache": str(tmp_path / "answers"), "cache_requests": True}
+    def run(arguments, answers="answers"):
+        options = {"use_cache": str(tmp_path / answers), "cache_requests": True}
         arguments = f"pretrained={models.path('thinker')},{arguments}"
         results = evaluate(
             "scoreproxy", arguments, "own_choice", apply_chat_template=True, **options
         )
-        context = results["samples"]["own_choice"][0]["arguments"][0][0]
-        warned = "open thinking block" in caplog.text
-        return results["config"]["enable_thinking"], context.endswith("<think>\n"), warned
+        sample = results["samples"]["own_choice"][0]
+        return sample["arguments"][0][0].endswith("<think>\n"), sample["resps"]
 
-    assert run("") == (None, True, True)
-    assert run("enable_thinking=False") == (False, False, False)
-    assert run('chat_template_args={"enable_thinking": true}') == (True, True, True)
+    default, on = run(""), run('chat_template_args={"enable_thinking": true}')
+    assert default == run("enable_thinking=False") == run("", "again")  # from cached requests
+    assert (default[0], on[0]) == (False, True) and default[1] != on[1]
+    with on_file("thinker") as lm:  # what a task that generates is given
+        assert lm.apply_chat_template(QUESTION).endswith("<think>\n")
     assert len(list(tmp_path.glob("*requests-*"))) == 3
 
 

@@ -104,7 +104,7 @@ def test_a_reply_gets_bos_once_and_may_be_truncated(sentencepiece):
     assert cut.truncated and cut == scorer.score([(ids[-5:-2], ids[-2:])])[0]
 
 
-def test_reasoning_and_tool_calls_are_scored_or_reported(scorer):
+def test_reasoning_and_tool_calls_are_scored_or_refused(scorer):
     qwen = with_template(scorer, models.template("Qwen-Qwen3-0.6B").read_text(encoding="utf-8"))
     call = {"type": "function", "function": {"name": "look", "arguments": '{"at":7}'}}
     thought, calling = said("Paris", reasoning_content="Hmm"), said(None, tool_calls=[call])
@@ -112,11 +112,9 @@ def test_reasoning_and_tool_calls_are_scored_or_reported(scorer):
     texts = [scorer.detokenize([token.id for token in score.tokens]) for score in scores]
     assert texts[0] == "Hmm\n</think>\n\nParis<|im_end|>"
     assert texts[1].endswith('{"name": "look", "arguments": {"at": 7}}\n</tool_call><|im_end|>')
-    with pytest.warns(UserWarning, match="1 of 2 replies have reasoning that the template drops"):
-        dropped, plain = scorer.score([(ASKED, thought), (ASKED, said("Paris"))])
-    assert dropped == plain
-    with pytest.warns(UserWarning, match="only the end is scored"):
-        assert scorer.score([(ASKED, said(""))])[0].n_tokens == 1
+    with pytest.raises(InputError, match="item 1: this chat has reasoning that the template drops"):
+        scorer.score([(ASKED, said("Paris")), (ASKED, thought)])
+    assert scorer.score([(ASKED, said(""))])[0].n_tokens == 1
 
 
 @pytest.mark.parametrize(
@@ -238,12 +236,12 @@ def test_the_route_gives_the_bits_of_the_library(tiny, scorer):
         names |= {"entropy": "entropy", "variance": "variance", "tokens": "text"}
         return {name: [getattr(token, own) for token in tokens] for name, own in names.items()}
 
-    endings = [said("Paris 🦩"), "Paris", [said("Rome", reasoning_content="Hmm")], ""]
+    endings = [said("Paris 🦩"), "Paris", [said("Rome")], ""]
     items = [{"text": AWKWARD}, {"messages": ASKED, "continuations": endings}, {"text": [7, 8]}]
     reply = tiny.ask(ROUTE, items=items, moments=True, window=8, stride=3)
-    with pytest.warns(UserWarning) as warned:
-        scores = scorer.score([(ASKED, ending) for ending in endings], moments=True)
-    assert reply["warnings"] == [str(warning.message) for warning in warned]
+    scores = scorer.score([(ASKED, ending) for ending in endings], moments=True)
+    lossy = {"messages": ASKED, "continuations": [said("Rome", reasoning_content="Hmm")]}
+    assert_error(tiny.post(ROUTE, {"items": [lossy]}), 400, "reasoning that the template drops")
     texts = [scorer.score_tokens(t, moments=True, window=8, stride=3) for t in (AWKWARD, [7, 8])]
     answers = [answer for answers in reply["results"] for answer in answers]
     for answer, tokens in zip(

@@ -2,6 +2,7 @@
 
 import pytest
 
+from scorer import Scorer
 from support import models, oracle, servers
 from support.replies import assert_error
 
@@ -106,3 +107,42 @@ def test_a_bad_item_is_named(request, name, item, phrase):
     response = request.getfixturevalue(name).post("/scoreproxy/score", body({"context": "a"}, item))
     assert_error(response, 400, phrase)
     assert response.json()["error"]["param"].startswith("items.1")
+
+
+def test_choices_are_scored_with_thinking_off_unless_it_is_asked_for(thinker):
+    on = {"enable_thinking": True}
+    items = body(
+        {"messages": QUESTION},
+        {"context": RENDERED + "<think>\n\n</think>\n\n"},
+        {"messages": QUESTION, "chat_template_kwargs": on},
+        {"context": RENDERED + "<think>\n"},
+    )
+    off, closed, asked, opened = thinker.ask("/scoreproxy/score", **items)["results"]
+    assert off == closed != opened == asked
+    assert thinker.ask("/tokenize", messages=QUESTION)["tokens"][-2] == 10  # a chat still thinks
+
+    with Scorer(models.path("thinker")) as scorer:
+        pairs, endings = [(QUESTION, "Neon")], [" air", "Neon"]
+        assert scorer.score(pairs)[0].logprob == closed[1]["logprob"]
+        assert scorer.score(pairs, chat_template_args=on)[0].logprob == opened[1]["logprob"]
+        assert scorer.score_labels([QUESTION], endings) == scorer.score_labels(
+            [RENDERED + "<think>\n\n</think>\n\n"], endings
+        )
+
+
+def test_a_served_template_that_reads_only_parts_or_always_thinks(tmp_path):
+    file = tmp_path / "own.jinja"
+    users_only = models.PARTS_ONLY.replace("in messages", "in messages if m.role != 'tool'")
+    file.write_text(users_only + "{{ opening }}")
+    with servers.pair(models.path("tiny"), "--chat-template-file", file) as proxy:
+        items = body({"messages": QUESTION}, {"context": RENDERED})
+        by_messages, by_text = proxy.ask("/scoreproxy/score", **items)["results"]
+        assert by_messages == by_text
+
+        lossy = {"messages": [*QUESTION, {"role": "tool", "content": "a"}]}
+        assert_error(proxy.post("/scoreproxy/score", body(lossy)), 400, "leaves out message 1")
+        chat = proxy.post("/v1/chat/completions", lossy | {"prompt_logprobs": 0, "max_tokens": 0})
+        assert_error(chat, 400, "leaves out message 1")
+
+        item = {"messages": QUESTION, "chat_template_kwargs": {"opening": "<think>"}}
+        assert_error(proxy.post("/scoreproxy/score", body(item)), 400, "cannot turn it off")

@@ -2,16 +2,18 @@
 
 import functools
 import itertools
-import logging
+import pickle
+from contextlib import suppress
 
 import jinja2
 import pytest
-from transformers import AutoTokenizer
 
-from proxy.harness.chat import ChatFormat
 from scorer import InputError
+from scorer.text import thinking
+from scorer.text.task_prompts import ChatFormat
 from scorer.text.templates import Chat, render
 from support import models
+from support.models import PARTS_ONLY
 
 FAMILIES = [
     "google-gemma-4-31B-it",
@@ -30,6 +32,7 @@ FAMILIES = [
     "LFM2.5-8B-A1B",
 ]
 SPECIAL = {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>"}
+TOOL = {"type": "function", "function": {"name": "look"}}
 THINKING = [{}, {"enable_thinking": True}, {"enable_thinking": False}]
 
 
@@ -50,11 +53,13 @@ def source(name):
 
 @functools.cache
 def tokenizer():
+    from transformers import AutoTokenizer
+
     return AutoTokenizer.from_pretrained(models.smol_folder(), **SPECIAL)
 
 
 def transformers_text(template, messages, is_question, **variables):
-    """With the second try that lm-eval's `hf` makes."""
+    """If the template refuses a system turn, its text starts the first message."""
     apply = functools.partial(
         tokenizer().apply_chat_template,
         chat_template=template,
@@ -66,7 +71,8 @@ def transformers_text(template, messages, is_question, **variables):
     try:
         return apply(messages)
     except jinja2.TemplateError:
-        return apply([message for message in messages if message["role"] != "system"])
+        system, first, *others = messages
+        return apply([first | {"content": f"{system['content']}\n\n{first['content']}"}, *others])
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -143,24 +149,106 @@ def test_what_cannot_be_rendered_names_its_cause(template, messages, phrase):
 
 
 @pytest.mark.parametrize(
-    ("name", "thinking", "phrases"),
+    ("name", "ending"),
     [
-        ("Qwen3.5-4B", None, ["open thinking block", "enable_thinking=False"]),
-        ("Qwen3.5-4B", False, []),
-        ("Qwen-Qwen3-0.6B", None, ["would begin to think", "enable_thinking=False"]),
-        ("Qwen-Qwen3-0.6B", False, []),
-        ("google-gemma-4-31B-it", True, ["would begin to think"]),
-        ("google-gemma-4-31B-it", None, []),
-        ("MiniMax-M2", None, ["open thinking block", "think_end_token"]),
-        ("mistralai-Ministral-3-14B-Reasoning-2512", None, []),
-        ("meta-llama-Llama-3.1-8B-Instruct", None, []),
+        ("Qwen3.5-4B", "assistant\n<think>\n\n</think>\n\n"),
+        ("Qwen-Qwen3-0.6B", "assistant\n<think>\n\n</think>\n\n"),
+        ("GLM-4.6", "/nothink<|assistant|>\n<think></think>"),
+        ("Kimi-K2-Thinking", "<|im_middle|><think></think>"),
+        ("Kimi-K3", "<|open|>response<|sep|>"),
+        ("StepFun3.5-Flash", "assistant\n<think>\n\n</think>\n"),
+        ("ByteDance-Seed-OSS", "</seed:think>"),
+        ("Cohere2MoE", "<|END_THINKING|>"),
+        ("openai-gpt-oss-120b", "<|start|>assistant<|channel|>final<|message|>"),
+        ("google-gemma-4-31B-it", "<|channel>thought\n<channel|>"),
+        ("meta-llama-Llama-3.1-8B-Instruct", "assistant<|end_header_id|>\n\n"),
     ],
 )
-def test_choices_that_would_be_scored_as_thinking_get_a_warning(caplog, name, thinking, phrases):
-    chat = ChatFormat(
-        source(name), SPECIAL, {} if thinking is None else {"enable_thinking": thinking}
+def test_choices_follow_the_thinking_unless_the_user_turns_it_on(name, ending):
+    template, on = source(name), {"enable_thinking": True}
+    text = thinking.render(template, SPECIAL, Chat(SHOTS))
+    assert text.endswith(ending)
+    own = thinking.render(template, SPECIAL, Chat(SHOTS, variables=on))
+    assert own == transformers_text(template, SHOTS, True, **on)
+
+    chat = ChatFormat(template, SPECIAL, {})
+    prompt = pickle.loads(pickle.dumps(chat.render(SHOTS, True)))  # as by lm-eval's cache
+    assert prompt == transformers_text(template, SHOTS, True) and chat.for_choices(prompt) == text
+    assert chat.for_choices("No chat, though it says <think>") == "No chat, though it says <think>"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "MiniMax-M2",
+        "deepseek-ai-DeepSeek-R1-Distill-Llama-8B",
+        "NVIDIA-Nemotron-Nano-v2",
+        "IFM-K2-Horizon",
+        "Apriel-1.6-15b-Thinker-fixed",
+    ],
+)
+def test_thinking_that_cannot_be_turned_off_is_refused(name):
+    with pytest.raises(InputError, match="Score each choice as a reply"):
+        thinking.render(source(name), SPECIAL, Chat(QUESTION))
+    chat = ChatFormat(source(name), SPECIAL, {})
+    prompt = chat.render(QUESTION, True)
+    with pytest.raises(InputError, match="think_end_token"):
+        chat.for_choices(prompt)
+    assert (
+        ChatFormat(source(name), SPECIAL, {"enable_thinking": True}).for_choices(prompt) == prompt
     )
-    with caplog.at_level(logging.WARNING):
-        chat.warn_of_thinking(["Not a chat, though it says <think>", chat.render(SHOTS, True)])
-    assert len(caplog.records) == bool(phrases)
-    assert all(phrase in caplog.text for phrase in phrases)
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5-4B", "Qwen-Qwen3-0.6B", "openai-gpt-oss-120b"])
+def test_a_prompt_that_a_task_has_changed_is_refused_where_the_model_would_think(name):
+    chat = ChatFormat(source(name), SPECIAL, {})
+    prompt = chat.render(QUESTION, True)
+    with pytest.raises(InputError, match="enable_thinking=False"):
+        chat.for_choices("Note: " + prompt)
+    assert chat.for_choices("Note: " + chat.for_choices(prompt)).startswith("Note: ")
+
+
+def test_a_reply_that_begins_with_reasoning_keeps_thinking_on():
+    template = source("HuggingFaceTB-SmolLM3-3B")
+    for begun, mode in (("<think>\nLet me", "/think"), ("It is", "/no_think")):
+        text = thinking.render(template, SPECIAL, Chat(turns("Why?", begun)))
+        assert f"Reasoning Mode: {mode}" in text
+
+
+def test_no_real_template_loses_a_message_or_prints_a_switch():
+    rendered = 0
+    for path in models.template("any").parent.glob("*.jinja"):
+        template = path.read_text(encoding="utf-8")
+        try:
+            plain = render(template, SPECIAL, Chat(SHOTS))
+        except InputError as error:
+            assert "leaves out" not in str(error) or "ASR" in path.name, path.name
+            continue
+        with suppress(thinking.WouldThink):
+            text = thinking.render(template, SPECIAL, Chat(SHOTS))
+            assert text.count("False") == plain.count("False"), path.name
+            rendered += 1
+    assert rendered > 65
+
+
+def test_a_template_that_reads_only_parts_gets_parts():
+    parts = [{"text": "Which"}, {"type": "text", "text": "gas?"}]
+    for content, text in (("Which gas?", "Which gas?"), (parts, "Whichgas?")):
+        chat = Chat([{"role": "user", "content": content}])
+        assert render(PARTS_ONLY, {}, chat) == render(models.CHAT_TEMPLATE, {}, Chat(turns(text)))
+    first_only = "{{ messages[0].content[0].text }}"
+    assert render(first_only, {}, Chat([{"role": "user", "content": parts}])) == "Which\ngas?"
+
+
+def test_a_prompt_that_loses_anything_is_refused():
+    no_system = models.CHAT_TEMPLATE.replace("in messages", "in messages if m.role != 'system'")
+    with pytest.raises(InputError, match="leaves out message 0, whose role is 'system'"):
+        render(no_system, {}, Chat(SYSTEM + QUESTION))
+    merged = ChatFormat(no_system, {}, {}).render(SYSTEM + turns("Why?"), True)
+    assert "user\nAnswer briefly.\n\nWhy?" in merged
+
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]}
+    with pytest.raises(InputError, match="leaves out the tool calls of message 1"):
+        thinking.render(models.CHAT_TEMPLATE, {}, Chat([*QUESTION, call, *QUESTION]))
+    with pytest.raises(InputError, match="leaves out tools"):
+        thinking.render(models.CHAT_TEMPLATE, {}, Chat(QUESTION, variables={"tools": [TOOL]}))

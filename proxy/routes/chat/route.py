@@ -10,12 +10,13 @@ from proxy.http.errors import ApiError, json_response
 from proxy.http.schemas import ChatRequest, WithMessages
 from proxy.replies import envelope, named
 from proxy.replies.logprobs import ScoredPrompt
-from proxy.routes import rendering, unanswered
+from proxy.routes import unanswered
 from proxy.routes.chat import generated, streamed
 from proxy.routes.chat.conversation import Conversation
 from proxy.routes.exchange import Exchange
+from proxy.routes.rendering import Renderer
 from scorer.tasks import both, together
-from scorer.text import prompts
+from scorer.text import probes, prompts
 from scorer.text.prompts import Prompt, Source
 
 _ABOUT_PROMPT = (*unanswered.PROMPT_FIELDS, "truncate_prompt_tokens")
@@ -64,9 +65,14 @@ async def _wanted_prompt(chat: Conversation) -> Prompt:
         # The template writes this BOS, so add_special_tokens: false must not remove it.
         framing = framing._replace(bos=binding.model.framing(binding.vocabulary).bos)
     source: Source = served.sent
-    asked = await chat.exchange.parse(WithMessages)
-    if asked.chat.stays_open != asked.chat.ends_with_assistant:  # llama-server would ignore that
-        source = await rendering.render(chat.exchange, binding, asked)
+    asked, renderer = (
+        (await chat.exchange.parse(WithMessages)).chat,
+        Renderer(chat.exchange, binding),
+    )
+    if asked.stays_open != asked.ends_with_assistant:  # llama-server would ignore that
+        source = await renderer.as_served(asked)
+    elif request.asks_about_prompt and (lost := await renderer.lost_by_server(asked)):
+        raise probes.refusal(lost)
     reserved = int(request.max_tokens != 0)
     (prompt,) = await binding.model.apply(
         prompts.prepare, framing, [[source]], reserved, "messages"
