@@ -17,6 +17,7 @@ from bench.common import megabytes, print_table, sampling, timed
 from scorer.compare import models, passes
 from scorer.compare.reference import Reference
 from scorer.compare.selection import Given
+from scorer.library import bulk
 from scorer.reader import files
 from scorer.system import usable_cores
 from scorer.work import Span
@@ -75,7 +76,7 @@ def full_rows(options, model, windows):
 
     with named(options, model).open() as scorer:
         spans = [[Span(window.tokens, 1, reader=whole_row)] for window in windows]
-        return [np.stack(result.row_values) for (result,) in scorer.read(spans)]
+        return [np.stack(result.row_values) for (result,) in bulk.read(scorer, spans)]
 
 
 def whole_row(index, logits, normaliser):

@@ -9,6 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from scorer.errors import LoadError
+from scorer.model import Model
+from scorer.options import DEFAULT_CACHE_TYPE
+from scorer.work import Scored, Trial
+
 TEXT = (
     "The lighthouse keeper counted 47 ships in March, 112 in April and only 9 in May. She wrote "
     "each name in a green ledger: Albatross, Marigold, Quince, Tern. Her brother Osric, who mended "
@@ -25,6 +30,16 @@ TEXT = (
 LEAST_NOISE = 0.01  # nats; what two builds may differ by, however exact the weights
 # A GPU rounds in other places than the CPU does, which the noise of one device does not show.
 MOST_NOISES_ACROSS_DEVICES = 2.0
+
+
+async def rounded_otherwise(model: Model, trial: Trial, quantises_cache: bool) -> list[Scored]:
+    """With another type of KV cache and smaller batches, which only change the rounding."""
+    kind, trial = DEFAULT_CACHE_TYPE if quantises_cache else "q8_0", trial._replace(batch_size=32)
+    changes = trial.changes | {"cache_type_k": kind, "cache_type_v": kind}
+    try:
+        return await model.score(trial._replace(changes=changes))
+    except LoadError:  # not every model takes a quantised cache
+        return await model.score(trial)
 
 
 def distance(first: NDArray[Any], second: NDArray[Any]) -> float:

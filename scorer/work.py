@@ -75,6 +75,16 @@ class Trial(NamedTuple):
     batch_size: int
 
 
+class Sample(NamedTuple):
+    """Asks for `sequences` of `length` tokens, each drawn at temperature 1 after `start`."""
+
+    start: int
+    sequences: int
+    length: int
+    banned: tuple[int, ...]
+    adapters: tuple[Adapter, ...] = ()
+
+
 class Scored(NamedTuple):
     scores: Scores
     drawn: Scores

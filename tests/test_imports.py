@@ -75,12 +75,15 @@ def files_matching(pattern):
     return {file.relative_to(ROOT).as_posix() for file in found}
 
 
-def test_an_engine_is_named_only_where_a_model_is_made():
-    assert files_matching(r"import .*(Local|Server)Model") == {
-        "proxy/check/run.py",
-        "proxy/models/catalog.py",
-        "scorer/library/opening.py",
-    }
+def test_only_the_opener_and_the_proxys_catalogue_ask_which_engine_they_have():
+    names = "local|server|transformers"
+    asking = (
+        r"import .*\b(Local|Server|Original)Model\b"
+        rf"|(?<!scorer\.)\bengine (==|!=|in|not in) \(?\"({names})\""
+        r"|\b(if |not |and |or |bool\()[\w.]*options\.files\b(?!\[)"
+    )
+    choosing = ("scorer/opening/", "proxy/models/", "proxy/check/run.py", "scorer/compare/")
+    assert not {file for file in files_matching(asking) if not file.startswith(choosing)}
 
 
 def test_one_file_holds_what_differs_between_systems_and_nothing_forks():

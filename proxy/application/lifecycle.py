@@ -10,13 +10,13 @@ from aiohttp import web
 
 from proxy.application.app import Application
 from proxy.application.startup import start_up
-from proxy.config.addresses import Address
 from proxy.config.settings import Settings
 from proxy.config.sources import ConfigError
 from proxy.routes.state import ProxyState
 from proxy.upstream.client import MAX_HEADER_LINE
 from proxy.upstream.launcher import Launcher
 from scorer import system
+from scorer.addresses import Address
 
 log = logging.getLogger(__name__)
 

@@ -4,11 +4,11 @@ import asyncio
 import logging
 import sys
 
-from proxy.config.addresses import Address
 from proxy.config.sources import ConfigError
 from proxy.http.errors import FAILURES, ApiError, UpstreamError
 from proxy.routes.state import ProxyState
 from proxy.upstream.client import Caller
+from scorer.addresses import Address
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,8 @@ async def start_up(state: ProxyState, address: Address, is_launched: bool) -> No
             log.error("scoring is not available: %s", error)
         return
     if served := state.catalog.served.get(None):
-        log.info("ready to score %s, engine: %s", served.model.path, served.model.engine)
+        shown = served.model.describe()
+        log.info("ready to score %s, engine: %s", shown.path, shown.engine)
     if sys.stderr.isatty():
         print(_banner(state, address), file=sys.stderr)
 
@@ -61,9 +62,10 @@ async def _wait_for_upstream(state: ProxyState, is_launched: bool) -> bool:
 
 def _banner(state: ProxyState, address: Address) -> str:
     served = state.catalog.served.get(None)
+    shown = served.model.describe() if served else None
     lines = [
-        f"model    {served.model.path if served else 'chosen by each request (router)'}",
-        f"engine   {served.model.engine if served else state.settings.scorer.engine}",
+        f"model    {shown.path if shown else 'chosen by each request (router)'}",
+        f"engine   {shown.engine if shown else state.settings.scorer.engine}",
         f"address  {address}",
     ]
     if not address.socket:

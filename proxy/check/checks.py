@@ -31,7 +31,7 @@ class Reference(NamedTuple):
 
 
 def devices(subject: Subject, options: ScorerOptions) -> Finding:
-    info = subject.model.info
+    info = subject.model.describe().info
     assert info and info.hardware
     hardware = info.hardware
     names = [f"{name} ({kind})" for name, kind in zip(info.devices, hardware.devices, strict=True)]
@@ -89,7 +89,7 @@ async def repeatability(subject: Subject, check: str, spans: list[Span]) -> Find
         "cached": tops(await subject.from_the_cache(spans)),
     }
     moves = {way: float(np.abs(run - alone[: len(run)]).max()) for way, run in others.items()}
-    is_promised = subject.model.capabilities.repeatable
+    is_promised = subject.model.describe().repeatable
     figures = {"promised": is_promised} | {way: round(move, 6) for way, move in moves.items()}
     if not any(moves.values()):
         summary = "the same bits alone, again, batched and cached"
@@ -103,7 +103,7 @@ async def repeatability(subject: Subject, check: str, spans: list[Span]) -> Find
         )
         return Finding(check, "fail", summary, cure, figures)
     cure = "for the same bits in every run, use the local engine on the CPU, without --fast."
-    if not moves["again"] and subject.model.capabilities.whole_rows:
+    if not moves["again"] and subject.model.describe().whole_rows:
         cure = "for the same bits in every run, send cache_prompt: false, which is slower."
     return Finding(check, "warn", summary, cure, figures)
 
@@ -134,7 +134,9 @@ async def speed(subjects: list[Subject]) -> AsyncIterator[Finding]:
             f"{speeds['text']:,} tokens a second on a text, and {speeds['multiple_choice']:,} on "
             "multiple choice"
         )
-        finding = Finding(f"speed, {subject.model.engine} engine", "pass", summary, "", speeds)
+        finding = Finding(
+            f"speed, {subject.model.describe().engine} engine", "pass", summary, "", speeds
+        )
         if on_the_file and speeds["multiple_choice"] > _MUCH_FASTER * on_the_file:
             cure = "llama-server is the faster here, so score on it, with --engine server."
             finding = finding._replace(result="warn", cure=cure)

@@ -14,7 +14,7 @@ from proxy.config.sources import CONFIG_VARIABLE, ConfigError, load_settings
 from scorer.commands import flags, outputs, runner
 from scorer.commands.messages import say
 from scorer.errors import ScorerError
-from scorer.library.opening import is_url
+from scorer.opening.names import is_address
 
 _DESCRIPTION = """Checks scoring on this machine: the devices in use, a GPU against the CPU,
 repeatability, agreement with a llama-server, and speed. Exits with 0 if no check fails, 1 if one
@@ -29,7 +29,7 @@ def _arguments() -> argparse.Namespace:
     flags.share(parser.add_argument, "--settings", "--config", "--json", "--overwrite", "--version")
     parser.set_defaults(config=os.environ.get(CONFIG_VARIABLE))
     options = parser.parse_args()
-    if options.server and (is_url(options.model) or not is_url(options.server)):
+    if options.server and (is_address(options.model) or not is_address(options.server)):
         parser.error("--server takes a URL such as http://127.0.0.1:8080, and MODEL is then a GGUF")
     return options
 
@@ -56,7 +56,7 @@ def _run() -> int:
         settings = load_settings(config, os.environ, scorer_settings(options.settings))
         key = settings.key_for_upstream()
         file, url = (
-            (None, options.model) if is_url(options.model) else (options.model, options.server)
+            (None, options.model) if is_address(options.model) else (options.model, options.server)
         )
         asyncio.run(_check(run.Target(file, url, key, options.name), settings, findings))
     except (ConfigError, ScorerError) as error:

@@ -11,14 +11,15 @@ from typing import NamedTuple
 from proxy.check import checks
 from proxy.check.findings import Finding
 from proxy.check.sample import Subject
-from proxy.config.addresses import parse_address
 from proxy.config.settings import Settings
 from proxy.models.mirror import mirror_of
 from proxy.upstream.flags import Flags
 from proxy.upstream.process import ServerProcess
+from scorer.addresses import parse_address
 from scorer.errors import LoadError
 from scorer.identity import FileVersion
-from scorer.library import inputs, names, opening
+from scorer.opening import names
+from scorer.opening.opener import open_model
 from scorer.options import ScorerOptions
 from scorer.server.client import Client
 from scorer.server.props import Props
@@ -36,15 +37,14 @@ async def findings(target: Target, settings: Settings) -> AsyncIterator[Finding]
     options = None
     if target.file:
         found = await asyncio.to_thread(names.find, target.file)
-        options = ScorerOptions.of(inputs.model_path(found.path), settings.scorer, settings.add_bos)
+        options = ScorerOptions.of(found.path, settings.scorer, settings.add_bos)
     async with AsyncExitStack() as stack:
         subjects, server = [], None
         if target.url:
-            opened = await opening.open_server(
-                stack, target.url, settings.add_bos, target.key, target.name, {}
-            )
+            arguments = {"api_key": target.key, "name": target.name}
+            opened = await open_model(stack, target.url, settings.add_bos, arguments)
             server = await Subject.of(opened.model, opened.adapters)
-            client = Client(target.url, target.key, target.name)
+            client = Client(parse_address(target.url).root, target.key, target.name)
             stack.push_async_callback(client.close)
             props = Props.parse(await client("/props"))
             summary = f"llama-server {props.build} gives raw scores, on {props.slots} slots"
@@ -84,7 +84,7 @@ def _mirrored(options: ScorerOptions, settings: Settings, url: str, props: Props
 
 
 async def _accuracy(local: Subject, options: ScorerOptions) -> AsyncIterator[Finding]:
-    if not (local.model.info and local.model.info.gpu_layers):
+    if not ((info := local.model.describe().info) and info.gpu_layers):
         yield Finding("accuracy", "skip", "no device is in use that could be compared with the CPU")
         return
     # Weights that are not repacked stay in the mapped file, so a large model needs no memory.

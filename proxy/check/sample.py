@@ -7,10 +7,9 @@ from typing import Self
 import numpy as np
 
 from scorer import agreement
-from scorer.errors import InputError, LoadError
+from scorer.errors import InputError
 from scorer.identity import Adapter
 from scorer.model import Model
-from scorer.options import DEFAULT_CACHE_TYPE
 from scorer.scores import Floats, Ids
 from scorer.text import prompts
 from scorer.work import Scored, Span, Trial, Work
@@ -20,7 +19,6 @@ _SCORED = 16  # tokens of each span
 # A context of 256 tokens or more is decoded in large batches, and a shorter one in small batches.
 _CONTEXTS = {"short prompts": 40, "long prompts": 260}
 _TIMED, _CHOICES = 256, 4
-_CONTROL_BATCH = 32
 
 
 @dataclass(frozen=True)
@@ -70,15 +68,8 @@ class Subject:
         return [(await self.model.score(work))[0] for work in works][::-1]
 
     async def rounded_otherwise(self, spans: list[Span], quantises_cache: bool) -> list[Scored]:
-        """With another type of KV cache and another batch size, which only change the rounding."""
-        kind = DEFAULT_CACHE_TYPE if quantises_cache else "q8_0"
-        trial = Trial(
-            self._work(spans), {"cache_type_k": kind, "cache_type_v": kind}, _CONTROL_BATCH
-        )
-        try:
-            return await self.model.score(trial)
-        except LoadError:  # not every model takes a quantised cache
-            return await self.model.score(trial._replace(changes={}))
+        trial = Trial(self._work(spans), {}, 0)
+        return await agreement.rounded_otherwise(self.model, trial, quantises_cache)
 
     async def speeds(self) -> dict[str, float]:
         """Tokens a second, with nothing cached. Earlier checks have warmed the model up."""

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from proxy.config.settings import Settings
 from proxy.config.sources import ConfigError, Value, setting_names, variable_of
+from scorer.addresses import looks_like_address
 from scorer.commands import flags
 from scorer.commands.settings import pairs
 from scorer.errors import InputError, did_you_mean
@@ -46,7 +47,7 @@ def parse_arguments(words: list[str]) -> tuple[dict[str, Value], str | None, lis
     settings = {name: Value(options[f], f"--{f}") for f, name in _SETTINGS.items() if options[f]}
     settings = scorer_settings(options["settings"]) | settings
     if options["file"]:
-        if re.match(r"https?://|[\w.-]*:\d+(/|$)", options["file"]):
+        if looks_like_address(options["file"]):
             raise ConfigError(f"name llama-server's address with --upstream {options['file']}")
         if "model" in settings:
             raise ConfigError(f"two models are named: {options['file']} and {options['model']}")

@@ -18,13 +18,21 @@ from pydantic import (
     model_validator,
 )
 
-from proxy.config.addresses import Address, parse_address
+from scorer.addresses import Address, parse_address
 from scorer.options import ScorerSettings, Section, Size, comma_separated
 from scorer.text import templates
 
-AnyAddress = Annotated[Address, PlainValidator(lambda value: parse_address(str(value)))]
 Seconds = Annotated[float, Field(gt=0, lt=1e9)]
 UserPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)).absolute())]
+
+
+def _address(value: object) -> Address:
+    if (address := parse_address(str(value))).url.user:
+        raise ValueError("expected an address without a user and password")
+    return address
+
+
+AnyAddress = Annotated[Address, PlainValidator(_address)]
 
 
 def _labels(value: object) -> object:

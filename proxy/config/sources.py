@@ -66,7 +66,7 @@ def load_settings(
 def _from_environment(environment: Mapping[str, str]) -> Iterator[tuple[str, Value]]:
     names = {variable_of(name): name for name in setting_names()}
     for variable, text in environment.items():
-        if name := names.get(variable.replace("__", "_")):
+        if name := names.get(variable):
             yield name, Value(text or None, variable)
         elif variable.startswith(VARIABLE_PREFIX) and variable != CONFIG_VARIABLE:
             # Not an error, because Kubernetes sets such variables for a service named scoreproxy.

@@ -16,8 +16,7 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 from tqdm import tqdm
 
 from proxy.harness import hf_arguments, sampling
-from proxy.harness.local import LocalTarget
-from proxy.harness.opening import CONCURRENCY, RETRIES, Target, open_server
+from proxy.harness.opening import CONCURRENCY, RETRIES, as_address, open_target
 from proxy.harness.target import Generation, Likelihood
 from scorer import InputError
 from scorer.text import windows
@@ -60,7 +59,6 @@ class ScoreproxyLM(LM):  # type: ignore[misc]
         super().__init__()
         variables = _template_variables(chat_template_args, enable_thinking)
         template = chat_template and Path(chat_template).expanduser().read_text("utf-8-sig")
-        self._target: Target
         if pretrained and base_url:
             raise InputError("give either pretrained, to score a file, or base_url, not both")
         self._name: dict[str, object] = {}
@@ -74,14 +72,14 @@ class ScoreproxyLM(LM):  # type: ignore[misc]
             )
         if pretrained:
             settings = hf_arguments.device_settings(device) | settings
-            self._target = LocalTarget(str(pretrained), num_concurrent, settings)
+            name, model = str(pretrained), None
         else:
             hf_arguments.check_server_device(device)
-            address, name = str(base_url or "http://127.0.0.1:8081"), model and str(model)
-            self._target = open_server(
-                address, name, api_key, max_retries, num_concurrent, settings
-            )
-        target = self._target
+            name = as_address(str(base_url or 8081))
+        settings |= {"api_key": api_key and str(api_key)}
+        self._target = target = open_target(
+            name, model and str(model), max_retries, num_concurrent, settings
+        )
         self._chat = ChatFormat(template or target.chat_template, target.special_tokens, variables)
         self._max_gen_toks = max_gen_toks
         by_id = str(think_end_token).isdecimal()

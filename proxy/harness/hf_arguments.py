@@ -5,7 +5,8 @@ import os
 import re
 from typing import Any
 
-from scorer import InputError, LoadError
+from scorer import InputError
+from scorer.opening import hub
 
 log = logging.getLogger(__name__)
 
@@ -18,13 +19,7 @@ def gguf_path(pretrained: str, gguf_file: str, subfolder: str | None, revision: 
     folder = os.path.expanduser(pretrained)
     if os.path.isdir(folder):
         return os.path.join(folder, subfolder or "", gguf_file)
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return hf_hub_download(pretrained, gguf_file, subfolder=subfolder, revision=revision)
-    except (OSError, ValueError) as error:
-        reason = f"{pretrained} is not a folder, and the Hub did not give its {gguf_file}: {error}"
-        raise LoadError(reason) from None
+    return hub.download(pretrained, "/".join(filter(None, (subfolder, gguf_file))), revision)
 
 
 def device_settings(device: object) -> dict[str, Any]:

@@ -3,16 +3,16 @@
 import contextlib
 import os
 import shutil
-import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
 
-import requests
-
-from proxy.harness.client import Client, ServerError
+from proxy.harness.connection import Connection
 from proxy.upstream.launcher import Launcher
-from scorer import Scorer, Unsupported, system
+from scorer import Scorer, ScorerError, Unsupported
+from scorer.addresses import parse_address
+from scorer.errors import Unavailable
+from scorer.library.loop import BackgroundLoop
 from scorer.options import Placement
 
 _POLL_SECONDS = 0.1
@@ -31,7 +31,7 @@ def find() -> str:
 
 
 @contextlib.contextmanager
-def running(program: str, scorer: Scorer, slots: int, slot_length: int) -> Iterator[Client]:
+def running(program: str, scorer: Scorer, slots: int, slot_length: int) -> Iterator[Connection]:
     for file in scorer.options.files:
         file.require_current()
     sizes = ["-np", str(slots), "-c", str(slots * slot_length)]
@@ -41,26 +41,24 @@ def running(program: str, scorer: Scorer, slots: int, slot_length: int) -> Itera
     environment |= scorer.options.settings.variables
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
-        subprocess.Popen(
-            system.ending_with_us(launcher.command),
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            env=environment,
-        ) as process,
-        contextlib.closing(Client(launcher.url, None, 0, slots, direct=True)) as client,
+        contextlib.closing(BackgroundLoop(launcher.stop)) as loop,
+        contextlib.closing(Connection(parse_address(launcher.url), None, 0)) as server,
     ):
-        try:
-            while process.poll() is None and not client.is_healthy():
+        loop.run(launcher.start(stdout=log, stderr=log, env=environment))
+        with contextlib.suppress(Unavailable):
+            while launcher.is_running and not _is_healthy(server):
                 time.sleep(_POLL_SECONDS)
-            if process.poll() is None:
-                with contextlib.suppress(requests.ConnectionError):
-                    yield client
-                    return
-            log.seek(0)
-            raise ServerError(f"llama-server has stopped. Its log ends:\n{log.read()[-2000:]}")
-        finally:
-            process.kill()  # it holds nothing that needs saving
+            if launcher.is_running:
+                yield server
+                return
+        log.seek(0)
+        raise ScorerError(f"llama-server has stopped. Its log ends:\n{log.read()[-2000:]}")
+
+
+def _is_healthy(server: Connection) -> bool:
+    with contextlib.suppress(Unavailable):
+        return bool(server("/health"))
+    return False
 
 
 def _flags(scorer: Scorer) -> Iterator[str]:

@@ -4,26 +4,32 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing
 from typing import Any
 
-import tenacity
-
 from proxy.generation.sample import without_cut_character
 from proxy.harness import llama_server
-from proxy.harness.client import Client, retrying, root_url
+from proxy.harness.connection import Connection, retrying
 from proxy.harness.target import Generation, Likelihood, concurrently
-from scorer.errors import ServerChanged, Unavailable
-from scorer.library.bulk import BulkScorer
+from scorer import Scorer
+from scorer.addresses import Address
 from scorer.text import prompts, templates, windows
 from scorer.text.batches import Pair
 from scorer.text.offsets import locate
+from scorer.work import Work
 
 
 class LocalTarget:
+    """Without the `server` that `name` stands for, one is started to generate."""
+
     def __init__(
-        self, path: str, concurrency: int, settings: dict[str, Any], retries: int = 0
+        self,
+        name: str,
+        server: Address | None,
+        concurrency: int,
+        retries: int,
+        settings: dict[str, Any],
     ) -> None:
         # Lazy, since a run that only generates never needs the scorer's copy of the weights.
-        self._scorer = scorer = BulkScorer(path, lazy=True, **settings)
-        self._concurrency, self._source, self._retries = concurrency, path, retries
+        self._scorer = scorer = Scorer(name, lazy=True, **settings)
+        self._concurrency, self._address, self._retries = concurrency, server, retries
         self._key, self._name = settings.get("api_key"), settings.get("name")
         self.longest_window = windows.longest_window(scorer.framing)
         self.added_bos, self.adds_space = scorer.framing.bos, scorer.vocabulary.adds_space
@@ -37,7 +43,7 @@ class LocalTarget:
             "model_path": self._scorer.path,
             "repeatable": self._scorer.repeatable,
             "scorer_settings": self._scorer.settings,
-            "settings_source": "given" if self._scorer.options.files else "server",
+            "settings_source": "server" if self._address else "given",
         }
 
     def encode(self, text: str) -> list[int]:
@@ -48,10 +54,7 @@ class LocalTarget:
 
     def score(self, pairs: Sequence[Pair], truncate: int) -> Iterator[tuple[int, Likelihood]]:
         left = dict(enumerate(pairs))
-        is_transient = tenacity.retry_if_exception(
-            lambda error: isinstance(error, Unavailable) and not isinstance(error, ServerChanged)
-        )
-        for attempt in retrying(self._retries, is_transient):
+        for attempt in retrying(self._retries):
             with attempt:
                 indices = list(left)
                 for place, score in self._scorer.as_scored([*left.values()], truncate=truncate):
@@ -61,18 +64,18 @@ class LocalTarget:
     def generate(self, generations: Sequence[Generation]) -> Iterator[str]:
         if not generations:
             return
-        scorer, named = self._scorer, {"model": self._name} if self._name else {}
+        scorer = self._scorer
         bodies: list[dict[str, Any]] = [
-            g.fields | named | {"prompt": self._ids(g), "return_tokens": True} for g in generations
+            g.fields | {"prompt": self._ids(g), "return_tokens": True} for g in generations
         ]
         longest = max(len(body["prompt"]) + body["max_tokens"] for body in bodies)
         slots = min(self._concurrency, len(bodies))
-        with self._server(slots, longest + 1) as client:
+        with self._server(slots, longest + 1) as server:
 
             def ask(index: int) -> str:
-                reply = client.ask("/completion", bodies[index])
-                if not scorer.options.files:
-                    scorer.require_same_model()
+                reply = server("/completion", bodies[index])
+                if self._address:  # this raises if the server has changed its model
+                    scorer.loop.run(scorer.model.score(Work([])))
                 return self._text(generations[index], reply["content"], reply["tokens"])
 
             yield from concurrently(ask, range(len(bodies)), slots)
@@ -84,9 +87,9 @@ class LocalTarget:
         offsets = locate(text, pieces, (token in vocabulary.control for token in tokens))
         return generation.cut(text, tokens, offsets)
 
-    def _server(self, slots: int, slot_length: int) -> AbstractContextManager[Client]:
-        if not self._scorer.options.files:
-            return closing(Client(root_url(self._source), self._key, self._retries, slots))
+    def _server(self, slots: int, slot_length: int) -> AbstractContextManager[Connection]:
+        if self._address:
+            return closing(Connection(self._address, self._key, self._retries, self._name))
         program = llama_server.find()
         self._scorer.unload()
         return llama_server.running(program, self._scorer, slots, slot_length)

@@ -1,13 +1,13 @@
-"""Opens the target that a harness names: a GGUF, a running scoreproxy or a bare llama-server."""
+"""Opens the target that a harness names: a model, a running scoreproxy or a bare llama-server."""
 
-import os
 from typing import Any
 
-from proxy.harness.client import BareLlamaServer, root_url
 from proxy.harness.local import LocalTarget
 from proxy.harness.remote import RemoteTarget
 from scorer import InputError
-from scorer.library.opening import SERVER_SETTINGS
+from scorer.addresses import parse_address
+from scorer.opening.names import is_address
+from scorer.server.api import Refusal
 
 Target = LocalTarget | RemoteTarget
 
@@ -15,32 +15,29 @@ CONCURRENCY = 2
 RETRIES = 8
 
 
-class MisplacedArguments(InputError, TypeError):
-    """A server was given settings that only a file takes."""
+def as_address(base_url: str) -> str:
+    """A `base_url` is never a model's name, so it may be a bare port or a bare host."""
+    if base_url.isdecimal():
+        return f":{base_url}"
+    return base_url if is_address(base_url) else f"http://{base_url}"
 
 
-def open_server(
-    address: str,
-    model: str | None,
-    api_key: str | None,
-    retries: int,
-    concurrency: int,
-    settings: dict[str, Any],
+def open_target(
+    name: str, model: str | None, retries: int, concurrency: int, settings: dict[str, Any]
 ) -> Target:
-    """`model` picks a router's model. Only a bare llama-server takes `settings`."""
-    url, key = root_url(address), api_key or os.environ.get("OPENAI_API_KEY")
-    _refuse(settings.keys() - SERVER_SETTINGS)
+    """`model` picks a router's model, and `settings` are for `Scorer`."""
+    if not is_address(name):
+        return LocalTarget(name, None, concurrency, 0, settings | {"name": model})
+    address = parse_address(name).root
     try:
-        target = RemoteTarget(url, model, key, retries, concurrency)
-    except BareLlamaServer:
-        return LocalTarget(url, concurrency, settings | {"api_key": key, "name": model}, retries)
-    _refuse(set(settings))
-    return target
-
-
-def _refuse(names: set[str]) -> None:
-    if names:
-        raise MisplacedArguments(
-            f"unknown model argument {', '.join(sorted(names))}; the scorer's settings apply only "
+        target = RemoteTarget(address, model, settings.get("api_key"), retries, concurrency)
+    except Refusal as refusal:
+        if refusal.status != 404:  # a bare llama-server lacks our routes
+            raise
+        return LocalTarget(name, address, concurrency, retries, settings | {"name": model})
+    if misplaced := sorted(settings.keys() - {"api_key"}):
+        raise InputError(
+            f"unknown model argument {', '.join(misplaced)}; the scorer's settings apply only "
             "to a GGUF file, and a running scoreproxy has its own"
         )
+    return target

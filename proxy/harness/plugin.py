@@ -1,19 +1,15 @@
 """What the lighteval and OpenCompass plug-ins share: a target that acts as a Transformers model."""
 
 import logging
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from proxy.harness import sampling
-from proxy.harness.local import LocalTarget
-from proxy.harness.opening import CONCURRENCY, RETRIES, Target, open_server
+from proxy.harness.opening import CONCURRENCY, RETRIES, open_target
 from proxy.harness.target import Generation, Likelihood, warning_once
 from scorer import InputError
 
 log = logging.getLogger(__name__)
-
-_ADDRESS = re.compile(r"https?://.*|([\w.-]+\.\d+|localhost)?:\d+")
 
 
 class PluginModel:
@@ -32,13 +28,7 @@ class PluginModel:
             raise InputError(
                 "put the key in OPENAI_API_KEY, since arguments are saved with results"
             )
-        self.target: Target
-        if _ADDRESS.fullmatch(source):
-            self.target = open_server(source, model, None, max_retries, num_concurrent, settings)
-        elif model:
-            raise InputError("model picks one of a router's models, and does not apply to a file")
-        else:
-            self.target = LocalTarget(source, num_concurrent, settings)
+        self.target = open_target(source, model, max_retries, num_concurrent, settings)
         self.bos = [] if self.target.added_bos is None else [self.target.added_bos]
         self._context = self.target.longest_window + 1 + len(self.bos)
         self.max_length = max_length or self._context  # of a whole sequence, with its BOS

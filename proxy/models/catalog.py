@@ -6,15 +6,15 @@ from collections import deque
 from proxy.config.settings import Settings
 from proxy.http.errors import ApiError, UpstreamError
 from proxy.metrics import Metrics
-from proxy.models import choice, files
+from proxy.models import choice, files, lifecycle
 from proxy.models.mirror import Mirror, read_mirror
-from proxy.models.served import ServedModel
+from proxy.models.served import Hosted, ServedModel
 from proxy.models.slots import ScorerSlots
 from proxy.upstream.client import Caller, Upstream, current_caller
 from scorer import identity
 from scorer.errors import LoadError, ModelMismatch
 from scorer.identity import FileVersion
-from scorer.model import Model, Progress
+from scorer.model import Progress
 from scorer.options import ScorerOptions
 from scorer.server.model import ServerModel
 from scorer.server.props import Props
@@ -36,12 +36,12 @@ class Catalog:
         self._on_server = ScorerOptions((), settings.scorer, settings.add_bos)
         slots = ScorerSlots(settings.scorer.max_loaded)
         self._host = Host(slots.hold, workers, self._count, metrics.restarts.inc)
-        self._models: list[Model] = []
+        self._local: list[LocalModel] = []  # a retired one too, until its processes have ended
         self._runs: deque[tuple[str | None, ServedModel]] = deque(maxlen=_REMEMBERED_RUNS)
         self._reading = asyncio.Lock()
         self._preparing: asyncio.Task[None] | None = None
-        metrics.cache_bytes.set_function(lambda: sum(m.usage.cache_bytes for m in self._models))
-        metrics.scorer_memory.set_function(lambda: sum(m.usage.memory for m in self._models))
+        metrics.cache_bytes.set_function(self._cache_bytes)
+        metrics.scorer_memory.set_function(lambda: sum(map(lifecycle.memory, self._local)))
 
     async def props(self, caller: Caller) -> Props:
         if self._upstream:
@@ -74,7 +74,7 @@ class Catalog:
             await self._require_served_file(name, props)
         else:
             try:
-                path = changed.model.path if changed else await self._locate(name, props)
+                path = changed.options.files[0].path if changed else await self._locate(name, props)
                 mirror = changed.mirror if changed else await self._read(caller, props, path)
                 options = ScorerOptions.of(path, mirror.settings, settings.add_bos, mirror.server)
                 return self._open(name, props, mirror, options, replaced=bool(changed))
@@ -118,11 +118,11 @@ class Catalog:
     def _open(
         self, name: str | None, props: Props, mirror: Mirror, options: ScorerOptions, replaced: bool
     ) -> ServedModel:
-        def open_on_server(old: Model) -> tuple[ScorerOptions, Model]:
+        def open_on_server(old: Hosted) -> tuple[ScorerOptions, Hosted]:
             return self._on_server, self._replace(old, name, props, self._on_server)
 
         known = self.served.get(name)
-        if known and options.files and known.options == options:
+        if known and known.local and known.options == options:
             model = known.model
         else:
             model = self._replace(known.model if known else None, name, props, options)
@@ -133,27 +133,34 @@ class Catalog:
         return self._use(name, run, props)
 
     def _use(self, name: str | None, run: ServedModel, props: Props) -> ServedModel:
-        run.model.note_server_sleep(props.sleeping)
+        if run.local:
+            lifecycle.note_server_sleep(run.local, props.sleeping)
         self.served.pop(name, None)
         self.served[name] = run
         recent = list(self.served.values())[-self._settings.scorer.max_loaded :]
         for other in self.served.values():
-            other.model.note_spare(other not in recent)
+            if other.local:
+                lifecycle.note_spare(other.local, other not in recent)
         return run
 
     def _replace(
-        self, old: Model | None, name: str | None, props: Props, options: ScorerOptions
-    ) -> Model:
-        if old:
-            old.retire()
+        self, old: Hosted | None, name: str | None, props: Props, options: ScorerOptions
+    ) -> Hosted:
+        if isinstance(old, LocalModel):
+            lifecycle.retire(old)
+        elif old:
+            spawn(old.close())
         in_use = [served.model for served in self.served.values()]
-        self._models = [m for m in self._models if m.usage.is_running or m in in_use]
-        if options.files or not self._upstream:
-            self._models.append(LocalModel(options, self._host))
-        else:
-            api = self._upstream.api(name)
-            self._models.append(ServerModel(api, props, name, options, self._count))
-        return self._models[-1]
+        self._local = [m for m in self._local if lifecycle.is_running(m) or m in in_use]
+        if self._upstream and options is self._on_server:
+            return ServerModel(self._upstream.api(name), props, name, options, self._count)
+        self._local.append(LocalModel(options, self._host))
+        return self._local[-1]
+
+    def _cache_bytes(self) -> int:
+        in_use = (served.model for served in self.served.values())
+        rows = sum(model.cache_bytes for model in in_use if isinstance(model, ServerModel))
+        return rows + sum(model.scorers.cache_bytes for model in self._local)
 
     def _count(self, progress: Progress) -> None:
         self._metrics.tokens_decoded.inc(progress.decoded)
@@ -198,4 +205,4 @@ class Catalog:
     async def close(self) -> None:
         if self._preparing:
             self._preparing.cancel()
-        await asyncio.gather(*(model.close() for model in self._models))
+        await asyncio.gather(*(model.close() for model in self._local))

@@ -10,12 +10,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from proxy.config.addresses import parse_address
 from proxy.config.settings import Settings
 from proxy.models import files
 from proxy.upstream.client import Caller, Upstream
 from proxy.upstream.flags import DEVICE_VARIABLES, Flags
 from proxy.upstream.process import ServerProcess
+from scorer.addresses import parse_address
 from scorer.errors import Unsupported
 from scorer.identity import FileVersion
 from scorer.options import (

@@ -61,7 +61,7 @@ class Probe:
     @property
     def kernels_differ(self) -> bool:
         """Whether one side seems to compute on a GPU and the other on the CPU."""
-        info = self.ours.model.info
+        info = self.ours.model.describe().info
         return (self.mirror.is_on_a_gpu or self.server_is_much_faster) != bool(
             info and info.gpu_layers
         )

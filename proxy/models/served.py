@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from proxy.config.settings import Settings
-from proxy.models import choice
+from proxy.models import choice, lifecycle
 from proxy.models.adapters import Active, AdapterMirror
 from proxy.models.infill import InfillSupport
 from proxy.models.mirror import Mirror
@@ -14,16 +14,18 @@ from proxy.models.verification import Verifier
 from proxy.upstream.client import Caller, Upstream
 from scorer import identity
 from scorer.errors import ScorerError
-from scorer.model import Model
 from scorer.options import ScorerOptions
+from scorer.server.model import ServerModel
 from scorer.server.props import Props
 from scorer.tasks import Once, together
 from scorer.text import templates
 from scorer.text.vocabulary import Vocabulary
+from scorer.worker.local import LocalModel
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Hosted = LocalModel | ServerModel
 
 
 class ServedModel:
@@ -39,8 +41,8 @@ class ServedModel:
         props: Props,
         mirror: Mirror,
         options: ScorerOptions,
-        model: Model,
-        open_on_server: Callable[[Model], tuple[ScorerOptions, Model]],
+        model: Hosted,
+        open_on_server: Callable[[Hosted], tuple[ScorerOptions, Hosted]],
         replaced: bool,
     ) -> None:
         self.props = props
@@ -50,9 +52,10 @@ class ServedModel:
         self._open_on_server = open_on_server
         self._adopt(options, model)
 
-    def _adopt(self, options: ScorerOptions, model: Model) -> None:
+    def _adopt(self, options: ScorerOptions, model: Hosted) -> None:
         self.options, self.model = options, model
-        upstream, path = self._upstream, model.path if options.files else None
+        self.local = model if isinstance(model, LocalModel) else None
+        upstream, path = self._upstream, model.describe().path if self.local else None
         self.adapters = AdapterMirror(upstream, self.props, path)
         self._verifier = None
         if path and upstream and self._settings.verify_model:
@@ -64,12 +67,12 @@ class ServedModel:
         """Whether these props come from the same llama-server process as ours did."""
         process = self.mirror.process
         is_same = props == self.props and (process is None or process.is_running())
-        return is_same and not self.model.usage.is_outdated
+        return is_same and not (isinstance(self.model, ServerModel) and self.model.is_outdated)
 
     @property
     def settings_source(self) -> str | None:
         """How the scorer's settings are known to be the served ones. None until they are."""
-        if not self.options.files:
+        if not self.local:
             return "server"
         if self.mirror.server is None:
             return "given"
@@ -81,7 +84,7 @@ class ServedModel:
 
     @property
     def may_change_engine(self) -> bool:
-        return bool(self.options.files) and choice.is_open(self._settings) and not self._verified
+        return bool(self.local) and choice.is_open(self._settings) and not self._verified
 
     @property
     def known_vocabulary(self) -> Vocabulary | None:
@@ -109,7 +112,7 @@ class ServedModel:
 
         await self._on_either_engine(caller, try_local)
 
-    async def verify(self, caller: Caller, active: Active, asleep: bool) -> Model:
+    async def verify(self, caller: Caller, active: Active, asleep: bool) -> Hosted:
         """Returns the model once it is known to agree with llama-server, with these adapters."""
         model = self.model
         await self.choose_engine(caller, asleep)
@@ -121,13 +124,13 @@ class ServedModel:
         """Does ahead of time what the first request would wait for, without waking the server."""
 
         async def load() -> None:
-            if not self.model.usage.is_unloaded:
+            if not (self.local and lifecycle.is_unloaded(self.local)):
                 await self.model.load()
 
         async def prepare() -> None:
             if self._verifier:
                 self._verifier.raise_known_mismatch()
-            if asleep and not self.options.files:
+            if asleep and not self.local:
                 return
             await together([self._checked_vocabulary(caller), load()])
             if not (self._verified or asleep):
@@ -137,7 +140,7 @@ class ServedModel:
                     await self.infill.layout(caller, vocabulary)
 
         await self._on_either_engine(caller, prepare)
-        if self.options.files:
+        if self.local:
             await identity.digest(self.options.files)
 
     async def _on_either_engine(self, caller: Caller, attempt: Callable[[], Awaitable[T]]) -> T:
@@ -171,7 +174,7 @@ class ServedModel:
         if verifier:
             vocabulary = await self._checked_vocabulary(caller)
             await verifier.check_weights(caller, OurModel(model, options, vocabulary, active))
-        if not self._verified and model.info and model.info.gpu_layers == 0:
+        if not self._verified and (info := model.describe().info) and info.gpu_layers == 0:
             if self.mirror.is_on_a_gpu:
                 log.warning(choice.GPU_ADVICE, "uses a GPU")
             elif verifier and verifier.server_is_much_faster:

@@ -119,7 +119,7 @@ class Verifier:
 
     def _error(self, model: Model, mismatch: _Mismatch) -> ModelMismatch:
         return mismatch.error(
-            f"The scorer's model ({model.path}) is not the one that llama-server runs "
+            f"The scorer's model ({model.describe().path}) is not the one that llama-server runs "
             f"({self._props.model_path}): {mismatch.difference} To score anyway, set "
             "verify_model: false."
         )

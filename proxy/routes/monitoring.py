@@ -81,18 +81,19 @@ async def status(exchange: Exchange) -> web.Response:
 
 def _describe(served: ServedModel | None) -> Json:
     model = served.model if served else None
-    info = model.info if model else None
+    shown = model.describe() if model else None
+    info = shown.info if shown else None
     vocabulary = served.known_vocabulary if served else None
-    fim = None
+    pids, fim = served.local.scorers.pids if served and served.local else [], None
     if served and vocabulary:
         tokens = served.infill.tokens(vocabulary)._asdict()
         fim = {"tokens": tokens, "order": served.infill.known_order(vocabulary)}
     return {
         "model": served.props.name if served else None,
-        "engine": model.engine if model else None,
-        "model_path": model.path if model else None,
-        "scorer_pid": next(iter(model.usage.pids), None) if model else None,
-        "repeatable": model.capabilities.repeatable if model else None,
+        "engine": shown.engine if shown else None,
+        "model_path": shown.path if shown else None,
+        "scorer_pid": next(iter(pids), None),
+        "repeatable": shown.repeatable if shown else None,
         "max_model_len": model.framing(vocabulary).max_length if model and vocabulary else None,
         "settings": model.effective_settings(vocabulary) if model and vocabulary else None,
         "settings_source": served.settings_source if served else None,

@@ -39,7 +39,7 @@ async def score(exchange: Exchange) -> web.Response:
     binding = await exchange.bind(request)
     identity, vocabulary = await binding.identity(), binding.vocabulary
     if request.moments:
-        binding.model.capabilities.require_whole_rows("moments")
+        binding.model.describe().require_whole_rows("moments")
 
     asked, renderer = [], Renderer(exchange, binding)
     async for index, item in paced(enumerate(request.items)):

@@ -15,18 +15,17 @@ import orjson
 from multidict import CIMultiDict, MultiMapping
 from yarl import URL
 
-from proxy.config.addresses import Address
 from proxy.http import bodies
 from proxy.http.errors import ApiError, UpstreamError
 from proxy.http.pacing import paced
+from scorer.addresses import Address
 from scorer.errors import LoadError
 from scorer.server.api import Api, Refusal
+from scorer.server.client import connector
 from scorer.server.props import Props, listed_model
 
 log = logging.getLogger(__name__)
 
-# llama-server closes a connection after 5 idle seconds. Ours must be given up well before.
-_KEEP_ALIVE = 2.0
 _HOP_BY_HOP = frozenset(
     {
         "connection",
@@ -46,6 +45,7 @@ _HOP_BY_HOP = frozenset(
 _NOT_FOR_OUR_CALLS = ("content-", "accept", "if-", "range", "x-conversation-id")
 # Generation waits for a free slot and then for the model, so it has no timeout.
 _GENERATING = ("/completion", "/infill", "/v1/chat/completions")
+_FOR_THE_ENGINE = (400, 500, 501)  # any other refusal is the client's to see
 MAX_HEADER_LINE = 2**16
 _CALLER_HEADER = "X-Scoreproxy-Caller"
 _PIECE = 2**18  # bytes; asyncio would copy a large body whole into its send buffer
@@ -100,15 +100,10 @@ class Upstream:
         self._id = uuid.uuid4().hex
         self._timeout = timeout
         self._load_timeout = load_timeout
-        connector = (
-            aiohttp.UnixConnector(address.socket, limit=0, keepalive_timeout=_KEEP_ALIVE)
-            if address.socket
-            else aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE)
-        )
         tracing = aiohttp.TraceConfig()
         tracing.on_connection_reuseconn.append(_note_reuse)
         self.client = aiohttp.ClientSession(
-            connector=connector,
+            connector=connector(address),
             trace_configs=[tracing],
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=30),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -230,7 +225,7 @@ class Upstream:
             try:
                 return await self.json(path, replace(current_caller.get(), model=model), body)
             except UpstreamError as error:
-                if error.status not in Refusal.STATUSES:
+                if error.status not in _FOR_THE_ENGINE:
                     raise
                 raise Refusal(error.status, error.payload()["error"]["message"]) from None
 

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from multidict import CIMultiDict
 
-from proxy.config.addresses import Address
 from proxy.config.settings import Settings
 from proxy.http.errors import ApiError, UpstreamError
 from proxy.upstream.client import Caller, Upstream
+from scorer.addresses import Address
 from scorer.server.props import Props
 from scorer.tasks import spawn
 
@@ -74,8 +74,6 @@ class Guard:
 
 def _refuse_client_url(address: Address) -> None:
     """Called only after a 404, since /v1 could also be llama-server's real --api-prefix."""
-    prefix, v1, _ = f"{address.url.path}/".rpartition("/v1/")
-    if v1:
-        root = Address(address.url.with_path(prefix))
+    if str(root := address.root) != str(address):
         message = f"there is no llama-server under {address}; leave out /v1: --upstream {root}"
         raise ApiError(502, message) from None

@@ -6,6 +6,7 @@ import os
 import shlex
 import shutil
 import socket
+from typing import Any
 
 from proxy.config.sources import ConfigError, Value
 from proxy.upstream.flags import Flags
@@ -39,12 +40,17 @@ class Launcher:
         }
         return {name: Value(text, "llama-server's command") for name, text in found.items() if text}
 
-    async def start(self) -> None:
+    async def start(self, **options: Any) -> None:
+        """`options` are those of `subprocess.Popen`."""
         if not shutil.which(self.command[0]):
             raise ConfigError(f"cannot run {self.command[0]}: no such program, or not executable")
         self._process = await asyncio.create_subprocess_exec(
-            *system.ending_with_us(self.command), stdin=asyncio.subprocess.DEVNULL
+            *system.ending_with_us(self.command), stdin=asyncio.subprocess.DEVNULL, **options
         )
+
+    @property
+    def is_running(self) -> bool:
+        return self._process.returncode is None
 
     async def exit_status(self) -> int:
         status = await self._process.wait()

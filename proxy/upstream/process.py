@@ -7,8 +7,8 @@ from pathlib import Path
 
 import psutil
 
-from proxy.config.addresses import Address
 from proxy.upstream.flags import Flags
+from scorer.addresses import Address
 from scorer.identity import FileVersion
 from scorer.system import ProcessView
 

@@ -39,12 +39,7 @@ def arguments_of(settings: list[tuple[str, str]]) -> dict[str, Any]:
                 arguments[name] = TypeAdapter(bool).validate_python(value)
             except ValidationError:
                 raise InputError("add_bos must be true or false") from None
-        elif name in (
-            "model",
-            "lazy",
-            "preloads",
-            "self",
-        ):  # `Scorer` takes these, but they are not settings
+        elif name in ("model", "lazy", "self"):  # `Scorer` takes these, but they are not settings
             raise InputError(f"unknown setting {name}")
         else:
             arguments[name] = value

@@ -13,13 +13,14 @@ from scorer.compare import tokenization
 from scorer.compare.corpus import Corpus, SourceChat, Sources, SourceText, Window, cut
 from scorer.compare.questions import Task
 from scorer.errors import InputError
-from scorer.library.bulk import BulkScorer
+from scorer.library.scorer import Scorer
 from scorer.reader import chats, documents
 from scorer.reader.files import InputFile
 from scorer.reader.remarks import Remarks
 from scorer.scores import Ids
 from scorer.text import omissions, prompts, templates, turns
-from scorer.text.windows import longest_window
+from scorer.text.windows import longest_window, start_token
+from scorer.work import Sample
 
 _TEXT_CONTEXT = 512
 _SAMPLED_CONTEXT, _SAMPLED_WINDOWS = 256, 20
@@ -41,7 +42,7 @@ class Inputs(NamedTuple):
 
 
 class Builder:
-    def __init__(self, scorer: BulkScorer, inputs: Inputs) -> None:
+    def __init__(self, scorer: Scorer, inputs: Inputs) -> None:
         limit, vocabulary = scorer.max_length, scorer.vocabulary
         if inputs.context and inputs.context > limit:
             reason = f"--context {inputs.context} is over the reference's limit of {limit} tokens"
@@ -86,7 +87,9 @@ class Builder:
         banned = {*np.flatnonzero(self.corpus.spare).tolist(), *scorer.vocabulary.end_tokens}
         length = context - 1
         with progress_bar(f"{label}, sampling", "token", count * length) as progress:
-            drawn = scorer.sample(count, length, tuple(sorted(banned)), progress.update)
+            start = start_token(scorer.vocabulary)
+            sample = Sample(start, count, length, tuple(sorted(banned)), scorer.adapters)
+            drawn = scorer.loop.run(scorer.model.sample(sample, progress.update))
         texts = (scorer.detokenize(ids).replace("\0", "") for ids in drawn)
         windows = [window for text in texts for window in self._cut(_SAMPLED, text, context, 1)]
         if not self._add(_SAMPLED, ([window] for window in windows)):

@@ -6,17 +6,17 @@ import numpy as np
 
 from scorer.compare.corpus import Corpus
 from scorer.errors import InputError, ModelMismatch
-from scorer.library.bulk import BulkScorer
+from scorer.library.scorer import Scorer
 from scorer.text.windows import longest_window
 
 
-def check(name: str, scorer: BulkScorer, corpus: Corpus) -> list[str]:
+def check(name: str, scorer: Scorer, corpus: Corpus) -> list[str]:
     """Raises if it cannot. Returns notes on differences that do not stop the comparison."""
     _check_lengths(name, scorer, corpus)
     return _check_vocabulary(name, scorer, corpus) + _check_questions(name, scorer, corpus)
 
 
-def _check_lengths(name: str, scorer: BulkScorer, corpus: Corpus) -> None:
+def _check_lengths(name: str, scorer: Scorer, corpus: Corpus) -> None:
     limit = f"{name} takes {scorer.max_length} tokens at most"
     if scorer.max_length < corpus.longest:
         raise InputError(f"{limit}, and the longest window holds {corpus.longest}; lower --context")
@@ -26,7 +26,7 @@ def _check_lengths(name: str, scorer: BulkScorer, corpus: Corpus) -> None:
             raise InputError(f"{limit}, and {task.name} has windows of {task.window}; {cure}")
 
 
-def _check_vocabulary(name: str, scorer: BulkScorer, corpus: Corpus) -> list[str]:
+def _check_vocabulary(name: str, scorer: Scorer, corpus: Corpus) -> list[str]:
     pairs = enumerate(zip_longest(corpus.pieces, scorer.vocabulary.pieces))
     differing = {token: theirs for token, (ours, theirs) in pairs if ours != theirs}
     # An ordinary token matters even if no input holds it, since the reference can predict it.
@@ -44,7 +44,7 @@ def _check_vocabulary(name: str, scorer: BulkScorer, corpus: Corpus) -> list[str
     return [f"{note} The inputs hold none of them."] if differing else []
 
 
-def _check_questions(name: str, scorer: BulkScorer, corpus: Corpus) -> list[str]:
+def _check_questions(name: str, scorer: Scorer, corpus: Corpus) -> list[str]:
     """A question that is too long loses its start, as in lm-eval."""
     limit = scorer.max_length - (scorer.framing.bos is not None)
     if corpus.sources is None or scorer.max_length >= corpus.sources.max_length:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
@@ -15,17 +15,14 @@ from scorer.commands.settings import SEPARATOR, arguments_of, pairs, template_fi
 from scorer.compare.questions import Strict
 from scorer.compare.selection import Given
 from scorer.errors import InputError, LoadError, Unsupported
-from scorer.library import names, opening
-from scorer.library.bulk import BulkScorer
+from scorer.library.scorer import Scorer
+from scorer.opening import names, opener
 from scorer.options import Overrides, ScorerSettings, comma_separated, scaled_path
-from scorer.original import model as original
 from scorer.reader import files
 
 _FOLDERS = re.compile(rf"(?<==)([A-Za-z]:)?[^=:,]*[/{re.escape(os.sep)}]")
 _KEY = re.compile(r"api[_-]key")
 _FOR_EVERY_KIND = ("add_bos", "chat_template")
-# What a model of each kind takes from --settings. A GGUF takes everything.
-_SHARED = {"server": (*opening.SERVER_SETTINGS, "api_key"), "transformers": original.SETTINGS}
 _LEAVES_SCORES_ALONE = ScorerSettings.model_fields.keys() - Overrides.model_fields.keys()
 
 _Scalar = bool | int | float | str
@@ -45,7 +42,7 @@ class Identity(Strict):
 class ModelSpec(NamedTuple):
     name: str
     label: str  # of its progress bars
-    engine: str  # "local", "server" or "transformers"
+    is_reference: bool
     source: str  # a path, a name or a URL
     arguments: dict[str, Any]  # for `Scorer`
     has_own_settings: bool
@@ -57,10 +54,10 @@ class ModelSpec(NamedTuple):
         return Path(self.source)
 
     def found(self) -> "ModelSpec":
-        """Replaces a GGUF's name by its path, which may take a download."""
-        if self.engine != "local" or not names.is_name(self.source):
+        """Replaces a model's name by its path, which may take a download."""
+        if not names.is_name(self.source):
             return self
-        path, adapters = names.find(self.source)
+        path, adapters = names.find(self.source, prefers_original=self.is_reference)
         lora = {"lora": {**adapters, **self.arguments.get("lora", {})}} if adapters else {}
         return self._replace(source=path, arguments=self.arguments | lora)
 
@@ -69,7 +66,7 @@ class ModelSpec(NamedTuple):
         own = self.path.iterdir() if os.path.isdir(self.path) else identity.shards(self.source)
         return [*map(Path, (*own, *self._adapters())), *self.template_files]
 
-    def open(self, add_bos: bool | None = None) -> BulkScorer:
+    def open(self, add_bos: bool | None = None) -> Scorer:
         """Reads the vocabulary. The weights are loaded when they are first needed."""
         for path in self._adapters():  # libllama reads them with the weights, perhaps hours later
             try:
@@ -79,11 +76,10 @@ class ModelSpec(NamedTuple):
             except (ValueError, IndexError, KeyError) as error:
                 raise LoadError(f"{path} is damaged, or is not a GGUF: {error}") from None
         arguments = self.arguments if add_bos is None else dict(self.arguments, add_bos=add_bos)
-        kind = original.OriginalScorer if self.engine == "transformers" else BulkScorer
         with files.errors_at(self.name):
-            return kind(self.source, lazy=True, **arguments)
+            return Scorer(self.source, lazy=True, **arguments)
 
-    def identify(self, scorer: BulkScorer) -> Identity:
+    def identify(self, scorer: Scorer) -> Identity:
         """Loads the weights."""
         info, settings = scorer.load(), dict[str, Any](scorer.settings)
         if not (info.parameters and info.tensor_bytes):
@@ -91,10 +87,10 @@ class ModelSpec(NamedTuple):
         if vectors := settings.get("control_vector"):
             settings["control_vector"] = [files.as_text(Path(vector).name) for vector in vectors]
         name, size = self.name, info.tensor_bytes
-        if self.engine == "local":
+        if os.path.isfile(self.source):
             parts = (*scorer.options.files, *map(identity.FileVersion.of, self._adapters()))
             size = sum(part.size for part in parts)
-        elif self.engine == "server":
+        elif names.is_address(self.source):
             name = f"{PureWindowsPath(scorer.path).name} at {name}"
         return Identity(
             name=name,
@@ -102,7 +98,7 @@ class ModelSpec(NamedTuple):
             settings=settings,
             size_bytes=size,
             bits_per_weight=8 * info.tensor_bytes / info.parameters,
-            engine=self.engine,
+            engine=scorer.engine,
         )
 
     def _adapters(self) -> list[str]:
@@ -118,32 +114,25 @@ def parse(given: Sequence[Given], shared: str | None = None) -> list[ModelSpec]:
     for number, model in enumerate(given, 1):
         # A name keeps its folders only if two different models would have the same name without.
         name = _name(model, is_short=uses[_name(model)] == 1)
-        engine = _engine(model.source, is_reference=number == 1)
-        with files.errors_at(name):
-            own, (taken, notes) = pairs(model.settings), _shared(shared, engine, name)
-            for key in dict(own).keys() & _FOR_EVERY_KIND if number > 1 else ():
-                raise InputError(f"all models read the same tokens; set {key} on the reference")
-            arguments = arguments_of(taken + own)
-        if engine == "server" and (key := os.environ.get("LLAMA_API_KEY", "")):
-            arguments.setdefault("api_key", key)
-        templates = template_files(taken + own)
-        label = f"[{number}/{len(given)}] {name}"
-        models.append(
-            ModelSpec(name, label, engine, model.source, arguments, bool(own), templates, notes)
-        )
-    return models
-
-
-def _engine(source: str, is_reference: bool) -> str:
-    if opening.is_url(source):
-        if is_reference:
+        if number == 1 and names.is_address(model.source):
             raise InputError(
                 "a llama-server shows only its likeliest tokens, so it can be a candidate but not "
                 "the reference; name a GGUF or a Transformers model first"
             )
-        return "server"
-    is_original = is_reference and names.is_untagged_repository(source)
-    return "transformers" if is_original or os.path.isdir(source) else "local"
+        applying = opener.arguments_taken(model.source, prefers_original=number == 1)
+        with files.errors_at(name):
+            own, (taken, notes) = pairs(model.settings), _shared(shared, applying, name)
+            for key in dict(own).keys() & _FOR_EVERY_KIND if number > 1 else ():
+                raise InputError(f"all models read the same tokens; set {key} on the reference")
+            arguments = arguments_of(taken + own)
+        templates = template_files(taken + own)
+        label = f"[{number}/{len(given)}] {name}"
+        models.append(
+            ModelSpec(
+                name, label, number == 1, model.source, arguments, bool(own), templates, notes
+            )
+        )
+    return models
 
 
 def _name(model: Given, is_short: bool = True) -> str:
@@ -152,7 +141,7 @@ def _name(model: Given, is_short: bool = True) -> str:
     settings = model.settings or ""
     if any(map(_KEY.match, parts)):
         settings = ",".join(part for part in parts if not _KEY.match(part))
-    if opening.is_url(source):
+    if names.is_address(source):
         source = re.sub(r"^\w+://(.*@)?|/*(\?.*)?$", "", source)
     elif is_short and not names.is_name(source):
         source = Path(identity.absolute(source)).name
@@ -160,12 +149,14 @@ def _name(model: Given, is_short: bool = True) -> str:
     return files.as_text(f"{source}:{settings}" if settings else source)
 
 
-def _shared(text: str | None, engine: str, name: str) -> tuple[list[tuple[str, str]], list[str]]:
+def _shared(
+    text: str | None, applying: Collection[str], name: str
+) -> tuple[list[tuple[str, str]], list[str]]:
     """The settings that apply to this kind of model, and a note on any others that matter."""
     settings = pairs(text)
-    if engine not in _SHARED:
+    if "lora" in applying:  # a GGUF takes everything
         return settings, []
-    taken = [(k, v) for k, v in settings if k in (*_SHARED[engine], *_FOR_EVERY_KIND)]
+    taken = [(k, v) for k, v in settings if k in (*applying, *_FOR_EVERY_KIND)]
     ignored = dict(settings).keys() - dict(taken).keys() - _LEAVES_SCORES_ALONE
     note = f"{name} is not a GGUF, so it ignores these --settings: {', '.join(sorted(ignored))}."
     return taken, [note] if ignored else []

@@ -15,7 +15,8 @@ from scorer.compare.corpus import Window
 from scorer.compare.divergence import Array
 from scorer.compare.questions import Strict
 from scorer.errors import ScorerError
-from scorer.library.bulk import BulkScorer
+from scorer.library import bulk
+from scorer.library.scorer import Scorer
 
 _TOKENS, _TOKENS_PER_WINDOW, _MOST_WINDOWS = 1000, 512, 16
 # Small and large batches have different kernels. A window that gets the same bits in a small batch
@@ -28,17 +29,17 @@ class Noise(Strict):
     tokens: PositiveInt
 
 
-def measure(scorer: BulkScorer, windows: Sequence[Window]) -> Noise | None:
+def measure(scorer: Scorer, windows: Sequence[Window]) -> Noise | None:
     """None if no other rounding can be had. A failure here must not lose the reference's scores."""
     if not (chosen := _chosen(windows)):
         return None
     found: list[Array] = []
     try:
-        (results,) = scorer.read([list(map(sketching.reference_span, chosen))])
+        (results,) = bulk.read(scorer, [list(map(sketching.reference_span, chosen))])
         left = list(zip(chosen, map(sketching.sketches_in, results), strict=True))
         for batch in _BATCHES:
             spans = [sketching.candidate_span(*pair) for pair in left]
-            again = map(sketching.sketches_in, scorer.try_out(spans, batch) if spans else ())
+            again = map(sketching.sketches_in, bulk.try_out(scorer, spans, batch) if spans else ())
             kls = [sketching.kl_by_token(*p, theirs) for p, theirs in zip(left, again, strict=True)]
             found += [kl for kl in kls if kl.any()]
             left = [pair for pair, kl in zip(left, kls, strict=True) if not kl.any()]

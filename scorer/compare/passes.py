@@ -21,7 +21,8 @@ from scorer.compare.models import Identity, ModelSpec
 from scorer.compare.questions import ANSWER
 from scorer.compare.reference import Header, Reference
 from scorer.errors import InputError, ScorerError
-from scorer.library.bulk import BulkScorer
+from scorer.library import bulk
+from scorer.library.scorer import Scorer
 
 _QUESTIONS_PER_BATCH = 256
 _FIRST_ANSWERS = 2**40  # their number in a journal, where the sketches start at 0
@@ -44,22 +45,22 @@ def journal_beside(reference: Path) -> Path:
     return reference.with_name(f"{reference.name}.partial")
 
 
-def scratch_reference(model: ModelSpec, scorer: BulkScorer, corpus: Corpus, out: IO[bytes]) -> None:
+def scratch_reference(model: ModelSpec, scorer: Scorer, corpus: Corpus, out: IO[bytes]) -> None:
     _require_room(Path(tempfile.gettempdir()), reference.count_sketches(corpus) * SKETCH.itemsize)
     parts = _reference(model, scorer, corpus, lambda _, more: (part.tobytes() for part in more(0)))
     reference.write(out, *parts, compress=False)
 
 
 def save_reference(
-    model: ModelSpec, scorer: BulkScorer, corpus: Corpus, path: Path, overwrites: bool
+    model: ModelSpec, scorer: Scorer, corpus: Corpus, path: Path, overwrites: bool
 ) -> None:
     """An interrupted run resumes."""
-    settings = _libraries(model) | {"tokens_per_batch": sketching.tokens_per_batch(scorer)}
+    settings = _libraries(scorer) | {"tokens_per_batch": sketching.tokens_per_batch(scorer)}
     run = journal.Run(scorer.fingerprint, settings, reference.digest(corpus))
     if not overwrites:
         with suppress(InputError, OSError), path.open("rb") as stream:
             old = Reference(stream)
-            is_same = all(getattr(old.header, k) == v for k, v in _libraries(model).items())
+            is_same = all(getattr(old.header, k) == v for k, v in _libraries(scorer).items())
             held = old.header.model.system_fingerprint, reference.digest(old.corpus)
             if is_same and held == (run.model, run.input):
                 say(f"{path} already holds this reference.")
@@ -84,14 +85,14 @@ def save_reference(
     beside.unlink()
 
 
-def _libraries(model: ModelSpec) -> dict[str, Any]:
-    if model.engine == "transformers":
+def _libraries(scorer: Scorer) -> dict[str, Any]:
+    if scorer.model.describe().package == "transformers":
         return {"llama_cpp_python": "", "transformers": version("transformers")}
     return {"llama_cpp_python": version("llama-cpp-python"), "transformers": None}
 
 
 def _reference(
-    model: ModelSpec, scorer: BulkScorer, corpus: Corpus, keep: Keep
+    model: ModelSpec, scorer: Scorer, corpus: Corpus, keep: Keep
 ) -> tuple[Header, Corpus, Array, Iterable[bytes]]:
     def sketch(done: int) -> Iterator[Array]:
         for batch in sketching.of_reference(model.label, scorer, corpus.windows, done):
@@ -110,24 +111,24 @@ def _reference(
         files=corpus.files,
         notes=corpus.notes,
         noise_floor=noise.measure(scorer, corpus.windows),
-        **_libraries(model),
+        **_libraries(scorer),
     )
     return header, corpus, np.frombuffer(answers, ANSWER), sketches
 
 
-def measure(model: ModelSpec, scorer: BulkScorer, saved: Reference) -> Measured:
+def measure(model: ModelSpec, scorer: Scorer, saved: Reference) -> Measured:
     identity = _load(model, scorer)
     kl, predictions = [np.empty(0, "f4")], [np.empty(0, divergence.PREDICTION)]
-    each = (_estimated if scorer.has_whole_rows else _bounded)(model, scorer, saved)
+    each = (_estimated if scorer.model.describe().whole_rows else _bounded)(model, scorer, saved)
     for values, predicted in each:
         kl.append(values.astype("f4"))
         predictions.append(predicted)
     answers = np.concatenate([np.empty(0, ANSWER), *_answers(model, scorer, saved.corpus)])
     found = np.concatenate(kl), np.concatenate(predictions), answers
-    return Measured(identity, *found, is_bound=not scorer.has_whole_rows)
+    return Measured(identity, *found, is_bound=not scorer.model.describe().whole_rows)
 
 
-def _estimated(model: ModelSpec, scorer: BulkScorer, saved: Reference) -> Iterator[Sequence[Array]]:
+def _estimated(model: ModelSpec, scorer: Scorer, saved: Reference) -> Iterator[Sequence[Array]]:
     """Yields the KL and the predictions of each window."""
     windows = saved.corpus.windows
     # Batches are sent ahead of the loop below, so the saved sketches are read twice over.
@@ -139,11 +140,13 @@ def _estimated(model: ModelSpec, scorer: BulkScorer, saved: Reference) -> Iterat
             yield sketching.kl_by_token(window, ours, theirs), predictions
 
 
-def _bounded(model: ModelSpec, scorer: BulkScorer, saved: Reference) -> Iterator[Sequence[Array]]:
+def _bounded(model: ModelSpec, scorer: Scorer, saved: Reference) -> Iterator[Sequence[Array]]:
     """As `_estimated`, for each run of scored tokens."""
     batches, sketches = sketching.batches(scorer, saved.corpus.windows), saved.sketches()
     top = min(bounds.TOP, len(scorer.vocabulary))
-    scored = scorer.read(([s for w in batch for s in bounds.spans(w)] for batch in batches), top)
+    scored = bulk.read(
+        scorer, ([s for w in batch for s in bounds.spans(w)] for batch in batches), top
+    )
     with progress_bar(model.label, "token", len(saved.predictions)) as progress:
         for batch, results in zip(batches, map(iter, scored), strict=True):
             for window, ours in zip(batch, sketches, strict=False):
@@ -154,7 +157,7 @@ def _bounded(model: ModelSpec, scorer: BulkScorer, saved: Reference) -> Iterator
                     progress.update(len(scores))
 
 
-def _load(model: ModelSpec, scorer: BulkScorer) -> Identity:
+def _load(model: ModelSpec, scorer: Scorer) -> Identity:
     for warning in scorer.load().warnings:
         say(f"{model.name}: {warning}")
     return model.identify(scorer)
@@ -169,9 +172,7 @@ def _require_room(folder: Path, needed: int) -> None:
         )
 
 
-def _answers(
-    model: ModelSpec, scorer: BulkScorer, corpus: Corpus, done: int = 0
-) -> Iterator[Array]:
+def _answers(model: ModelSpec, scorer: Scorer, corpus: Corpus, done: int = 0) -> Iterator[Array]:
     """An `ANSWER` for each choice, a batch of questions at a time."""
     batches: list[tuple[int | None, list[tuple[str, str]]]] = []
     for task in corpus.tasks:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from scorer import identity
 from scorer.commands.settings import SEPARATOR
 from scorer.errors import InputError
-from scorer.library.opening import is_url
-from scorer.original import folder
+from scorer.opening import folders
+from scorer.opening.names import is_address
 from scorer.reader.files import as_text
 
 _KINDS = {
@@ -64,9 +64,9 @@ def _split(text: str) -> Given:
 def _expanded(given: Given, is_first: bool) -> list[Given]:
     source, found = given.source, []
     if os.path.isdir(source):
-        if not (is_first and folder.weights(Path(source))):
+        if not (is_first and folders.weights(Path(source))):
             found = glob.glob(os.path.join(glob.escape(source), "**", "*.gguf"), recursive=True)
-    elif not (os.path.lexists(source) or is_url(source)):
+    elif not (os.path.lexists(source) or is_address(source)):
         paths = glob.glob(source, recursive=True)  # Windows' shells leave this to the program
         found = [one.source for path in paths for one in _expanded(Given(path, None), False)]
     return [given._replace(source=path) for path in sorted(found)] or [given]

@@ -11,7 +11,8 @@ from scorer.commands.messages import progress_bar
 from scorer.compare import divergence
 from scorer.compare.corpus import Window
 from scorer.compare.divergence import SKETCH, Array, Sketcher
-from scorer.library.bulk import BulkScorer
+from scorer.library import bulk
+from scorer.library.scorer import Scorer
 from scorer.work import Scored, Span
 
 Batches = Generator[list[Array], None, None]  # each has the sketches of some windows
@@ -20,12 +21,12 @@ _TOKENS_ON_A_CPU = 512
 _DECODES_ON_A_DEVICE = 8  # a device idles at the end of each of our batches, so it gets large ones
 
 
-def tokens_per_batch(scorer: BulkScorer) -> int:
+def tokens_per_batch(scorer: Scorer) -> int:
     on_device = _DECODES_ON_A_DEVICE * scorer.options.settings.batch_size
     return _TOKENS_ON_A_CPU if scorer.repeatable else on_device
 
 
-def batches(scorer: BulkScorer, windows: Sequence[Window]) -> list[list[Window]]:
+def batches(scorer: Scorer, windows: Sequence[Window]) -> list[list[Window]]:
     """They depend only on the windows and the settings, since their shapes can change scores."""
     found: list[list[Window]] = []
     room = 0
@@ -38,13 +39,13 @@ def batches(scorer: BulkScorer, windows: Sequence[Window]) -> list[list[Window]]
     return found
 
 
-def of_reference(label: str, scorer: BulkScorer, windows: Sequence[Window], done: int) -> Batches:
+def of_reference(label: str, scorer: Scorer, windows: Sequence[Window], done: int) -> Batches:
     """Skips the first `done` batches."""
     return _read(label, scorer, windows, reference_span, done)
 
 
 def of_candidate(
-    label: str, scorer: BulkScorer, windows: Sequence[Window], reference: Iterator[Array]
+    label: str, scorer: Scorer, windows: Sequence[Window], reference: Iterator[Array]
 ) -> Batches:
     return _read(label, scorer, windows, lambda w: candidate_span(w, next(reference)), 0)
 
@@ -80,7 +81,7 @@ def _span(window: Window, sketcher: Sketcher, given: Array) -> Span:
 
 def _read(
     label: str,
-    scorer: BulkScorer,
+    scorer: Scorer,
     windows: Sequence[Window],
     span: Callable[[Window], Span],
     done: int,
@@ -88,7 +89,7 @@ def _read(
     every = batches(scorer, windows)
     sizes = [sum(int(window.scored.sum()) for window in batch) for batch in every]
     with progress_bar(label, "token", sum(sizes), sum(sizes[:done])) as progress:
-        scored = scorer.read(list(map(span, batch)) for batch in every[done:])
+        scored = bulk.read(scorer, (list(map(span, batch)) for batch in every[done:]))
         for size, results in zip(sizes[done:], scored, strict=True):
             yield list(map(sketches_in, results))
             progress.update(size)

@@ -14,7 +14,7 @@ import numpy as np
 from scorer.compare.corpus import Corpus, SourceChat, Sources
 from scorer.compare.results import Difference, TokenizerCheck
 from scorer.errors import Crashed, InputError
-from scorer.library.bulk import BulkScorer
+from scorer.library.scorer import Scorer
 from scorer.scores import Ids
 from scorer.text import templates
 from scorer.text.pairs import common_length
@@ -41,7 +41,7 @@ class _Text(NamedTuple):
     tokens: Ids
 
 
-def check(scorer: BulkScorer, corpus: Corpus) -> TokenizerCheck:
+def check(scorer: Scorer, corpus: Corpus) -> TokenizerCheck:
     vocabulary, sources = scorer.vocabulary, corpus.sources
     if sources is None:
         texts = list(_recovered(corpus, vocabulary))
@@ -75,7 +75,7 @@ def _recovered(corpus: Corpus, vocabulary: Vocabulary) -> Iterator[_Text]:
             yield _Text(corpus.files[window.file], vocabulary.prompt_text(tokens.tolist()), tokens)
 
 
-def _other_tokens(scorer: BulkScorer, corpus: Corpus, texts: Sequence[_Text]) -> str | None:
+def _other_tokens(scorer: Scorer, corpus: Corpus, texts: Sequence[_Text]) -> str | None:
     lengths = np.array([len(text.tokens) + 1 for text in texts], int)
     _, starts = np.unique(lengths.cumsum() // _TOKENS_AT_ONCE, return_index=True)
     count, example = 0, None
@@ -135,7 +135,7 @@ def _other_bos(corpus: Corpus, vocabulary: Vocabulary, expected: int | None) -> 
     return f"puts {theirs} before a prompt, where the reference puts {ours}"
 
 
-def _other_rendering(scorer: BulkScorer, sources: Sources) -> str | None:
+def _other_rendering(scorer: Scorer, sources: Sources) -> str | None:
     vocabulary, chats = scorer.vocabulary, sources.chats or _SAMPLE_CHATS
     own = vocabulary.chat_template, templates.special_tokens_of(vocabulary)
     if own == (sources.template, sources.special_tokens):

@@ -37,8 +37,8 @@ class _Actor:
     @cached_property
     def _scorer(self) -> RowScorer:
         scorer = open_in_actor(self.model, self.arguments)
-        if scorer.fingerprint != self.fingerprint:
-            raise ModelMismatch(f"its model is {scorer.fingerprint}, and not {self.fingerprint}")
+        if (found := scorer.scorer.fingerprint) != self.fingerprint:
+            raise ModelMismatch(f"its model is {found}, and not {self.fingerprint}")
         return scorer
 
     def __call__(self, batch: Batch) -> Batch:

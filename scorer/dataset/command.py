@@ -17,10 +17,10 @@ from scorer.commands.journal import Journal, Run
 from scorer.commands.messages import progress_bar, say
 from scorer.dataset import reading, shapes, writing
 from scorer.dataset.options import Options
-from scorer.dataset.scoring import RowScorer, Scoring
+from scorer.dataset.scoring import DEFAULTS, RowScorer, Scoring
 from scorer.dataset.shapes import Shape
 from scorer.errors import InputError
-from scorer.library import opening
+from scorer.library.scorer import Scorer
 from scorer.reader.files import InputFile
 
 _ERRORS_SHOWN = 5
@@ -45,8 +45,6 @@ def run(given: argparse.Namespace) -> int:
     inputs, output = reading.find(given.inputs), Path(given.output)
     pairs = settings.pairs(given.settings)
     arguments = settings.arguments_of(pairs)
-    if opening.is_url(given.model) and (key := os.environ.get("LLAMA_API_KEY")):
-        arguments.setdefault("api_key", key)
     _check_output(given, [*(file.path for file in inputs), *settings.template_files(pairs)])
     digest, survey = reading.digest(inputs), reading.survey(inputs)
     shape = shapes.find(survey.names, _options(given))
@@ -54,11 +52,13 @@ def run(given: argparse.Namespace) -> int:
         reading.require_leading_spaces(inputs)
     write = writing.writer(output, inputs, survey.names, shape)
 
-    with RowScorer(given.model, lazy=True, preloads=not given.ray, **arguments) as scorer:
-        scorer.check(shape)
+    with Scorer(given.model, lazy=True, **DEFAULTS | arguments) as scorer:
+        if not given.ray:
+            scorer.start_loading()
+        RowScorer(scorer).check(shape)
         read = (*scorer.options.every_file, *(adapter.file for adapter in scorer.adapters))
         outputs.check([output], [Path(file.path) for file in read])
-        if shape.options.tokens and not scorer.has_whole_rows:
+        if shape.options.tokens and not scorer.model.describe().whole_rows:
             say("llama-server shows too few tokens for entropy and variance, so those are null.")
         source: Source = partial(_on_this_machine, scorer, shape, inputs)
         if given.ray:
@@ -104,7 +104,7 @@ def _check_output(given: argparse.Namespace, read: list[Path]) -> None:
         outputs.require_free(output)
 
 
-def _settings(scorer: RowScorer, shape: Shape) -> dict[str, Any]:
+def _settings(scorer: Scorer, shape: Shape) -> dict[str, Any]:
     """Threads and devices are left out, so that a run can resume on another machine."""
     template = scorer.chat_template if shape.is_chat else None
     return {
@@ -139,15 +139,19 @@ def _complete(saved: Journal, source: Source, count: int, shape: Shape) -> None:
 
 
 def _on_this_machine(
-    scorer: RowScorer,
+    scorer: Scorer,
     shape: Shape,
     inputs: Sequence[InputFile],
     is_scored: bytes,
     on_tokens: Callable[[int], object],
 ) -> Scorings:
     scorer.load()
-    for chunk in reading.chunks(reading.unscored(inputs, is_scored), scale=scorer.replicas):
-        for place, scoring in scorer.score_rows(shape, [row for _, row in chunk], on_tokens):
+    for chunk in reading.chunks(
+        reading.unscored(inputs, is_scored), scale=scorer.model.describe().replicas
+    ):
+        for place, scoring in RowScorer(scorer).score_rows(
+            shape, [row for _, row in chunk], on_tokens
+        ):
             yield chunk[place][0], scoring
 
 

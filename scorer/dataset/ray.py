@@ -13,10 +13,11 @@ import ray
 from scorer import identity, system
 from scorer.dataset import arrow, shapes
 from scorer.dataset.options import Options
-from scorer.dataset.scoring import RowScorer
+from scorer.dataset.scoring import DEFAULTS, RowScorer
 from scorer.errors import InputError
-from scorer.library import names, opening
-from scorer.library.inputs import Path
+from scorer.library.scorer import Scorer
+from scorer.opening import names
+from scorer.opening.opener import Path
 
 __all__ = ["BatchScorer", "score_dataset"]
 
@@ -73,7 +74,7 @@ def portable(model: Path, arguments: dict[str, Any]) -> tuple[str, dict[str, Any
     if lora := arguments.get("lora"):
         scales = lora.items() if isinstance(lora, Mapping) else [(lora, 1.0)]
         arguments = arguments | {"lora": {identity.absolute(path): s for path, s in scales}}
-    is_path = not (opening.is_url(model) or names.is_name(model))
+    is_path = not (names.is_address(model) or names.is_name(model))
     return identity.absolute(model) if is_path else os.fspath(model), arguments
 
 
@@ -107,6 +108,6 @@ def open_in_actor(model: Path, arguments: dict[str, Any]) -> RowScorer:
     """Actors may share a node, so by default each has no more threads than Ray gave it CPUs."""
     if ray.is_initialized() and (context := ray.get_runtime_context()).get_actor_id():
         cpus = max(int(context.get_assigned_resources().get("CPU", 0)), 1)
-        if not opening.is_url(model):
+        if not names.is_address(model):
             arguments = {"threads": min(cpus, system.usable_cores()), **arguments}
-    return RowScorer(model, **arguments)
+    return RowScorer(Scorer(model, **DEFAULTS | arguments))

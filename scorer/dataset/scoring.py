@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 from scorer.dataset.shapes import Shape
 from scorer.errors import InputError, ScorerError
 from scorer.library import calls, inputs, results
-from scorer.library.bulk import BulkScorer
-from scorer.library.inputs import Given, Path
+from scorer.library.inputs import Given
 from scorer.library.pipeline import Outcome, Pipeline, Result, succeeded
 from scorer.library.results import Score, TokenScore, WordScore
+from scorer.library.scorer import Scorer
 from scorer.library.streams import Stream
 from scorer.text import templates, windows
 from scorer.text.windows import Document
 
 # A row is read once, so the usual cache would only fill up with KV that nothing reuses. Prefixes
 # that rows share need little, since the rows of a chunk are sorted.
-_CACHE_SIZE = "64 MiB"
+DEFAULTS: dict[str, Any] = {"cache_size": "64 MiB"}
 TOKEN_FIELDS = ("id", "text", "offset", "end", "logprob", "rank", "entropy", "variance")
 WORD_FIELDS = ("text", "offset", "end", "logprob")
 
@@ -42,14 +42,9 @@ class _Open:
     results: dict[int, Result] = field(default_factory=dict)
 
 
-class RowScorer(BulkScorer):
-    def __init__(self, model: Path, *, preloads: bool = False, **arguments: Any) -> None:
-        self._preloads = preloads
-        super().__init__(model, **{"cache_size": _CACHE_SIZE, **arguments})
-
-    @property
-    def replicas(self) -> int:
-        return self._model.capabilities.replicas
+@dataclass
+class RowScorer:
+    scorer: Scorer
 
     def check(self, shape: Shape) -> None:
         """Refuses what this model can do for no row."""
@@ -62,23 +57,25 @@ class RowScorer(BulkScorer):
         pipeline, parts = self._pipeline_for(shape), dict[int, Any]()
         for place, row in enumerate(rows):
             try:
-                parts[place] = shape.parts(self.vocabulary, succeeded(row))
+                parts[place] = shape.parts(self.scorer.vocabulary, succeeded(row))
             except InputError as error:
                 yield place, _failed(shape, error)
         if shape.is_text:
-            size = inputs.window_size(self.framing, shape.options.window, shape.options.stride)
+            size = inputs.window_size(
+                self.scorer.framing, shape.options.window, shape.options.stride
+            )
             texts = {place: text for place, (text,) in parts.items()}
-            found = self._loop.run(pipeline.each(windows.document, [size], texts))
+            found = self.scorer.loop.run(pipeline.each(windows.document, [size], texts))
             yield from (
                 (n, _failed(shape, e)) for n, e in found.items() if isinstance(e, ScorerError)
             )
             stream, owners = _of_documents(pipeline, shape, found)
         else:
             given, owners = _of_pairs(parts)
-            stream = self._loop.run(pipeline.score(given))
-        with closing(self._loop.read(stream)) as arriving:
+            stream = self.scorer.loop.run(pipeline.score(given))
+        with closing(self.scorer.loop.read(stream)) as arriving:
             for index, result in arriving:
-                self._warn_of_loading()
+                self.scorer.warn_of_loading()
                 on_tokens(len(result.scored.scores) if isinstance(result, Outcome) else 0)
                 owner = owners.pop(index)  # so a row's results are freed with its last index
                 owner.results[index] = result
@@ -86,22 +83,29 @@ class RowScorer(BulkScorer):
                     yield owner.place, self._finished(pipeline, shape, owner)
 
     def _pipeline_for(self, shape: Shape) -> Pipeline:
-        options, pipeline = shape.options, self._pipeline()
-        calls.configure(pipeline, 0, options.tokens and self.has_whole_rows, options.bow_correction)
-        pipeline.framing = self.framing._replace(truncate=inputs.truncation(options.truncate))
+        options, pipeline = shape.options, self.scorer.pipeline()
+        calls.configure(
+            pipeline,
+            0,
+            options.tokens and self.scorer.model.describe().whole_rows,
+            options.bow_correction,
+        )
+        pipeline.framing = self.scorer.framing._replace(
+            truncate=inputs.truncation(options.truncate)
+        )
         pipeline.ranks = options.tokens
         pipeline.keeps_going, pipeline.cure = True, "--truncate cuts a context from the left."
         if shape.is_text:
-            windows.start_token(self.vocabulary)
-            inputs.window_size(self.framing, options.window, options.stride)
+            windows.start_token(self.scorer.vocabulary)
+            inputs.window_size(self.scorer.framing, options.window, options.stride)
         elif shape.is_chat:
-            if not self.chat_template:
+            if not self.scorer.chat_template:
                 cure = "score plain text with --no-template, or " * ("prompt" in shape.roles)
                 raise InputError(
                     f"rows of {shape} are chats, and this model has no chat template, so it is "
                     f"probably a base model; {cure}name one with --settings chat_template=FILE"
                 )
-            templates.require(self.chat_template)
+            templates.require(self.scorer.chat_template)
         return pipeline
 
     def _finished(self, pipeline: Pipeline, shape: Shape, row: _Open) -> Scoring:
@@ -124,13 +128,17 @@ class RowScorer(BulkScorer):
         if document:
             read = [outcome.scored for outcome in outcomes]
             words = (
-                results.word_scores(self.vocabulary, document, read) if options.has_words else []
+                results.word_scores(self.scorer.vocabulary, document, read)
+                if options.has_words
+                else []
             )
             del outcomes[len(read) - document.looks_ahead :], read[len(outcomes) :]
             if options.tokens:
-                tokens = results.text_tokens(self.vocabulary, document.prompt, read)
+                tokens = results.text_tokens(self.scorer.vocabulary, document.prompt, read)
         elif options.tokens:
-            scores = (Score.of(self.vocabulary, *outcome, with_tokens=True) for outcome in outcomes)
+            scores = (
+                Score.of(self.scorer.vocabulary, *outcome, with_tokens=True) for outcome in outcomes
+            )
             tokens = [token for score in scores for token in score.tokens or ()]
         logprob = math.fsum(outcome.scored.scores.logprob for outcome in outcomes)
         n_tokens = sum(len(outcome.scored.scores) for outcome in outcomes)

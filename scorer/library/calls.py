@@ -210,7 +210,7 @@ def configure(
     """Sets what the pipeline reads at each position, and refuses what the engine cannot give."""
     pipeline.top = inputs.whole_number(top, "top", 0, len(pipeline.vocabulary))
     if moments or bow_correction:
-        pipeline.model.capabilities.require_whole_rows("moments" if moments else "bow_correction")
+        pipeline.model.describe().require_whole_rows("moments" if moments else "bow_correction")
         starts = words.starting_tokens(pipeline.vocabulary) if bow_correction else None
         pipeline.reader = StatisticsReader(moments, starts)
 

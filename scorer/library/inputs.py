@@ -1,52 +1,20 @@
 """Checks the library's arguments, and converts them to the core's types."""
 
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from numbers import Integral
 from typing import Any
 
-from pydantic import ValidationError
-
-from scorer import identity
-from scorer.errors import InputError, LoadError, ScorerError, did_you_mean
-from scorer.identity import Adapter
-from scorer.options import ScorerSettings
+from scorer.errors import InputError, ScorerError
 from scorer.text import templates, windows
 from scorer.text.prompts import Framing, Source, check_ids
 from scorer.text.replies import ChatReply
 from scorer.text.templates import Chat, Message
 from scorer.text.vocabulary import Vocabulary
 
-Path = str | os.PathLike[str]
 Text = str | Sequence[int]
 Context = Text | Sequence[Message]
 Continuation = Text | Message | Sequence[Message]
 Given = tuple[Source | Chat, Source] | ChatReply  # a pair that has been checked
-Lora = Path | Mapping[Path, float]
-
-
-def model_path(model: Path) -> str:
-    path = identity.absolute(model)
-    if os.path.isdir(path):
-        raise LoadError(f"{path} is a folder; name a GGUF file")
-    return path
-
-
-def adapters(lora: Lora | None) -> tuple[Adapter, ...]:
-    scales = lora if isinstance(lora, Mapping) else {} if lora is None else {lora: 1.0}
-    return tuple(Adapter.of(os.fspath(path), scale) for path, scale in scales.items() if scale)
-
-
-def settings(given: Mapping[str, Any]) -> ScorerSettings:
-    try:
-        return ScorerSettings.model_validate(given)
-    except ValidationError as error:
-        problem = error.errors()[0]
-    name = str(problem["loc"][0])
-    if problem["type"] != "extra_forbidden":
-        raise InputError(f"{name}: {problem['msg'].removeprefix('Value error, ')}", name)
-    hint = did_you_mean(name, ScorerSettings.model_fields)
-    raise InputError(f"unknown setting {name}{hint}", name)
 
 
 def whole_number(value: Any, name: str, lowest: int, highest: int) -> int:

@@ -63,7 +63,7 @@ class Pipeline:
         pairs = {n: pair for n, pair in enumerate(rendered) if not isinstance(pair, ScorerError)}
         errors |= await self._check({n: p for n, p in pairs.items() if self._may_not_fit(*p)})
         good = {index: pair for index, pair in pairs.items() if index not in errors}
-        return Stream[Result](self._jobs(good), self.model.capabilities.replicas, errors.items())
+        return Stream[Result](self._jobs(good), self.model.describe().replicas, errors.items())
 
     def score_windows(self, windows: Iterable[Pair]) -> Stream[Result]:
         """Windows overlap, so all of a book's at once could take far more memory than the book."""
@@ -73,7 +73,7 @@ class Pipeline:
             while some := dict(islice(numbered, _WINDOWS_AT_ONCE)):
                 yield from self._jobs(some)
 
-        return Stream(jobs(), self.model.capabilities.replicas)
+        return Stream(jobs(), self.model.describe().replicas)
 
     def score_span(self, span: Span) -> Stream[Result]:
         async def job(report: Report[Result]) -> None:
@@ -113,7 +113,7 @@ class Pipeline:
         longest = max(labels, key=_most_tokens)
         await check(n for n, text in enumerate(texts) if self._may_not_fit(text, longest))
         jobs = (partial(job, batch) for batch in batches([(text, longest) for text in texts]))
-        return Stream(jobs, self.model.capabilities.replicas)
+        return Stream(jobs, self.model.describe().replicas)
 
     async def each(
         self, rule: Callable[..., T], shared: Sequence[object], values: Mapping[int, object]

@@ -10,13 +10,15 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 from tqdm.auto import tqdm
 
 from scorer.errors import InputError
-from scorer.library import calls, inputs, opening
+from scorer.library import calls, inputs
 from scorer.library.calls import Call, Starting
-from scorer.library.inputs import Lora, Path
 from scorer.library.loop import BackgroundLoop
 from scorer.library.pipeline import Pipeline
+from scorer.opening.opener import Lora, Path, open_model
+from scorer.options import ScorerInfo
 from scorer.text import prompts, thinking
 from scorer.text.templates import Chat, Message
+from scorer.text.vocabulary import Tokenizer
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -27,8 +29,8 @@ Definition = Callable[Concatenate[Pipeline, P], Starting[T]]  # a function of `c
 
 def _blocking(define: Definition[P, T]) -> Callable[Concatenate["Scorer", P], T]:
     def method(self: "Scorer", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        pipeline = self._pipeline()
-        call = self._loop.run(define(pipeline, *args, **kwargs))
+        pipeline = self.pipeline()
+        call = self.loop.run(define(pipeline, *args, **kwargs))
         results = dict(self._results(pipeline, call))
         return call.finish([results[index] for index in range(call.count)])
 
@@ -39,8 +41,8 @@ def _awaitable(
     define: Definition[P, T],
 ) -> Callable[Concatenate["Scorer", P], Coroutine[Any, Any, T]]:
     async def method(self: "Scorer", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        pipeline = self._pipeline()
-        call = await self._loop.run_async(define(pipeline, *args, **kwargs))
+        pipeline = self.pipeline()
+        call = await self.loop.run_async(define(pipeline, *args, **kwargs))
         results = {index: result async for index, result in self._results_async(pipeline, call)}
         return call.finish([results[index] for index in range(call.count)])
 
@@ -54,8 +56,8 @@ def _iterating(
     define: Definition[P, list[T]],
 ) -> Callable[Concatenate["Scorer", P], Iterator[tuple[int, T]]]:
     def method(self: "Scorer", /, *args: P.args, **kwargs: P.kwargs) -> Iterator[tuple[int, T]]:
-        pipeline = self._pipeline()
-        return self._results(pipeline, self._loop.run(define(pipeline, *args, **kwargs)))
+        pipeline = self.pipeline()
+        return self._results(pipeline, self.loop.run(define(pipeline, *args, **kwargs)))
 
     return _described(method, define, _AS_KNOWN)
 
@@ -66,8 +68,8 @@ def _iterating_async(
     async def method(
         self: "Scorer", /, *args: P.args, **kwargs: P.kwargs
     ) -> AsyncIterator[tuple[int, T]]:
-        pipeline = self._pipeline()
-        call = await self._loop.run_async(define(pipeline, *args, **kwargs))
+        pipeline = self.pipeline()
+        call = await self.loop.run_async(define(pipeline, *args, **kwargs))
         async with aclosing(self._results_async(pipeline, call)) as results:
             async for result in results:
                 yield result
@@ -86,16 +88,15 @@ def _described(method: F, define: Callable[..., Any], note: str = "") -> F:
 
 
 class Scorer:
-    """A GGUF loaded for scoring, or a llama-server's URL. Use it in `with`, or call `close`.
+    """A GGUF, a llama-server or a Transformers model. Use it in `with`, or call `close`.
 
     `settings` are those of the config file's section `scorer`, such as `threads` or `gpu_layers`.
     `lora` is an adapter's path, or a scale for each of several paths. `chat_template` is Jinja
     that replaces the GGUF's own. With `lazy`, the weights are loaded when they are first needed.
-    With a URL, `api_key` is llama-server's key, and `name` picks a router's model.
-    """
+    With an address, `api_key` is llama-server's key, and `name` picks a router's model.
 
-    _open_file = staticmethod(opening.open_file)
-    _preloads = False  # with `lazy`, the weights start to load and nothing waits for them
+    The members that docs/python.md does not list are for this package's own commands.
+    """
 
     def __init__(
         self,
@@ -111,26 +112,20 @@ class Scorer:
     ) -> None:
         self._has_warned = False
         stack = AsyncExitStack()
-        self._loop = BackgroundLoop(stack.aclose)
-        self._close = weakref.finalize(self, self._loop.close)
+        self.loop = BackgroundLoop(stack.aclose)
+        self._close = weakref.finalize(self, self.loop.close)
         try:
-            if opening.is_url(model):
-                if lora is not None:
-                    raise InputError("a llama-server applies its own adapters", "lora")
-                opens = opening.open_server(stack, str(model), add_bos, api_key, name, settings)
-            elif api_key or name:
-                raise InputError("api_key and name apply to a llama-server's URL, not to a file")
-            else:
-                opens = self._open_file(stack, model, add_bos, lora, settings)
-            self._model, self.options, self.adapters = self._loop.run(opens)
-            if self._preloads or not lazy:
-                self._loop.submit(self._model.load())  # loads while the tokenizer does
-            self.vocabulary = self._loop.run(self._model.vocabulary())
-            self.framing = self._model.framing(self.vocabulary)
+            arguments = settings | {"lora": lora, "api_key": api_key, "name": name}
+            opening = open_model(stack, model, add_bos, arguments)
+            self.model, self.options, self.adapters = self.loop.run(opening)
+            if not lazy:
+                self.start_loading()  # while the tokenizer loads
+            self.vocabulary = self.loop.run(self.model.vocabulary())
+            self.framing = self.model.framing(self.vocabulary)
             self.chat_template = chat_template or self.vocabulary.chat_template
             if not lazy:
-                self._loop.run(self._model.load())
-                self._warn_of_loading()
+                self.load()
+                self.warn_of_loading()
         except BaseException:
             self.close()
             raise
@@ -145,18 +140,24 @@ class Scorer:
         """Frees the model, and ends the processes that hold it."""
         self._close()
 
+    def start_loading(self) -> None:
+        self.loop.submit(self.model.load())
+
+    def load(self) -> ScorerInfo:
+        return self.loop.run(self.model.load())
+
     def unload(self) -> None:
-        """Frees the weights and the cache until they are next needed. Tokenizing goes on."""
-        self._loop.run(self._model.unload())
+        """Frees the weights and the cache until they are next needed."""
+        self.loop.run(self.model.close())
 
     @property
     def path(self) -> str:
-        return self._model.path
+        return self.model.describe().path
 
     @property
     def engine(self) -> str:
-        """`local` for a file, and `server` for a URL."""
-        return self._model.engine
+        """`local` for a GGUF, `server` for an address, and `transformers` for a folder."""
+        return self.model.describe().engine
 
     @property
     def max_length(self) -> int:
@@ -166,17 +167,17 @@ class Scorer:
     @property
     def fingerprint(self) -> str:
         """The HTTP routes' `system_fingerprint`. It waits until the file has been hashed."""
-        return self._loop.run(self._model.fingerprint(self.vocabulary, self.adapters))
+        return self.loop.run(self.model.fingerprint(self.vocabulary, self.adapters))
 
     @property
     def settings(self) -> dict[str, object]:
         """The settings that scores depend on: the cache's types, and any other that is set."""
-        return self._model.effective_settings(self.vocabulary)
+        return self.model.effective_settings(self.vocabulary)
 
     @property
     def repeatable(self) -> bool | None:
         """Whether the same input gives the same bits. None until the weights have loaded."""
-        return self._model.capabilities.repeatable
+        return self.model.describe().repeatable
 
     score = _blocking(calls.score)
     score_async = _awaitable(calls.score)
@@ -194,7 +195,7 @@ class Scorer:
     def tokenize(self, text: str) -> list[int]:
         """Ids with no BOS added."""
         source = inputs.string(self.vocabulary, text)
-        return self._loop.run(self._model.apply(prompts.encode, source))
+        return self.apply(prompts.encode, source)
 
     def detokenize(self, ids: Sequence[int]) -> str:
         source = inputs.source(self.vocabulary, ids, "ids")
@@ -212,14 +213,20 @@ class Scorer:
     ) -> str:
         """The text that a chat is scored as. Thinking is off, unless a variable turns it on."""
         chat = Chat(messages, add_generation_prompt, continue_final_message, variables)
-        return self._loop.run(self._model.apply(thinking.render_one, self.chat_template, chat))
+        return self.apply(thinking.render_one, self.chat_template, chat)
 
-    def _pipeline(self) -> Pipeline:
-        model = self._model, self.vocabulary, self.adapters
+    def apply(
+        self, rule: Callable[Concatenate[Tokenizer, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Calls a module-level function with the tokenizer, in the process that holds it."""
+        return self.loop.run(self.model.apply(rule, *args, **kwargs))
+
+    def pipeline(self) -> Pipeline:
+        model = self.model, self.vocabulary, self.adapters
         return Pipeline(*model, self.framing, self.chat_template)
 
     def _results(self, pipeline: Pipeline, call: Call[T]) -> Iterator[tuple[int, Any]]:
-        with self._receiving(pipeline, call) as take, closing(self._loop.read(call.stream)) as read:
+        with self._receiving(pipeline, call) as take, closing(self.loop.read(call.stream)) as read:
             for index, result in read:
                 yield index, take(result)
 
@@ -227,7 +234,7 @@ class Scorer:
         self, pipeline: Pipeline, call: Call[T]
     ) -> AsyncGenerator[tuple[int, Any], None]:
         with self._receiving(pipeline, call) as take:
-            async with aclosing(self._loop.read_async(call.stream)) as read:
+            async with aclosing(self.loop.read_async(call.stream)) as read:
                 async for index, result in read:
                     yield index, take(result)
 
@@ -237,7 +244,7 @@ class Scorer:
         bar = tqdm(desc="Scoring", total=call.count, unit=call.unit) if call.unit else None
 
         def take(result: Any) -> Any:
-            self._warn_of_loading()
+            self.warn_of_loading()
             if bar is not None:
                 bar.update()
             return call.convert(result)
@@ -245,8 +252,8 @@ class Scorer:
         with nullcontext() if bar is None else bar:
             yield take
 
-    def _warn_of_loading(self) -> None:
-        if not self._has_warned and (info := self._model.info):
+    def warn_of_loading(self) -> None:
+        if not self._has_warned and (info := self.model.describe().info):
             self._has_warned = True
             for warning in info.warnings:
                 warnings.warn(warning, stacklevel=3)

@@ -3,7 +3,12 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from scorer.options import ScorerOptions
+from scorer.options import ScorerOptions, ScorerSettings, Size
+
+
+class OriginalSettings(ScorerSettings):
+    max_memory: Size | None = None
+    trust_remote_code: bool = False
 
 
 @dataclass(frozen=True)
@@ -22,12 +27,3 @@ class OriginalOptions(ScorerOptions):
 
 class Load(NamedTuple):
     """Asks for the `ScorerInfo`. The weights are not read before the first command for them."""
-
-
-class Sample(NamedTuple):
-    """Asks for `sequences` of `length` tokens, each drawn at temperature 1 after `start`."""
-
-    start: int
-    sequences: int
-    length: int
-    banned: tuple[int, ...]

@@ -19,9 +19,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from scorer.engine.rows import Query, Reducer
 from scorer.errors import LoadError, Unscorable
 from scorer.options import ScorerInfo
-from scorer.original.messages import OriginalOptions, Sample
+from scorer.original.messages import OriginalOptions
 from scorer.scores import Floats, Scores
-from scorer.work import Scored, Span
+from scorer.work import Sample, Scored, Span
 
 _ROWS_AT_ONCE = 256
 _LEAST_BUDGET = 4 * 2**30  # a small model is held whole, since that is faster

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from scorer.errors import LoadError, ScorerError
 from scorer.model import Progress
-from scorer.original.messages import Load, OriginalOptions, Sample
-from scorer.work import Reply, Trial, Work
+from scorer.original.messages import Load, OriginalOptions
+from scorer.work import Reply, Sample, Trial, Work
 from scorer.worker.channel import Channel
 from scorer.worker.messages import Apply, Call
 

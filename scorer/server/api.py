@@ -1,4 +1,4 @@
-"""How the server engine reaches llama-server. The proxy and the library each have a client."""
+"""How the server engine reaches llama-server. The proxy calls it with each client's key."""
 
 from typing import Any, Protocol
 
@@ -8,12 +8,10 @@ Json = dict[str, Any]
 
 
 class Refusal(ScorerError):
-    """llama-server answered with one of `STATUSES`, which the engine may have to act on."""
-
-    STATUSES = (400, 500, 501)
+    """A server answered with an error that trying again would not cure."""
 
     def __init__(self, status: int, message: str) -> None:
-        super().__init__(f"llama-server answered {status}: {message}")
+        super().__init__(f"the server answered {status}: {message}")
         self.status = status
 
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from scorer.errors import InputError, ServerChanged, Unavailable, Unsupported
 from scorer.identity import Adapter
-from scorer.model import Capabilities, Model, Progress, Usage
+from scorer.model import Description, Model, Progress
 from scorer.options import ScorerInfo, ScorerOptions
 from scorer.server import check, discovery
 from scorer.server.api import Api, Json, Refusal
@@ -74,10 +74,6 @@ class _Tokenizer:
 class ServerModel(Model):
     """`name` is a router's name for the model."""
 
-    engine = "server"
-    info: ScorerInfo | None = None  # hides the property of the protocol, which cannot be set
-    capabilities = Capabilities(whole_rows=False, repeatable=False)
-
     def __init__(
         self,
         api: Api,
@@ -86,7 +82,7 @@ class ServerModel(Model):
         options: ScorerOptions,
         on_progress: Callable[[Progress], None] = lambda progress: None,
     ) -> None:
-        self.path = props.model_path
+        self._info: ScorerInfo | None = None
         self._api, self._props, self._name, self._options = api, props, name, options
         self._on_progress = on_progress
         slots = min(options.settings.server_slots or props.slots, props.slots)
@@ -103,9 +99,16 @@ class ServerModel(Model):
         )
         self._change = ""  # how llama-server's model has changed, if it has
 
+    def describe(self) -> Description:
+        return Description("server", self._props.model_path, self._info, whole_rows=False)
+
     @property
-    def usage(self) -> Usage:
-        return Usage(is_outdated=bool(self._change), cache_bytes=self._cache.bytes)
+    def is_outdated(self) -> bool:
+        return bool(self._change)
+
+    @property
+    def cache_bytes(self) -> int:
+        return self._cache.bytes
 
     async def vocabulary(self) -> Vocabulary:
         return (await self._opened.get(self._open)).found.vocabulary
@@ -159,7 +162,10 @@ class ServerModel(Model):
 
     async def fingerprint(self, vocabulary: Vocabulary, adapters: Iterable[Adapter]) -> str:
         """llama-server shows no hash and few settings, so each start of it gets a new value."""
-        opened, file = await self._opened.get(self._open), PureWindowsPath(self.path).name
+        opened, file = (
+            await self._opened.get(self._open),
+            PureWindowsPath(self._props.model_path).name,
+        )
         model = file, len(vocabulary), opened.meta.get("n_params"), opened.meta.get("size")
         run = self._start, next(iter(opened.reference.top))
         settings = [*adapters], self.effective_settings(vocabulary)
@@ -171,17 +177,11 @@ class ServerModel(Model):
 
     async def load(self) -> ScorerInfo:
         await self._opened.get(self._open)
-        assert self.info
-        return self.info
-
-    async def unload(self) -> None:
-        self._cache = RowCache(self._options.settings.cache_size)
+        assert self._info
+        return self._info
 
     async def close(self) -> None:
-        await self.unload()
-
-    def retire(self) -> None:
-        self._cache = RowCache(0)
+        self._cache = RowCache(self._options.settings.cache_size)
 
     async def _open(self) -> _Opened:
         if self._refusal:  # asking again would only disturb llama-server
@@ -197,7 +197,7 @@ class ServerModel(Model):
         found.vocabulary.is_recurrent = not abilities.reuses_kv
         opened = _Opened(found, abilities, meta, await self._reference(found))
         await self._require_same_server()
-        self.info = ScorerInfo(meta.get("n_params", 0), meta.get("size", 0), False, None, (), ())
+        self._info = ScorerInfo(meta.get("n_params", 0), meta.get("size", 0), False, None, (), ())
         return opened
 
     async def _meta(self) -> Json:
@@ -220,7 +220,7 @@ class ServerModel(Model):
             return
         props = await self._require_same_server()
         if props.sleeping or not props.shows_restarts:
-            await self.unload()  # the checks below would miss a similar model
+            await self.close()  # the checks below would miss a similar model
         is_same = check.is_same(opened.reference, await self._reference(opened.found))
         if not is_same or await self._meta() != opened.meta:
             _reloads[props.marker] += 1

@@ -3,9 +3,10 @@
 import hashlib
 import re
 from dataclasses import dataclass, field
+from pathlib import PureWindowsPath
 from typing import Any
 
-from scorer.errors import LoadError, Unsupported
+from scorer.errors import InputError, LoadError, Unsupported
 from scorer.identity import Adapter
 
 # llama-server draws its media marker at random when it starts.
@@ -70,6 +71,14 @@ def listed_model(models: Any, name: str | None) -> dict[str, Any]:
         if len(models["data"]) == 1 or name in (None, entry["id"], *entry.get("aliases", ())):
             return dict(entry)
     return {}
+
+
+def require_served(name: str | None, path: str, entry: dict[str, Any]) -> None:
+    """Only a router reads a model's name. Any other server would score its own under that name."""
+    file = PureWindowsPath(path)
+    if name not in (None, path, file.name, file.stem, entry.get("id"), *entry.get("aliases", ())):
+        reason = f"this server has no model {name}: it serves {file.name}"
+        raise InputError(f"{reason}. Leave the name out to score that", "model")
 
 
 def listed_adapter(entry: dict[str, Any], scale: float) -> Adapter:

@@ -1,22 +1,24 @@
 """The local engine: libllama holds a GGUF in a tokenizing process and in scoring processes."""
 
 import asyncio
-import contextlib
 import math
 from array import array
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from dataclasses import dataclass
 from typing import Concatenate, ParamSpec, TypeVar, cast
+
+import numpy as np
 
 from scorer import identity
 from scorer.identity import Adapter
-from scorer.model import Capabilities, Model, Progress, Usage
+from scorer.model import Description, Model, Progress
 from scorer.options import ScorerInfo, ScorerOptions
 from scorer.tasks import spawn
 from scorer.text.pairs import Item
 from scorer.text.prompts import Framing
 from scorer.text.vocabulary import Tokenizer, Vocabulary
-from scorer.work import OnPart, Scored, Trial, Work
+from scorer.work import Draws, OnPart, Sample, Scored, Span, Trial, Work
 from scorer.worker import applying
 from scorer.worker.messages import Apply, OverBudget
 from scorer.worker.pool import WorkerPool
@@ -28,7 +30,6 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _SHORT_COMMAND = 2**17  # characters, which take about a tenth of a second to tokenize
-_RETIRED_SECONDS, _SPARE_SECONDS = 0.5, 30.0
 
 
 @dataclass(frozen=True)
@@ -36,44 +37,29 @@ class Host:
     """What a server with many clients and models adds. The library needs none of it."""
 
     # Held while the weights are in use, so that the host can limit how many models are loaded.
-    slot: Callable[[Model], contextlib.AbstractAsyncContextManager[None]] = lambda model: (
-        contextlib.nullcontext()
-    )
+    slot: Callable[[Replicas], AbstractAsyncContextManager[None]] = lambda scorers: nullcontext()
     workers: WorkerPool | None = None  # for long tokenizing, which would hold up other clients
     on_progress: Callable[[Progress], None] = lambda progress: None
     on_crash: Callable[[], None] = lambda: None
 
 
 class LocalModel(Model):
-    engine = "local"
-
     def __init__(self, options: ScorerOptions, host: Host | None = None) -> None:
-        self.path = options.files[0].path
         self._options = options
         self._host = host or Host()
         for file in options.every_file:
             identity.start_hashing(file)
-        self._tokenizer = Supervisor(
+        self.tokenizer = Supervisor(
             "tokenizer", "scorer.worker.tokenizing", options, NO_DEVICES, None
         )
-        self._scorers = Replicas(options, self._host.on_progress, self._host.on_crash)
+        self.scorers = Replicas(options, self._host.on_progress, self._host.on_crash)
 
-    @property
-    def info(self) -> ScorerInfo | None:
-        return self._scorers.info
-
-    @property
-    def capabilities(self) -> Capabilities:
-        repeatable = self.info.repeatable if self.info else None
-        return Capabilities(True, repeatable, self._options.settings.data_parallel_size)
-
-    @property
-    def usage(self) -> Usage:
-        usage = self._scorers.usage
-        return usage._replace(is_running=usage.is_running or self._tokenizer.is_running)
+    def describe(self) -> Description:
+        path, replicas = self._options.files[0].path, self._options.settings.data_parallel_size
+        return Description("local", path, self.scorers.info, True, replicas, "llama-cpp-python")
 
     async def vocabulary(self) -> Vocabulary:
-        return cast(Vocabulary, await self._tokenizer.ready())
+        return cast(Vocabulary, await self.tokenizer.ready())
 
     async def apply(
         self, rule: Callable[Concatenate[Tokenizer, P], T], *args: P.args, **kwargs: P.kwargs
@@ -82,19 +68,19 @@ class LocalModel(Model):
         workers, is_short = self._host.workers, command.size <= _SHORT_COMMAND
         if workers is None:
             try:
-                return cast(T, await self._tokenizer.call(command))
+                return cast(T, await self.tokenizer.call(command))
             except asyncio.CancelledError:
                 if not is_short:  # libllama cannot be interrupted, and may go on for minutes
-                    spawn(self._tokenizer.stop())
+                    spawn(self.tokenizer.stop())
                 raise
         if is_short:
-            with contextlib.suppress(OverBudget):
-                return cast(T, await self._tokenizer.call(command._replace(budget=_SHORT_COMMAND)))
+            with suppress(OverBudget):
+                return cast(T, await self.tokenizer.call(command._replace(budget=_SHORT_COMMAND)))
         return cast(T, await workers.run(command.size, applying.run, self._options, command))
 
     async def load(self) -> ScorerInfo:
-        async with self._host.slot(self):
-            return await self._scorers.load()
+        async with self._host.slot(self.scorers):
+            return await self.scorers.load()
 
     async def score(self, work: Work | Trial, on_part: OnPart | None = None) -> list[Scored]:
         adapters = work.adapters if isinstance(work, Work) else ()
@@ -107,31 +93,32 @@ class LocalModel(Model):
             if on_part and all(file.now() == file for file in files):
                 on_part(part)
 
-        async with self._host.slot(self):
-            results = await self._scorers.score(work, pass_on)
+        async with self._host.slot(self.scorers):
+            results = await self.scorers.score(work, pass_on)
         if changed := await identity.overwritten(files):
-            await self.unload()  # its KV cache may hold both models' values
+            await self.scorers.stop()  # its KV cache may hold both models' values
             raise identity.changed_while_loaded(changed)
         return results
 
-    async def unload(self) -> None:
-        await self._scorers.stop()
+    async def sample(self, sample: Sample, on_tokens: Callable[[int], object]) -> list[list[int]]:
+        start, count, length, banned, adapters = sample
+        uniforms = np.random.default_rng(0).random((count, length)).tolist()
+        sequences, settings = [[start] for _ in range(count)], self._options.settings
+        # More sequences at once than the KV cache holds would be copied in and out at each step.
+        height = max((settings.initial_context - 2 * settings.batch_size) // length, 1)
+        for first in range(0, count, height):
+            some = range(count)[first : first + height]
+            for step in range(length):
+                draws = {n: Draws(1.0, (uniforms[n][step],), banned) for n in some}
+                spans = [Span.of(sequences[n], step + 1)._replace(draws=draws[n]) for n in some]
+                results = await self.score(Work(spans, adapters=adapters))
+                for n, result in zip(some, results, strict=True):
+                    sequences[n].append(int(result.drawn.tokens[0]))
+                on_tokens(len(some))
+        return [sequence[1:] for sequence in sequences]
 
     async def close(self) -> None:
-        await asyncio.gather(self._scorers.stop(), self._tokenizer.stop())
-
-    def retire(self) -> None:
-        for supervisor in (*self._scorers.supervisors, self._tokenizer):
-            supervisor.set_idle_timeout(_RETIRED_SECONDS)
-
-    def note_spare(self, is_spare: bool) -> None:
-        self._tokenizer.set_idle_timeout(_SPARE_SECONDS if is_spare else None)
-
-    def note_server_sleep(self, is_asleep: bool) -> None:
-        if server := self._options.server:
-            server = server._replace(is_asleep=is_asleep)
-            for scorer in self._scorers.supervisors:
-                scorer.options = replace(scorer.options, server=server)
+        await asyncio.gather(self.scorers.stop(), self.tokenizer.stop())
 
     def framing(self, vocabulary: Vocabulary) -> Framing:
         server = self._options.server

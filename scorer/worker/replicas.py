@@ -8,7 +8,7 @@ from functools import partial
 from typing import cast
 
 from scorer.errors import Crashed, Unavailable
-from scorer.model import Progress, Usage
+from scorer.model import Progress
 from scorer.options import REMOTE, ScorerInfo, ScorerOptions
 from scorer.tasks import together
 from scorer.work import OnPart, Scored, Trial, Work
@@ -48,19 +48,20 @@ class Replicas:
         self._cache_bytes = [0] * count
 
     @property
-    def usage(self) -> Usage:
-        running = {n: scorer.pid for n, scorer in enumerate(self.supervisors) if scorer.pid}
-        return Usage(
-            is_running=any(scorer.is_running for scorer in self.supervisors),
-            is_unloaded=all(scorer.was_stopped for scorer in self.supervisors),
-            pids=tuple(running.values()),
-            cache_bytes=sum(self._cache_bytes[replica] for replica in running),
-            load_seconds=self.supervisors[0].load_seconds,
-        )
+    def pids(self) -> list[int]:
+        return [scorer.pid for scorer in self.supervisors if scorer.pid]
+
+    @property
+    def cache_bytes(self) -> int:
+        return sum(n for n, own in zip(self._cache_bytes, self.supervisors, strict=True) if own.pid)
+
+    @property
+    def load_seconds(self) -> float | None:
+        return self.supervisors[0].load_seconds
 
     async def load(self) -> ScorerInfo:
         """Every replica must load once. After that, one that still runs is enough."""
-        if len(self._infos) < len(self.supervisors) or not self.usage.pids:
+        if len(self._infos) < len(self.supervisors) or not self.pids:
             await together(scorer.ready() for scorer in self.supervisors)
         assert self.info
         return self.info

@@ -11,7 +11,7 @@ from lm_eval.models.huggingface import HFLM
 from scipy import stats
 
 from scorer import ScorerError
-from scorer.library.bulk import BulkScorer
+from scorer.library.scorer import Scorer
 from support import models, oracle, small_models
 from support.compare import browser_page, by_lm_eval, compare
 from support.harness import TASKS
@@ -250,7 +250,7 @@ def _swap_pieces(data):
     ],
 )
 def test_errors_come_before_any_model_is_scored(tmp_path, monkeypatch, make, message):
-    monkeypatch.setattr(BulkScorer, "load", lambda _: pytest.fail("a model was loaded"))
+    monkeypatch.setattr(Scorer, "load", lambda _: pytest.fail("a model was loaded"))
     (tmp_path / "text").write_text(STORY)
     reference = small_models.write(tmp_path) / "base.gguf"
     with pytest.raises(ScorerError, match=message):

@@ -5,10 +5,11 @@ import json
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
-from scorer.library.bulk import BulkScorer
+from scorer.library import bulk
 from scorer.library.loop import BackgroundLoop
 from support import servers, small_models
 from support.compare import compare
@@ -60,11 +61,11 @@ def test_a_gguf_writes_its_own_text_and_a_device_gives_the_cpus_scores(small, tm
 
 
 @pytest.mark.quick
-def test_windows_share_a_devices_batches_whenever_the_next_ones_arrive(monkeypatch):
-    scorer = BulkScorer.__new__(BulkScorer)
-    scorer.adapters = ()
-    monkeypatch.setattr(BulkScorer, "has_whole_rows", True)
-    works = [scorer._once([span([n, *range(1, 7)]) for n in range(k, k + 9)]) for k in (0, 20)]
+def test_windows_share_a_devices_batches_whenever_the_next_ones_arrive():
+    scorer = SimpleNamespace(adapters=())
+    works = [
+        bulk._once(scorer, [span([n, *range(1, 7)]) for n in range(k, k + 9)]) for k in (0, 20)
+    ]
 
     def batches(delay):
         engine = engine_on(decoder := HashDecoder(batch_size=32, sequences=12, is_device=True))

@@ -28,13 +28,13 @@ def test_a_model_carries_settings_and_is_named_without_its_folders():
     assert names == ["a/m.gguf", "b/m.gguf", "n.gguf"]
 
 
-def test_each_kind_of_name_gets_its_engine_and_the_settings_that_apply_to_it():
+def test_each_kind_of_name_gets_the_settings_that_apply_to_it():
     url = "http://me:hidden@127.0.0.1:8080/:api_key=secret=,name=q4"
     words = ["an-org/repo", "an-org/repo:Q4_K_M:cache_type=q8_0", "llama3.2:1b", "an-org/b", url]
     found = parse(*words, shared="threads=2,rope_freq_base=9")
-    assert [model.engine for model in found] == ["transformers", *["local"] * 3, "server"]
     assert [model.name for model in found] == [*words[:4], "127.0.0.1:8080:name=q4"]
     assert found[0].arguments == {"threads": "2"} and "rope_freq_base" in found[0].notes[0]
+    assert all("rope_freq_base" in model.arguments for model in found[1:4])
     assert found[1].source == "an-org/repo:Q4_K_M"
     assert found[4].arguments == {"api_key": "secret=", "name": "q4"}
     with pytest.raises(InputError, match="not the reference"):

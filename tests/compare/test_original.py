@@ -14,8 +14,9 @@ from scorer import LoadError, Scorer
 from scorer.compare import passes
 from scorer.compare.reference import Reference
 from scorer.identity import FileVersion
+from scorer.opening import folders
 from scorer.options import ScorerSettings
-from scorer.original import folder, network
+from scorer.original import network
 from scorer.original.messages import OriginalOptions
 from scorer.original.tokenizer import OriginalTokenizer
 from scorer.work import Span
@@ -25,7 +26,7 @@ from support.texts import random_ids
 
 
 def options(path, scratch="", **fields):
-    files = tuple(FileVersion.of(str(f)) for f in (*folder.weights(path), path / "config.json"))
+    files = tuple(FileVersion.of(str(f)) for f in folders.files(path))
     settings = ScorerSettings(threads=1, gpu_layers=0)
     return OriginalOptions(files, settings, folder=str(path), scratch=str(scratch), **fields)
 

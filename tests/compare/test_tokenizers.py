@@ -7,7 +7,7 @@ import pytest
 from scorer.compare import tokenization
 from scorer.compare.building import Builder, Inputs
 from scorer.compare.corpus import Corpus
-from scorer.library.bulk import BulkScorer
+from scorer.library.scorer import Scorer
 from scorer.reader import files
 from scripts import smollm2
 from support import models, oracle
@@ -25,7 +25,7 @@ def built(scorer, **inputs):
 
 @pytest.fixture(scope="module")
 def tiny():
-    with BulkScorer(models.path("tiny"), lazy=True) as scorer:
+    with Scorer(models.path("tiny"), lazy=True) as scorer:
         yield scorer
 
 
@@ -55,7 +55,7 @@ def changed(tmp_path):
         )
         metadata = {k: v for k, v in (metadata | models._bpe() | changes).items() if v is not None}
         smollm2.write_gguf(tmp_path / "changed.gguf", metadata, {})
-        return BulkScorer(tmp_path / "changed.gguf", lazy=True)
+        return Scorer(tmp_path / "changed.gguf", lazy=True)
 
     return open_with
 

@@ -10,7 +10,7 @@ import pytest
 
 from scorer import InputError
 from scorer.compare.building import Builder, Inputs
-from scorer.library.bulk import BulkScorer
+from scorer.library.scorer import Scorer
 from scorer.reader import files
 from support import models, oracle
 from support.compare import CHAT, LINE, TEXT
@@ -22,7 +22,7 @@ def opened():
 
         @functools.cache
         def loaded(name):
-            return stack.enter_context(BulkScorer(models.path(name), lazy=True))
+            return stack.enter_context(Scorer(models.path(name), lazy=True))
 
         def get(name, template=None):
             scorer = copy.copy(loaded(name))  # so that each template needs no process of its own

@@ -9,7 +9,7 @@ import pytest
 
 from proxy.cli import configure
 from proxy.config.sources import ConfigError
-from proxy.harness.remote import RemoteTarget
+from proxy.harness.opening import as_address, open_target
 from support import models, servers
 from support.replies import E, assert_error
 
@@ -116,6 +116,6 @@ def test_silence_at_the_upstream_mentions_the_new_default_port():
     "form", ["{}", ":{}", "localhost:{}/v1", "127.0.0.1:{}/v1/chat/completions"]
 )
 def test_a_base_url_without_a_scheme(tiny, form):
-    target = RemoteTarget(form.format(tiny.port), None, None, retries=0, concurrency=1)
+    target = open_target(as_address(form.format(tiny.port)), None, 0, 1, {})
     assert target.encode("a b") == tiny.tokenize("a b")
     target.close()

@@ -6,9 +6,9 @@ import pytest
 import yaml
 
 from proxy.cli import configure
-from proxy.config.addresses import parse_address
 from proxy.config.settings import Settings
 from proxy.config.sources import ConfigError, load_settings, setting_names
+from scorer.addresses import parse_address
 
 pytestmark = pytest.mark.quick
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from scorer import InputError
+from scorer import InputError, Scorer
 from scorer.dataset import reading, shapes
 from scorer.dataset.options import Options
 from scorer.dataset.scoring import RowScorer
@@ -30,13 +30,13 @@ def said(content):
 
 @pytest.fixture(scope="module")
 def scorer():
-    with RowScorer(models.path("tiny"), threads=1, max_context=256) as scorer:
+    with Scorer(models.path("tiny"), threads=1, max_context=256) as scorer:
         yield scorer
 
 
 def scored(scorer, rows, **options):
     shape = shapes.find(list(rows[0]), Options(**options))
-    found = dict(scorer.score_rows(shape, rows))
+    found = dict(RowScorer(scorer).score_rows(shape, rows))
     return [found[index].columns for index in range(len(rows))]
 
 
@@ -82,7 +82,7 @@ def test_a_long_row_is_an_error_unless_it_may_be_cut(scorer):
 def test_chats_on_a_base_model_are_refused_for_the_whole_run(scorer, monkeypatch):
     monkeypatch.setattr(scorer, "chat_template", None)
     with pytest.raises(InputError, match=r"no chat template.*--no-template"):
-        scorer.check(shapes.find(["prompt", "completion"], Options()))
+        RowScorer(scorer).check(shapes.find(["prompt", "completion"], Options()))
 
 
 def test_one_row_comes_out_for_each_row_in_and_a_bad_one_costs_no_other(scorer, tmp_path):

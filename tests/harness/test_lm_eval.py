@@ -11,7 +11,7 @@ from lm_eval.models.huggingface import HFLM
 from transformers import AutoTokenizer
 
 from proxy.harness.backend import ScoreproxyLM
-from proxy.harness.client import ModelChanged
+from scorer.errors import ServerChanged
 from support import models, oracle, servers
 from support.harness import TASKS, evaluate, responses
 
@@ -153,7 +153,7 @@ def test_our_backend_retries_and_stops_when_the_model_changes():
             assert lm.loglikelihood(requests) == before
         with (
             servers.llama_server(models.path("other"), port=proxy.upstream.port),
-            pytest.raises(ModelChanged),
+            pytest.raises(ServerChanged),
         ):
             lm.loglikelihood(requests)
 

@@ -135,7 +135,7 @@ def test_shuffled_pairs_decode_each_prefix_once_in_a_small_cache():
     pairs = [(preambles[n % 5] + [700 + n % 100], [500 + n // 100, 9]) for n in range(400)]
     decoded = []
     with opened(cache_size="500 kB", lazy=True) as scorer:
-        scorer._model._scorers._on_progress = lambda progress: decoded.append(progress.decoded)
+        scorer.model.scorers._on_progress = lambda progress: decoded.append(progress.decoded)
         scorer.score(pairs)
     assert 1 <= sum(decoded) / distinct_prefixes([(a + b)[:-1] for a, b in pairs]) <= 1.1
 
@@ -242,7 +242,7 @@ def test_ctrl_c_drops_the_work_and_leaves_it_usable(scorer, request, thread):
             signal.pthread_kill(thread().ident, signal.SIGINT)
 
     with opened(lazy=True) as interrupted:
-        interrupted._model._scorers._on_progress = interrupt_once
+        interrupted.model.scorers._on_progress = interrupt_once
         with pytest.raises(KeyboardInterrupt):
             interrupted.score(pairs)
         assert sum(decoded) < 128 * 200  # it did not wait for the end of the first batch
@@ -255,7 +255,7 @@ def test_ctrl_c_drops_the_work_and_leaves_it_usable(scorer, request, thread):
 def test_closing_it_from_another_thread_is_a_scorer_error():
     scoring = threading.Event()
     with opened(lazy=True) as scorer, ThreadPoolExecutor() as pool:
-        scorer._model._scorers._on_progress = lambda progress: scoring.set()
+        scorer.model.scorers._on_progress = lambda progress: scoring.set()
         scores = pool.submit(scorer.score, [([5], random_ids(n, 200)) for n in range(300)])
         assert scoring.wait(60)
         scorer.close()

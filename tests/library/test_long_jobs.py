@@ -23,7 +23,7 @@ def scorer():
 def decoded(scorer, monkeypatch):
     counts = []
     monkeypatch.setattr(
-        scorer._model._scorers, "_on_progress", lambda step: counts.append(step.decoded)
+        scorer.model.scorers, "_on_progress", lambda step: counts.append(step.decoded)
     )
     return counts
 
@@ -57,7 +57,7 @@ def test_a_llama_server_gives_results_early_too(tiny):
     pairs = [([5], shared + ids) for _, ids in documents("remote", 6, 20)] + [([5], shared)]
     decoded, arrivals = [], {}
     with Scorer(tiny.upstream.url) as remote:
-        remote._model._on_progress = lambda step: decoded.append(step.decoded)
+        remote.model._on_progress = lambda step: decoded.append(step.decoded)
         for index, score in remote.as_scored(pairs, top=0):
             arrivals[index] = sum(decoded)
             expected = oracle.scores("tiny", [5, *pairs[index][1]])

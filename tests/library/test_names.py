@@ -11,7 +11,7 @@ import pytest
 from proxy.harness.local import LocalTarget
 from scorer import LoadError, Scorer
 from scorer.compare import models, selection
-from scorer.library import hub, names
+from scorer.opening import hub, names
 from support import small_models
 
 pytestmark = pytest.mark.quick
@@ -120,6 +120,6 @@ def test_the_library_lm_eval_and_compare_take_a_name_with_its_adapter(tmp_path):
     (spec,) = models.parse(selection.select(["my:1b"])[0])
     with Scorer(base, lora=lora, lazy=True) as by_path, spec.found().open() as compared:
         assert compared.fingerprint == by_path.fingerprint
-        target = LocalTarget("my:1b", 1, {})  # it passes the name to the library
+        target = LocalTarget("my:1b", None, 1, 0, {})  # it passes the name to the library
         target.close()
         assert target.fingerprint == by_path.fingerprint

@@ -5,7 +5,6 @@ import asyncio
 import pytest
 
 from proxy.models.slots import ScorerSlots
-from scorer.model import Usage
 
 pytestmark = pytest.mark.quick
 
@@ -14,11 +13,11 @@ class Loadable:
     """Stands for a model and its scorer, and notes each load."""
 
     def __init__(self, name, slots, loads):
-        self.usage = Usage()
+        self.load_seconds = None
         self._name, self._slots, self._loads = name, slots, loads
         self._is_loaded, self._users = False, 0
 
-    async def unload(self):
+    async def stop(self):
         assert not self._users
         self._is_loaded = False
         await asyncio.sleep(0)
@@ -27,7 +26,7 @@ class Loadable:
         async with self._slots.hold(self):
             self._users += 1
             if not self._is_loaded:
-                self._is_loaded, self.usage = True, Usage(load_seconds=0.02)
+                self._is_loaded, self.load_seconds = True, 0.02
                 self._loads.append(self._name)
             await asyncio.sleep(0.001)
             self._users -= 1

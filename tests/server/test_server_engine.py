@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from scorer import InputError, LoadError, Scorer, Unsupported
 from scorer.engine.readers import StatisticsReader
-from scorer.library.bulk import BulkScorer
+from scorer.library import bulk
 from scorer.llama.tokenizer import LlamaTokenizer
 from scorer.options import ScorerOptions, ScorerSettings
 from scorer.work import Span
@@ -305,10 +305,10 @@ def test_the_library_with_a_key_and_a_router(tmp_path):
             with pytest.raises(error, match=phrase):
                 Scorer(router.url, **arguments)
         for name in ("tiny", "other"):
-            with BulkScorer(f"{router.url}/v1/", api_key="hush", name=name) as scorer:
+            with Scorer(f"{router.url}/v1/", api_key="hush", name=name) as scorer:
                 oracle.assert_close(scores(scorer, ids), oracle.scores(name, ids))
                 with pytest.raises(Unsupported, match="whole vocabulary"):
-                    list(scorer.read([[Span.of(ids, 1)._replace(reader=StatisticsReader())]]))
+                    list(bulk.read(scorer, [[Span.of(ids, 1)._replace(reader=StatisticsReader())]]))
         with servers.proxy(router, "--engine", "server", wait=None) as proxy:
             proxy.headers = {"Authorization": "Bearer hush"}  # the proxy has no key of its own
             oracle.assert_close(proxy.scores(ids, model="other"), oracle.scores("other", ids))

@@ -6,9 +6,9 @@ import pytest
 import requests
 
 from proxy.application.startup import start_up
-from proxy.config.addresses import parse_address
 from proxy.config.settings import Settings
 from proxy.routes.state import ProxyState
+from scorer.addresses import parse_address
 from support import models, servers, wire
 from support.replies import E, assert_error
 

@@ -32,10 +32,19 @@ def gguf(repository: str, tag: str | None) -> str:
         place = f"the cache's copy of {repository} (the Hub cannot be reached)"
         return identity.absolute(snapshot / choose(cached, tag, place))
     first = choose([file.rfilename for file in listed.siblings or ()], tag, repository)
+    return download(repository, first, "main", api=api, cache=cache)
+
+
+def download(
+    repository: str, file: str, revision: str | None, api: Any = None, cache: Path | None = None
+) -> str:
+    """The path of a repository's GGUF. If that is a first shard, the others are fetched too."""
+    from huggingface_hub import HfApi
+
     try:
         paths = [
-            api.hf_hub_download(repository, name, cache_dir=cache, revision="main")
-            for name in identity.shards(first)
+            (api or HfApi()).hf_hub_download(repository, name, cache_dir=cache, revision=revision)
+            for name in identity.shards(file)
         ]
     except Exception as error:
         raise failure(repository, error) from None

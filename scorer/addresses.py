@@ -2,11 +2,16 @@
 
 import ipaddress
 import os
+import re
 from dataclasses import dataclass
 
 from yarl import URL
 
+from scorer.errors import InputError
+
 _NEW_DEFAULT_PORT = 9931
+_ADDRESS = re.compile(r"(https?://|unix:).*|.*\.sock|([\w.-]*|\[[\w:.]+\])(?<!\.gguf):\d+(/.*)?")
+_CLIENT_PATH = re.compile(r"(/v1)?(/chat)?(/completions)?/*$")
 
 
 @dataclass(frozen=True)
@@ -15,7 +20,14 @@ class Address:
     socket: str | None = None
 
     def __str__(self) -> str:
-        return f"unix:{self.socket}" if self.socket else str(self.url).rstrip("/")
+        """It leaves out a password."""
+        return f"unix:{self.socket}" if self.socket else str(self.url.with_user(None)).rstrip("/")
+
+    @property
+    def root(self) -> "Address":
+        """Without the path that OpenAI's clients add, such as /v1 or /v1/completions."""
+        path = _CLIENT_PATH.sub("", self.url.raw_path, count=1)
+        return Address(self.url.with_path(path, encoded=True), self.socket)
 
     @property
     def port_hint(self) -> str:
@@ -32,6 +44,10 @@ class Address:
             return self.url.host == "localhost"
 
 
+def looks_like_address(text: str) -> bool:
+    return bool(_ADDRESS.fullmatch(text))
+
+
 def parse_address(text: str) -> Address:
     text = text.strip()
     is_url = text.startswith(("http://", "https://"))
@@ -45,6 +61,6 @@ def parse_address(text: str) -> Address:
         has_port = url.explicit_port is not None
     except ValueError:
         url, has_port = URL(), False
-    if not url.host or not (is_url or has_port) or url.query_string or url.user:
-        raise ValueError("expected :PORT, HOST:PORT, an http(s) URL or the path of a unix socket")
+    if not url.host or not (is_url or has_port) or url.query_string:
+        raise InputError("expected :PORT, HOST:PORT, an http(s) URL or the path of a unix socket")
     return Address(url)
