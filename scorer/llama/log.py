@@ -10,6 +10,8 @@ from scorer.llama import BINDING
 
 _LOG_LEVEL_ERROR = 4
 _UNKNOWN = re.compile("unknown (model architecture|pre-tokenizer|tokenizer)|invalid ggml type")
+_OLLAMA_BLOB = re.compile("sha256-[0-9a-f]{64}$")
+_OTHER_LAYOUT = re.compile("key not found|wrong (number of|array|shape|type)|missing tensor")
 _errors: deque[str] = deque(maxlen=4)
 
 
@@ -31,6 +33,11 @@ def last_errors() -> str:
 
 def load_failure(path: str) -> LoadError:
     reason = f"could not load {path}: {last_errors()}"
+    if _OLLAMA_BLOB.search(path) and (_UNKNOWN.search(reason) or _OTHER_LAYOUT.search(reason)):
+        return NewerModel(
+            f"{reason}. Ollama stores some models, such as gemma3, qwen3.5 and gpt-oss, in a "
+            "layout that only its own loader reads. Use a GGUF of this model from Hugging Face"
+        )
     if not _UNKNOWN.search(reason):
         return LoadError(reason)
     return NewerModel(

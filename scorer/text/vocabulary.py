@@ -54,6 +54,8 @@ class Vocabulary:
     suppressed: tuple[int, ...]  # llama-server never draws these
     is_recurrent: bool = False  # has a recurrent layer, whose state cannot be rolled back
     asks_for_eos: bool = False  # llama-server then ends each prompt with EOS, which we never do
+    lacks_pre_tokenizer: bool = False  # so llama-server, which we follow, guesses how to split text
+    repairs: tuple[str, ...] = ()  # the `override_kv` entries that mended the GGUF's tokenizer
     keys: list[str] = field(init=False)  # a distinct string for each id
     longest_piece: int = field(init=False)
 

@@ -139,6 +139,8 @@ class LocalModel(Model):
     def _overrides(self, vocabulary: Vocabulary) -> dict[str, object]:
         options, overrides = self._options, self._options.settings.overrides()
         overrides.pop("longrope", None)
+        if vocabulary.repairs:
+            overrides["override_kv"] = (*(options.settings.override_kv or ()), *vocabulary.repairs)
         if vocabulary.longrope:
             overrides["longrope"] = options.longrope(vocabulary.longrope.switch)
         if options.add_bos not in (None, vocabulary.asks_for_bos):
