@@ -9,6 +9,7 @@ from pydantic import (
     ConfigDict,
     Field,
     PlainValidator,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -103,6 +104,13 @@ class SglangScoreRequest(ItemsRequest):
     item_embed_overrides: Annotated[None, _NOT_HERE] = None
     score_extraction_token: Annotated[None, _NOT_HERE] = None
     return_pooled_hidden_states: Annotated[None, _NOT_HERE] = None
+
+    @field_validator("temperature")
+    @classmethod
+    def _has_an_effect(cls, value: float, others: ValidationInfo) -> float:
+        if value != 1 and not others.data.get("apply_softmax"):
+            raise ValueError("it applies only among the labels, so set apply_softmax too")
+        return value
 
 
 class SglangItemLabelsRequest(SglangScoreRequest):

@@ -232,3 +232,8 @@ def encode_following(tokenizer: Tokenizer, source: Source, parse_special: bool) 
         if led[: len(lead)] == lead:
             return led[len(lead) :]
     return tokenizer.encode(source, parse_special)
+
+
+def encode_alone(tokenizer: Tokenizer, text: str) -> list[int]:
+    """As Transformers tokenizes a text: SentencePiece adds no space to one that starts with one."""
+    return encode_following(tokenizer, text, True) if text[:1] == " " else tokenizer.encode(text)

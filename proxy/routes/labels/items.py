@@ -1,5 +1,6 @@
 """vLLM's /generative_scoring and SGLang's /v1/score: token ids after a query and each item."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -18,10 +19,11 @@ from proxy.models.binding import Binding
 from proxy.replies import envelope
 from proxy.routes.exchange import Exchange
 from proxy.routes.labels import answering
+from scorer.errors import about_item
 from scorer.text import labels, prompts
 from scorer.text.labels import Answer, Plan, Question
 from scorer.text.pairs import Item
-from scorer.text.prompts import Framing
+from scorer.text.prompts import Framing, Source
 from scorer.text.vocabulary import Tokenizer
 
 
@@ -99,13 +101,23 @@ def _plan(
 ) -> list[Plan]:
     """SGLang tokenizes the query and an item as one text, and vLLM each on its own."""
     query, items = given.context, given.continuations
-    prompts.check_sources(tokenizer.vocabulary, framing, [query], "query")
     prompts.check_size(framing, len(query) * len(items))
-    query_ids = prompts.encode_parts(tokenizer, framing, [query], "query")
-    label_ids, questions = [[[token] for token in ids] for ids in label_lists], []
-    for index, item in enumerate(items):
-        parts = [item, query_ids] if item_first else [query_ids, item]
-        if joins_text and isinstance(query, str) and isinstance(item, str):
-            parts = [item + query if item_first else query + item]
-        questions.append(Question(parts, label_ids[index % len(label_ids)]))
-    return labels.plan(tokenizer, framing, questions)
+    if not isinstance(query, str):  # both servers take ids as they are
+        framing = framing._replace(bos=None)
+
+    def encode(source: Source, field: str) -> Source:
+        prompts.check_sources(tokenizer.vocabulary, framing, [source], field)
+        return prompts.encode_alone(tokenizer, source) if isinstance(source, str) else source
+
+    def questions() -> Iterator[Question]:
+        query_ids = encode(query, "query")
+        label_ids = [[[token] for token in ids] for ids in label_lists]
+        for index, item in enumerate(items):
+            with about_item(index):
+                if joins_text and isinstance(query, str) and isinstance(item, str):
+                    parts = [encode(item + query if item_first else query + item, "items")]
+                else:
+                    parts = [query_ids, encode(item, "items")][:: -1 if item_first else 1]
+            yield Question(parts, label_ids[index % len(label_ids)])
+
+    return labels.plan(tokenizer, framing, questions())
