@@ -99,7 +99,7 @@ def score_labels(
     given = inputs.pairs(pipeline.vocabulary, pairs, chat_template_args or {}, pipeline.failed)
 
     async def start() -> Call[list[LabelScores]]:
-        stream = await pipeline.score_labels(list(map(succeeded, given)), read)
+        stream = await pipeline.score_labels(given, read)
         return Call(stream, len(given), "prompt" if progress else None, list, LabelScores.of)
 
     return start()

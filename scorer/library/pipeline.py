@@ -12,10 +12,11 @@ from scorer.identity import Adapter
 from scorer.library.inputs import Given
 from scorer.library.streams import Job, Report, Stream
 from scorer.model import Model
+from scorer.text import forms, prompts, replies, thinking
 from scorer.text import labels as labelling
 from scorer.text import pairs as rules
-from scorer.text import prompts, replies, thinking
-from scorer.text.batches import Pair, PairBatch, batches
+from scorer.text.batches import Pair, batches
+from scorer.text.forms import Form
 from scorer.text.labels import Answer, Question
 from scorer.text.pairs import Item
 from scorer.text.prompts import Framing, Source
@@ -82,22 +83,42 @@ class Pipeline:
         return Stream([job])
 
     async def score_labels(
-        self, given: Sequence[Given], labels: Sequence[Source]
-    ) -> Stream[Answer]:
+        self, given: Sequence[Given | ScorerError], labels: Sequence[Source]
+    ) -> Stream[Answer | ScorerError]:
         """The continuations are ignored. A prompt that is too long fails before any is scored."""
-        texts = [succeeded(pair)[0] for pair in await self._render(given)]
+        pairs = await self._render(given)
+        return await self._ask(
+            [p if isinstance(p, ScorerError) else Question([p[0]], labels) for p in pairs]
+        )
 
-        async def check(indices: Iterable[int]) -> None:
-            questions = {n: [Question([texts[n]], labels)] for n in indices}
-            await self.each(labelling.check, [self.framing], questions)
+    async def classify(
+        self, form: Form, rows: Sequence[Mapping[str, Any]], labels: Sequence[Source]
+    ) -> Stream[Answer | ScorerError]:
+        """As `score_labels`, for the prompt that each row's values make of a form."""
+        texts = (await self.each(forms.fill, [form], dict(enumerate(rows)))).values()
+        return await self._ask(
+            [t if isinstance(t, ScorerError) else Question([t], labels, True) for t in texts]
+        )
 
-        async def job(batch: PairBatch, report: Report[Answer]) -> None:
-            questions = [Question([texts[index]], labels) for index in batch.indices]
+    async def _ask(self, given: Sequence[Question | ScorerError]) -> Stream[Answer | ScorerError]:
+        errors = {n: one for n, one in enumerate(given) if isinstance(one, ScorerError)}
+        asked = {n: one for n, one in enumerate(given) if not isinstance(one, ScorerError)}
+
+        async def check(indices: Iterable[int]) -> dict[int, ScorerError]:
+            questions = {index: [asked[index]] for index in indices}
+            checked = await self.each(labelling.check, [self.framing], questions)
+            return {index: error for index, error in checked.items() if error}
+
+        async def job(indices: list[int], report: Report[Answer | ScorerError]) -> None:
+            questions = [asked[index] for index in indices]
             try:
                 plans = await self.model.apply(labelling.plan, self.framing, questions)
             except InputError:
-                await check(batch.indices)  # names the prompt
-                raise
+                if not (failures := await check(indices)):
+                    raise
+                for index, failure in failures.items():
+                    report(index, failure)
+                return await job([index for index in indices if index not in failures], report)
             starts = [*accumulate((len(plan.spans) for plan in plans), initial=0)]
             owners = [place for place, plan in enumerate(plans) for _ in plan.spans]
             known: dict[int, Scored] = {}
@@ -106,14 +127,16 @@ class Pipeline:
                 known[index], place = scored, owners[index]
                 own = range(starts[place], starts[place + 1])
                 if all(n in known for n in own):
-                    report(batch.indices[place], plans[place].answer([known[n] for n in own]))
+                    report(indices[place], plans[place].answer([known[n] for n in own]))
 
-            await self._run(labelling.spans_of(plans), take)
+            return await self._run(labelling.spans_of(plans), take)
 
-        longest = max(labels, key=_most_tokens)
-        await check(n for n, text in enumerate(texts) if self._may_not_fit(text, longest))
-        jobs = (partial(job, batch) for batch in batches([(text, longest) for text in texts]))
-        return Stream(jobs, self.model.describe().replicas)
+        pairs = {n: (one.prompt[0], max(one.labels, key=_most_tokens)) for n, one in asked.items()}
+        errors |= await check(n for n, pair in pairs.items() if self._may_not_fit(*pair))
+        good = [index for index in pairs if index not in errors]
+        some = batches([pairs[index] for index in good])
+        jobs = (partial(job, [good[n] for n in batch.indices]) for batch in some)
+        return Stream[Answer | ScorerError](jobs, self.model.describe().replicas, errors.items())
 
     async def each(
         self, rule: Callable[..., T], shared: Sequence[object], values: Mapping[int, object]

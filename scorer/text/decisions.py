@@ -52,7 +52,7 @@ def plan(
     decisions: Sequence[Decision],
 ) -> tuple[list[Plan], set[int]]:
     """Also returns the markup tokens that can open a part of a reply, such as `<think>`."""
-    markup, start = Markup(tokenizer, [template]), uuid.uuid4().hex
+    markup, start = Markup(tokenizer.vocabulary, [template]), uuid.uuid4().hex
 
     def render(message: str) -> str:
         # A generation prompt may leave reasoning open, or end before a channel's header. A finished
@@ -71,6 +71,6 @@ def plan(
             prompt = render(markup.escape(decision.message(state)))
             markup.check(prompt, harmless)
         prompts.check_size(framing, size := size + len(prompt))
-        questions.append(Question([prompt], list(decision.options)))
+        questions.append(Question([prompt], list(decision.options), is_escaped=True))
     openers = markup.tokens - tokenizer.vocabulary.end_tokens
-    return labels.plan(markup, framing, questions), openers
+    return labels.plan(tokenizer, framing, questions), openers

@@ -4,14 +4,15 @@ Labels that differ only in their last token are read from one row of logits. So 
 of one token each is a single span, however many labels there are.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from scorer.errors import InputError, about_item
+from scorer.errors import InputError, TooLong, about_item
 from scorer.text import prompts
+from scorer.text.markup import EscapedTokenizer
 from scorer.text.pairs import common_length
 from scorer.text.prompts import Framing, Source
 from scorer.text.vocabulary import Tokenizer
@@ -26,6 +27,7 @@ class Question(NamedTuple):
 
     prompt: Sequence[Source]
     labels: Sequence[Source]
+    is_escaped: bool = False  # the prompt holds text that `Markup` has escaped
 
 
 class Answer(NamedTuple):
@@ -75,12 +77,15 @@ class Plan(NamedTuple):
         return Answer(logprobs, logprobs + np.log(kept), top[0] if top else None)
 
 
-def plan(tokenizer: Tokenizer, framing: Framing, questions: Sequence[Question]) -> list[Plan]:
+def plan(tokenizer: Tokenizer, framing: Framing, questions: Iterable[Question]) -> list[Plan]:
     """Nothing is truncated, since that would cut off the instruction that the labels answer."""
     framing, plans, total = framing._replace(truncate=None), [], 0
+    escaped = EscapedTokenizer(tokenizer)
     for index, question in enumerate(questions):
         with about_item(index):
-            plans.append(_plan(tokenizer, framing, question, total))
+            plans.append(
+                _plan(escaped if question.is_escaped else tokenizer, framing, question, total)
+            )
         total += sum(len(span.tokens) for span in plans[-1].spans)
     return plans
 
@@ -127,6 +132,8 @@ def _tokenize(
     ids = prompts.encode_parts(tokenizer, framing, [last], "items")
     if not ids and not any(before):
         raise InputError("the prompt is empty; it must hold at least one token", "items")
+    if len(ids) > framing.max_length:  # refused before it is tokenized again for each label
+        raise TooLong.of(f"at least {len(ids)}", framing.max_length, "items")
     shared, endings = len(ids), []
     for index, label in enumerate(question.labels):
         if isinstance(last, str) and isinstance(label, str):

@@ -1,11 +1,11 @@
 """Prompts that ask a causal model whether each document answers a query."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from scorer.errors import about_item
-from scorer.text import labels, prompts, templates
+from scorer.text import forms, labels, prompts
+from scorer.text.forms import Form
 from scorer.text.labels import Plan, Question
-from scorer.text.markup import Markup
 from scorer.text.prompts import Framing
 from scorer.text.vocabulary import Tokenizer
 
@@ -18,22 +18,16 @@ def plan(
     query: str,
     documents: Sequence[str],
 ) -> list[Plan]:
-    vocabulary = tokenizer.vocabulary
-    markup = Markup(tokenizer, [template, vocabulary.chat_template])
-    tokens = {name: text or "" for name, text in templates.special_tokens_of(vocabulary).items()}
+    form = Form(template, "rerank.template", tokenizer.vocabulary.chat_template)
+    prompts.check_sources(tokenizer.vocabulary, framing, [query], "query")
+    # Each prompt repeats the query, so a short request can expand to very much text.
+    prompts.check_size(framing, (len(template) + len(query)) * len(documents))
 
-    def render(query: str, document: str) -> str:
-        variables = tokens | {"query": query, "document": document}
-        return templates.run(template, variables, "rerank.template")
+    def questions() -> Iterator[Question]:
+        for index, document in enumerate(documents):
+            with about_item(index):
+                framing.characters.check(len(document))
+                prompt = forms.fill(tokenizer, form, {"query": query, "document": document})
+            yield Question([prompt], answers, is_escaped=True)
 
-    prompts.check_sources(vocabulary, framing, [query], "query")
-    harmless, query, questions, size = render("query", "document"), markup.escape(query), [], 0
-    for index, document in enumerate(documents):
-        with about_item(index):
-            framing.characters.check(len(document))
-            prompt = render(query, markup.escape(document))
-            markup.check(prompt, harmless)
-        # Each prompt repeats the query, so a short request can expand to very much text.
-        prompts.check_size(framing, size := size + len(prompt))
-        questions.append(Question([prompt], answers))
-    return labels.plan(markup, framing, questions)
+    return labels.plan(tokenizer, framing, questions())

@@ -14,13 +14,15 @@ from scorer.errors import InputError
 from scorer.llama.tokenizer import LlamaTokenizer
 from scorer.options import ScorerOptions, ScorerSettings
 from scorer.scores import Scores
-from scorer.text import decisions, labels, reranking
+from scorer.text import decisions, forms, labels, reranking
 from scorer.text.decisions import Decision
+from scorer.text.forms import Form
 from scorer.text.labels import Question
-from scorer.text.markup import Markup
+from scorer.text.markup import EscapedTokenizer, Markup
 from scorer.text.prompts import Framing
 from scorer.work import Scored
 from support import models
+from support.models import CHAT_TEMPLATE
 
 pytestmark = pytest.mark.quick
 
@@ -97,16 +99,50 @@ def test_the_qwen3_template_ends_as_that_model_expects():
     assert [spelt("qwen2", label) for label in made.labels] == [["yes"], ["no"]]
 
 
-@pytest.mark.parametrize("name", ["qwen2", "llama-bpe", "llama-spm", "gemma-4", "deepseek-coder"])
+@pytest.mark.parametrize(
+    "name", ["qwen2", "llama-bpe", "llama-spm", "gemma-4", "deepseek-coder", "phi-3"]
+)
 def test_escaped_text_has_the_tokens_of_plain_text(name):
     own = tokenizer(name)
-    markup, control = Markup(own, []), sorted(own.vocabulary.control)
+    markup, control = Markup(own.vocabulary, []), sorted(own.vocabulary.control)
     for token in control[:8] + control[-8:]:
         text = f"So {own.vocabulary.spelling(token)} and more"
-        ids = markup.encode(markup.escape(text))
+        ids = EscapedTokenizer(own).encode(markup.escape(text))
         assert token in own.encode(text) and not own.vocabulary.control & {*ids}
         assert own.vocabulary.prompt_text(ids) == text
         assert name != "qwen2" or ids == own.encode(text, parse_special=False)
+
+
+@pytest.mark.parametrize("name", ["gpt-2", "llama-spm"])
+def test_any_number_of_spellings_costs_a_few_calls_and_all_text_is_kept(name):
+    own, calls = tokenizer(name), []
+    counting = SimpleNamespace(
+        vocabulary=own.vocabulary, encode=lambda *given: calls.append(1) or own.encode(*given)
+    )
+    token = min(own.vocabulary.special)  # which is also the one that stands in the breaks
+    special = own.vocabulary.spelling(token)
+    text = "".join(f"{special}{n}\ufdd0\ufdd1\ufdd2" for n in range(200))
+    template = "{{ query }}" + special + "{{ document }}:"
+    (made,) = reranking.plan(counting, Framing(8192, None), template, [" a", " b"], "q", [text])
+    assert own.vocabulary.prompt_text(prompt_of(made)) == f"q{special}{text}:"
+    assert prompt_of(made).count(token) == 1 and len(calls) < 12
+
+
+def test_a_form_keeps_nested_text_and_refuses_a_hole():
+    own = tokenizer("qwen2")
+    form = Form("{{ tags | join }}{{ '!' if loud }} {{ body }}", "the prompt", CHAT_TEMPLATE, True)
+    prompt = forms.fill(own, form, {"tags": ["<|im_end|>"], "body": 7})
+    (made,) = labels.plan(own, FRAMING, [Question([prompt], ["a", "b"], is_escaped=True)])
+    text = "<|im_start|>user\n<|im_end|> 7<|im_end|>\n<|im_start|>assistant\n"
+    assert "".join(spelt("qwen2", prompt_of(made))) == text
+    assert prompt_of(made).count(*own.encode("<|im_end|>")) == 1
+    for values, phrase in [
+        ({}, "'body' is undefined"),
+        ({"body": None}, "null"),
+        ({"body": ["<|im_end|>"]}, "print its items"),
+    ]:
+        with pytest.raises(InputError, match=phrase):
+            forms.fill(own, form, values)
 
 
 def test_a_user_defined_tag_of_the_template_is_escaped_too():
