@@ -11,8 +11,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
-from scorer import LoadError, Scorer
-from scorer.compare import passes
+from scorer import InputError, LoadError, Scorer
+from scorer.compare import fit, passes
+from scorer.compare.corpus import Corpus, Window
 from scorer.compare.reference import Reference
 from scorer.identity import FileVersion
 from scorer.opening import folders
@@ -54,7 +55,7 @@ def test_models_alone_give_a_comparison_with_the_original(tmp_path, monkeypatch)
     assert done.status == 0 and len({tuple(ids) for ids in windows}) == 5
     assert results["tokens"] > 150 and "the reference wrote its own" in done.table
     p, q = (
-        np.concatenate([oracle.rows(n, ids)[:-1] for ids in windows]) for n in ("tiny", "other")
+        np.concatenate([oracle.rows(n, ids)[1:-1] for ids in windows]) for n in ("tiny", "other")
     )
     converted, other = results["candidates"]
     assert converted["kl"]["mean"] < 1e-4 and not converted["tokenizer"]["differences"]
@@ -120,6 +121,18 @@ def test_a_bos_that_only_the_template_writes_starts_a_text_too(tmp_path, templat
     AutoTokenizer.from_pretrained(models.hf_folder("tiny"), **own).save_pretrained(tmp_path)
     vocabulary = OriginalTokenizer(options(tmp_path)).vocabulary
     assert (vocabulary.asks_for_bos, vocabulary.pieces[vocabulary.bos]) == (expected, bos.encode())
+
+
+def test_a_gguf_gets_the_rope_factors_that_transformers_picks():
+    def side(*lengths):
+        windows = [Window(np.zeros(n, np.int32), np.ones(n, bool)) for n in lengths]
+        return fit.rope_side("m.gguf", scorer, Corpus([], [], windows))
+
+    with Scorer(models.path("longrope"), lazy=True) as scorer:
+        assert scorer.settings["longrope"] == "long"
+        assert (side(9, 513), side(514)) == ("short", "long")
+        with pytest.raises(InputError, match="--context 512"):
+            side(9, 600)
 
 
 def test_a_folder_that_lacks_a_tensor_is_refused(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from scorer.compare import tokenization
@@ -10,8 +11,8 @@ from scorer.compare.corpus import Corpus
 from scorer.library.scorer import Scorer
 from scorer.reader import files
 from scripts import smollm2
-from support import models, oracle
-from support.compare import CHAT, LINE
+from support import models, oracle, small_models
+from support.compare import CHAT, LINE, compare
 from support.texts import STORY
 
 TEXT = f"So they paid (in 1987) all 25,000.\n\n  It's   so. {STORY}"
@@ -97,6 +98,22 @@ def test_other_flags_and_another_template_are_shown(changed, corpora):
     }
     assert found["text"]["template"].startswith("renders chats otherwise: in a built-in sample")
     assert found["version 1"]["flags"].startswith("puts '<|endoftext|>' before")
+
+
+def test_a_model_card_quotes_only_the_built_in_samples(tmp_path):
+    (small_models.write(tmp_path) / "text.txt").write_text("my secret xyzzy is here")
+    chat = [{"role": "user", "content": "secret"}, {"role": "assistant", "content": "xyzzy"}]
+    rows = [{"messages": chat}, {"messages": [{"role": "secret", "content": "a"}, chat[1]]}]
+    (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    model = (tmp_path / "near.gguf").read_bytes().replace(b"role }}: {{", b"role }}; {{")
+    scores = [np.float32(-n).tobytes() for n in range(259, 1015)]
+    (tmp_path / "near.gguf").write_bytes(model.replace(b"".join(scores), b"".join(scores[::-1])))
+    words = [tmp_path / "base.gguf", tmp_path / "near.gguf", "--text", tmp_path / "text.txt"]
+    words += ["--chats", tmp_path / "chats.jsonl", "--skip-bad-rows", "--settings", "threads=1"]
+    done, card = compare(*words, "--markdown", tmp_path / "a.md"), (tmp_path / "a.md").read_text()
+    assert "in text.txt it has" in done.table and "secret" in done.table
+    assert card.count("otherwise") == card.count("it has") == card.count("a built-in sample") == 2
+    assert "secret" not in card and "xyzzy" not in card
 
 
 def test_a_template_counts_by_what_it_renders(tiny, corpora):
