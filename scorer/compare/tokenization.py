@@ -64,7 +64,7 @@ def check(scorer: Scorer, corpus: Corpus) -> TokenizerCheck:
             is_same = sources.chats and not private
             public = None if is_same else _other_rendering(scorer, sources, _SAMPLE_CHATS)
             found["template"] = private, public
-    if vocabulary.lacks_pre_tokenizer or vocabulary.repairs:
+    if vocabulary.repairs or vocabulary.lacks_pre_tokenizer:
         found["pre-tokenizer"] = None, _NO_PRE_TOKENIZER
     differences = [
         Difference(kind, message, public or message.partition(":")[0])

@@ -1,7 +1,7 @@
 """Saved references and `--json`: those of the releases, damaged ones, and resumed ones.
 
 `release/compare` holds the reference.zip and results.json that release 50deb6f wrote for the inputs
-beside them. Release 387b14d wrote those that end in -2, for rain.txt and own_after.
+beside them. Release 387b14d wrote those that end in -2, for own_after and a window of chats.jsonl.
 """
 
 import io
@@ -66,7 +66,7 @@ def results_in(path, then=False):
         assert isinstance(results.pop(name), list)
     for candidate in results["candidates"] if then else ():
         candidate["kl"] = {"mean": candidate["kl_without_first"]}
-        del candidate["kl_percentiles"], candidate["kl_by_position"][0]
+        del candidate["kl_percentiles"], candidate.get("kl_by_position", [])[:1]
         for file in candidate["files"]:
             del file["kl"]
     return results

@@ -50,13 +50,13 @@ def corpora(tiny, tmp_path_factory):
 
 @pytest.fixture
 def changed(tmp_path):
-    def open_with(changes):
+    def open_with(changes, **settings):
         metadata = smollm2.model_metadata(
             smollm2.read_json(models.hf_folder("tiny") / "config.json")
         )
         metadata = {k: v for k, v in (metadata | models._bpe() | changes).items() if v is not None}
         smollm2.write_gguf(tmp_path / "changed.gguf", metadata, {})
-        return Scorer(tmp_path / "changed.gguf", lazy=True)
+        return Scorer(tmp_path / "changed.gguf", lazy=True, **settings)
 
     return open_with
 
@@ -73,7 +73,9 @@ def test_the_same_tokenizer_differs_in_nothing(tiny, corpora):
 
 
 def test_a_missing_pre_tokenizer_is_shown_with_an_example(changed, corpora):
-    with changed({"tokenizer.ggml.pre": None}) as scorer:
+    with changed(
+        {"tokenizer.ggml.pre": None}, override_kv="tokenizer.ggml.pre=str:default"
+    ) as scorer:
         found = {name: differences(scorer, corpus) for name, corpus in corpora.items()}
         counts = f"{len(scorer.tokenize(TEXT))} tokens for {len(oracle.encode(TEXT))}"
     assert found["text"] == {
@@ -82,6 +84,14 @@ def test_a_missing_pre_tokenizer_is_shown_with_an_example(changed, corpora):
     }
     assert "in a built-in sample it has" in found["easy"]["tokens"]
     assert "in a.txt it has ' ' '('" in found["version 1"]["tokens"]
+
+
+def test_a_pre_tokenizer_that_we_repair_and_llama_server_does_not_is_reported(tmp_path):
+    whole = models.vocabulary("llama-bpe")
+    (tmp_path / "old.gguf").write_bytes(whole.read_bytes().replace(b"ggml.pre", b"ggml.xyz", 1))
+    with Scorer(whole, lazy=True) as reference, Scorer(tmp_path / "old.gguf", lazy=True) as old:
+        (message,) = differences(old, built(reference)).values()
+    assert message.startswith("names no tokenizer.ggml.pre")
 
 
 def test_other_flags_and_another_template_are_shown(changed, corpora):
@@ -106,7 +116,7 @@ def test_a_model_card_quotes_only_the_built_in_samples(tmp_path):
     rows = [{"messages": chat}, {"messages": [{"role": "secret", "content": "a"}, chat[1]]}]
     (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, rows)))
     model = (tmp_path / "near.gguf").read_bytes().replace(b"role }}: {{", b"role }}; {{")
-    scores = [np.float32(-n).tobytes() for n in range(259, 1015)]
+    scores = [np.float32(-n).tobytes() for n in range(286, 988)]
     (tmp_path / "near.gguf").write_bytes(model.replace(b"".join(scores), b"".join(scores[::-1])))
     words = [tmp_path / "base.gguf", tmp_path / "near.gguf", "--text", tmp_path / "text.txt"]
     words += ["--chats", tmp_path / "chats.jsonl", "--skip-bad-rows", "--settings", "threads=1"]
