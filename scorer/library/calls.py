@@ -4,7 +4,7 @@ A function here checks its arguments in the caller's thread, since a user's gene
 that thread. It returns a coroutine, which tokenizes on the background loop and gives a `Call`.
 """
 
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -21,11 +21,13 @@ from scorer.library.results import (
     WordScore,
     text_tokens,
     word_scores,
+    words_after,
 )
 from scorer.library.streams import Stream
 from scorer.text import prompts, thinking, windows, words
 from scorer.text.prompts import Source
 from scorer.text.templates import Chat
+from scorer.text.vocabulary import Vocabulary
 from scorer.text.windows import Document
 from scorer.work import Scored
 
@@ -151,30 +153,57 @@ def score_tokens(
 
 def score_words(
     pipeline: Pipeline,
-    text: str,
+    text: str | Sequence[str],
     *,
+    context: str | None = None,
+    separator: str | None = None,
     bow_correction: bool = False,
     window: int | None = None,
     stride: int | None = None,
     progress: bool = False,
 ) -> Starting[list[WordScore]]:
-    """A score for each word of a text of any length. Words are split at whitespace.
+    """A score for each word. A string is split at whitespace; a list is your own words or regions.
 
-    The first word follows BOS, or else EOS. `bow_correction` gives each word the probability that
-    it ends where it does, as in minicons. `window` and `stride` are those of `perplexity`.
+    The first word follows `context`, as a continuation does in `score`. With no context it follows
+    BOS, or else EOS, the text may have any length, and `window` and `stride` are `perplexity`'s.
+    `separator` goes after the context and between a list's items. `bow_correction` gives each word
+    the probability that it ends where it does, as in minicons.
     """
     configure(pipeline, bow_correction=bow_correction)
+    vocabulary, segments = pipeline.vocabulary, None
+    if isinstance(text, list | tuple) and all(isinstance(word, str) for word in text):
+        text, segments = words.joined(text, separator)
+    source = inputs.string(vocabulary, text)
     size = inputs.window_size(pipeline.framing, window, stride)
-    source = inputs.string(pipeline.vocabulary, text)
 
-    async def start() -> Call[list[WordScore]]:
+    async def as_document() -> Call[list[WordScore]]:
         document = await pipeline.model.apply(windows.document, size, source)
         document = document._replace(looks_ahead=bow_correction)
         return _in_windows(
-            pipeline, document, progress, lambda s: word_scores(pipeline.vocabulary, document, s)
+            pipeline, document, progress, lambda s: word_scores(vocabulary, document, s, segments)
         )
 
-    return start()
+    if context is None:
+        return as_document()
+    if window or stride or not source:
+        raise InputError("after a context, the text must not be empty or have windows", "context")
+    before = inputs.string(vocabulary, context)
+    pair = before + words.between(before, source, separator), source
+    given: list[inputs.Given] = [pair, *[look_ahead(vocabulary, pair)] * bow_correction]
+
+    async def after_context() -> Call[list[WordScore]]:
+        stream, unit = await pipeline.score(given), "pair" if progress else None
+        return Call(
+            stream, len(given), unit, lambda s: words_after(vocabulary, pair, s, segments), _scored
+        )
+
+    return after_context()
+
+
+def look_ahead(vocabulary: Vocabulary, pair: tuple[str, str]) -> tuple[str, list[int]]:
+    """Reads the position after a pair's last token. Any token would do as its continuation."""
+    start = "" if pair[0].strip() else vocabulary.spelling(vocabulary.start) or ""
+    return start + "".join(pair), [0]
 
 
 def perplexity(

@@ -10,7 +10,7 @@ from scorer.engine.readers import Statistics
 from scorer.scores import Entry
 from scorer.text import words
 from scorer.text.labels import Answer
-from scorer.text.offsets import ends_of, locate_joined
+from scorer.text.offsets import ends_of, locate_all, locate_joined
 from scorer.text.prompts import Prompt
 from scorer.text.vocabulary import Vocabulary
 from scorer.text.windows import Document
@@ -43,6 +43,7 @@ class WordScore:
     offset: int
     end: int
     logprob: float
+    index: int = 0  # among the text's words; words that share a token are one, and skip an index
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,18 +121,65 @@ def text_tokens(
 
 
 def word_scores(
-    vocabulary: Vocabulary, document: Document, windows: Sequence[Scored]
+    vocabulary: Vocabulary,
+    document: Document,
+    windows: Sequence[Scored],
+    segments: Sequence[words.Extent] | None = None,
 ) -> list[WordScore]:
     """They are corrected if the document looks ahead, and its windows were read for that."""
     text = document.prompt.spelling(vocabulary)
-    found = words.split(text, *document.extents(vocabulary))
-    values = words.logprobs(found, [*chain(*(one.scores.logprobs.tolist() for one in windows))])
-    if document.looks_ahead:
-        masses = [cast(float, row.log_mass) for one in windows for row in _statistics(one)]
-        pieces = [vocabulary.pieces[token] for token in document.scored_ids]
-        values = list(map(float.__add__, values, words.corrections(found, pieces, masses)))
+    found = words.split(text, *document.extents(vocabulary), segments)
+    return _words(vocabulary, text, found, windows, document.looks_ahead, follows=False)
+
+
+def words_after(
+    vocabulary: Vocabulary,
+    pair: tuple[str, str],
+    read: Sequence[Scored],
+    segments: Sequence[words.Extent] | None = None,
+) -> list[WordScore]:
+    """Of a pair's continuation. If the position after it was read too, they are corrected."""
+    found = words.split(pair[1], *_extents_after(vocabulary, pair, read[0]), segments)
+    return _words(vocabulary, pair[1], found, read, len(read) > 1, follows=bool(pair[0].strip()))
+
+
+def tokens_after(vocabulary: Vocabulary, pair: tuple[str, str], scored: Scored) -> list[TokenScore]:
+    extents = _extents_after(vocabulary, pair, scored)
+    return _tokens(vocabulary, scored.scores.entries(), _statistics(scored), *extents)
+
+
+def _extents_after(
+    vocabulary: Vocabulary, pair: tuple[str, str], scored: Scored
+) -> tuple[list[int], list[int]]:
+    """Where each scored token lies in the continuation. The first may begin in the context."""
+    context, text = pair
+    pieces = [vocabulary.pieces[token] for token in scored.scores.tokens.tolist()]
+    spelled = b"".join(pieces).decode(errors="replace")
+    is_exact = spelled.endswith(text)  # a tokenizer may drop characters
+    lead = spelled.removesuffix(text) if is_exact else context[len(context.rstrip()) :]
+    offsets = locate_all(lead + text, pieces)
+
+    def within(places: list[int]) -> list[int]:
+        return [min(max(place - len(lead), 0), len(text)) for place in places]
+
+    return within(offsets), within(ends_of(pieces, offsets))
+
+
+def _words(
+    vocabulary: Vocabulary,
+    text: str,
+    found: list[words.Word],
+    read: Sequence[Scored],
+    corrects: bool,
+    follows: bool,
+) -> list[WordScore]:
+    values = words.logprobs(found, [*chain(*(one.scores.logprobs.tolist() for one in read))])
+    if corrects:
+        masses = [cast(float, row.log_mass) for one in read for row in _statistics(one)]
+        pieces = [vocabulary.pieces[token] for one in read for token in one.scores.tokens.tolist()]
+        values = list(map(float.__add__, values, words.corrections(found, pieces, masses, follows)))
     return [
-        WordScore(text[word.offset : word.end], word.offset, word.end, value)
+        WordScore(text[word.offset : word.end], word.offset, word.end, value, word.number)
         for word, value in zip(found, values, strict=True)
     ]
 
