@@ -22,10 +22,10 @@ _NAMES += ["rows.parquet", "data.arrow", "chats.jsonl"]
 _READ = """
 import sys
 from pathlib import Path
-from scorer.reader import chats, documents, files, remarks
+from scorer.reader import examples, files, remarks
 (file,) = files.find([Path(sys.argv[1])])
-reader = chats if file.name.startswith("chats") else documents
-assert sum(1 for _ in reader.read(remarks.Remarks(file, "rows")))
+read = examples.chats if file.name.startswith("chats") else examples.documents
+assert sum(1 for _ in read(remarks.Remarks(file, "rows")))
 """
 
 

@@ -8,7 +8,9 @@ from types import SimpleNamespace
 
 from pyarrow import parquet
 
-from scorer.dataset import cli, command
+from scorer.dataset import assignment, cli, command
+from scorer.dataset.options import Options
+from scorer.dataset.scoring import RowScorer
 from support.texts import STORY
 
 
@@ -44,3 +46,18 @@ def preferences(count, words=12):
         | ({"rejected": None} if n % 10 == 9 else {})
         for n in range(count)
     ]
+
+
+def written(model, folder, rows, *flags, output="out.jsonl"):
+    """The rows that the command makes of these, which may be a CSV's text."""
+    source = folder / ("in.csv" if isinstance(rows, str) else "in.jsonl")
+    source.write_text(rows, encoding="utf-8") if isinstance(rows, str) else save(source, rows)
+    score(model, source, "-o", folder / output, "--overwrite", *flags)
+    return load(folder / output)
+
+
+def scored(scorer, rows, **options):
+    """The new columns of each row that comes out, from a model that is already open."""
+    found = assignment.find(list(rows[0]), Options(**options))
+    results = dict(RowScorer(scorer, found).score_rows(list(map(found.content, rows))))
+    return [added for index in range(len(rows)) for added in found.output(results[index])]

@@ -6,7 +6,7 @@ The fact `run` says what the scores depend on, so that those of two runs are nev
 
 import json
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from scorer.commands import outputs
 from scorer.errors import InputError, ScorerError
 
-_VERSION = 1
+_VERSION = 2  # since 2, the score of a row names the content that it belongs to
 # With a write-ahead log, saving a score waits for no disk, and a crash loses only the last ones.
 _SET_UP = """
     PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
@@ -51,6 +51,21 @@ class Journal:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._execute = database.execute
 
+    @property
+    def version(self) -> int:
+        return int(self._execute("PRAGMA user_version").fetchone()[0])
+
+    def upgrade(self, scores: Iterable[tuple[int, str]]) -> None:
+        """Replaces all scores at once by these, which may be made from them."""
+        self._execute("BEGIN")
+        self._execute("CREATE TABLE upgraded (number INTEGER PRIMARY KEY, scoring)")
+        for score in scores:
+            self._execute("INSERT INTO upgraded VALUES (?, ?)", score)
+        for statement in ("DROP TABLE scores", "ALTER TABLE upgraded RENAME TO scores"):
+            self._execute(statement)
+        for statement in (f"PRAGMA user_version = {_VERSION}", "COMMIT"):
+            self._execute(statement)
+
     def begin(self, run: Run, output: Path, overwrites: bool) -> Any:
         """Starts or resumes a run. If it has written `output`, returns what `finish` was given."""
         saved, written, exists = self.fact("run"), self.fact("written"), output.exists()
@@ -61,19 +76,27 @@ class Journal:
                     f"{output} was {'written' if written else 'begun'} with {changes}; name "
                     "another output, or start again with --overwrite"
                 )
-            if written and exists and written["digest"] == outputs.digest(output):
+            is_ours = bool(written and exists and written["digest"] == outputs.digest(output))
+            if is_ours and written["summary"] is not None:
                 return written["summary"]
-            if changes or not self.fact("writing"):
+            if not is_ours and (changes or written or not self.fact("writing")):
                 outputs.require_free(output)
-            if saved and not (changes or written):
+            if saved and not changes and next(self.numbers(), None) is not None:
+                if written:
+                    self.note("written", None)
                 return None
         self.restart(run=run, writing=exists)
         return None
 
     def finish(self, output: Path, summary: object) -> None:
-        """Drops the scores. What remains tells the same command that there is nothing to do."""
+        """Drops the scores. What remains tells the same command that there is nothing to do.
+
+        With no summary the scores stay, and the same command goes on to complete its output.
+        """
         written = {"digest": outputs.digest(output), "summary": summary}
-        self.restart(run=self.fact("run"), written=written)
+        if summary is None:
+            return self.note("written", written)
+        return self.restart(run=self.fact("run"), written=written)
 
     def note_writing(self, output: Path) -> None:
         """From now on an output that exists may be this run's own."""
@@ -116,7 +139,7 @@ def opened(path: Path) -> Iterator[Journal]:
     try:
         with closing(sqlite3.connect(path, timeout=0, isolation_level=None)) as database:
             (version,) = database.execute("PRAGMA user_version").fetchone()
-            if version not in (0, _VERSION):
+            if version not in range(_VERSION + 1):
                 reason = f"{path} has version {version}, and this scoreproxy reads {_VERSION}"
                 raise InputError(f"{reason}; upgrade it, or delete that file to start again")
             database.executescript(_SET_UP)

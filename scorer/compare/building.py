@@ -14,9 +14,10 @@ from scorer.compare.corpus import Corpus, SourceChat, Sources, SourceText, Windo
 from scorer.compare.questions import Task
 from scorer.errors import InputError
 from scorer.library.scorer import Scorer
-from scorer.reader import chats, documents
-from scorer.reader.files import InputFile
+from scorer.reader import examples
+from scorer.reader.files import InputFile, Layout
 from scorer.reader.remarks import Remarks
+from scorer.reader.shapes import Meaning
 from scorer.scores import Ids
 from scorer.text import omissions, prompts, templates, turns
 from scorer.text.windows import longest_window, start_token
@@ -37,7 +38,8 @@ class Inputs(NamedTuple):
     chunks: int | None = None  # the most units to take from each file or folder that was named
     variables: Mapping[str, Any] = {}  # for the chat template
     text_field: str | None = None
-    plain: bool = False
+    separator: str | None = None
+    layout: Layout = Layout()  # `plain` is for the texts alone
     skips_bad_rows: bool = False
 
 
@@ -65,8 +67,12 @@ class Builder:
         self._keep(None, tokenization.SAMPLE_TEXT, self._encode(tokenization.SAMPLE_TEXT))
 
     def add_files(self) -> None:
-        self._add_each(self._inputs.texts, "rows", self._text_units)
-        self._add_each(self._inputs.chats, "chats", self._chat_units)
+        inputs = self._inputs
+        named = (inputs.text_field,) if inputs.text_field else ()
+        texts = [file._replace(layout=inputs.layout._replace(named=named)) for file in inputs.texts]
+        chats = [file._replace(layout=inputs.layout._replace(plain=False)) for file in inputs.chats]
+        self._add_each(texts, "rows", self._text_units)
+        self._add_each(chats, "chats", self._chat_units)
 
     def add_tasks(self, tasks: Sequence[Task], rolling: Iterable[str]) -> None:
         """The tasks named in `rolling` get the longest window that their texts can fill."""
@@ -140,7 +146,9 @@ class Builder:
         context = inputs.context or min(_TEXT_CONTEXT, self._scorer.max_length)
         # This many characters hold more tokens than are needed, even if each is the longest.
         most = left and (left + 1) * context * vocabulary.longest_piece
-        for place, text in documents.read(remarks, inputs.text_field, inputs.plain, most):
+        fields = {"text": inputs.text_field} if inputs.text_field else {}
+        meaning = Meaning(fields, separator=inputs.separator)
+        for place, text in examples.documents(remarks, meaning, most):
             windows = self._cut(_place(remarks, place), text, context, left)
             if place and not windows:
                 remarks.count("hold a single token, which cannot be scored", place)
@@ -164,11 +172,11 @@ class Builder:
                 "the reference has no chat template, so it is probably a base model: use --text, "
                 "or name a Jinja file as in model.gguf:chat_template=FILE"
             )
-        for place, messages, tools in chats.read(remarks):
-            variables = {"tools": tools, **self._inputs.variables}
+        for place, (messages, chosen, own, _) in examples.chats(remarks):
+            variables = {"tools": None, **self._inputs.variables, **own}
             with remarks.checking(place):
-                found = scorer.apply(turns.find, template, self._bos, messages, variables)
-                answers = [message for message in messages if message["role"] == "assistant"]
+                found = scorer.apply(turns.find, template, self._bos, messages, variables, chosen)
+                answers = [messages[index] for index in chosen]
                 if not answers:
                     what = "have no turn of the assistant's, and are left out"
                     remarks.count(what, f"chat {remarks.rows}")

@@ -18,7 +18,7 @@ def main() -> None:
 
 def _run() -> int:
     options = parse()
-    runner.require("compare", "gguf", "ijson", "matplotlib", "pyarrow", "rich", "scipy", "xopen")
+    runner.require("compare", "gguf", "matplotlib", "pyarrow", "python_calamine", "rich", "scipy")
     runner.require("eval", *["lm_eval"] * bool(options.tasks))
     from scorer.compare import command
 
@@ -46,7 +46,7 @@ def parse(words: Sequence[str] | None = None) -> argparse.Namespace:
     add("--text", metavar="PATH", type=Path, **many, help="text, or rows with a field of text")
     add("--chats", metavar="PATH", type=Path, **many, help="chats, or rows of prompts and answers")
     add("--text-field", metavar="NAME", help='the field of each row to score (default: "text")')
-    add("--plain", action="store_true", help="score JSON and CSV files as they are, as plain text")
+    flags.share(add, "--separator", "--no-header", "--tsv-quotes", "--plain")
     add("--skip-bad-rows", action="store_true", help="count bad rows and go on without them")
     first = "only the first N windows of each text, and the first N chats of each set"
     add("--chunks", metavar="N", type=flags.at_least(1), help=first)

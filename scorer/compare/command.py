@@ -90,7 +90,8 @@ def _inputs(options: Namespace) -> building.Inputs:
         chunks=options.chunks,
         variables=options.chat_template_args,
         text_field=options.text_field,
-        plain=options.plain,
+        separator=options.separator,
+        layout=files.Layout((), options.no_header, options.tsv_quotes, options.plain),
         skips_bad_rows=options.skip_bad_rows,
     )
 
@@ -161,10 +162,6 @@ def _measure(
     measured: list[passes.Measured | None] = [None] * len(specs)
     for index, (spec, candidate) in enumerate(zip(specs, candidates, strict=True)):
         try:
-            if saved.header.transformers:
-                with spec.open() as scorer:
-                    if side := fit.rope_side(spec.name, scorer, corpus):
-                        spec = spec._replace(arguments=spec.arguments | {"longrope": side})
             with spec.open(corpus.add_bos) as scorer:
                 # The first check may be hours old, and the file may have been replaced since.
                 fit.check(spec.name, scorer, corpus)

@@ -6,18 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from scorer.commands import flags, runner
+from scorer.reader.fields import NAMES
 
 _PROGRAM = "scoreproxy-score"
-_ROLES = (
-    "text",
-    "context",
-    "continuation",
-    "prompt",
-    "completion",
-    "messages",
-    "chosen",
-    "rejected",
-)
 
 
 def main() -> None:
@@ -27,7 +18,7 @@ def main() -> None:
 def _run() -> int:
     given = parse()
     runner.require("ray", *["ray"] * bool(given.ray))
-    runner.require("data", "ijson", "pyarrow", "xopen")
+    runner.require("data", "pyarrow", "python_calamine", "xopen")
     from scorer.dataset import command
 
     return command.run(given)
@@ -49,13 +40,19 @@ def parse(words: Sequence[str] | None = None) -> argparse.Namespace:
         metavar="MODEL",
         help="a GGUF, org/repo:QUANT, an Ollama name or a llama-server's URL",
     )
-    kinds = "JSON Lines, JSON, CSV, Parquet, Arrow or plain text files, or folders of them"
+    kinds = "JSON Lines, JSON, CSV, Excel, Parquet, Arrow or plain text files, or folders of them"
     add("inputs", metavar="INPUT", nargs="+", type=Path, help=kinds)
     flags.share(add, "--settings", "--version")
 
     add = parser.add_argument_group("input").add_argument
-    for role in _ROLES:
-        add(f"--{role}-field", metavar="NAME", help=f'the column to use as "{role}"')
+    for role in NAMES:
+        text = f'the column to use as "{role}"' + "; repeatable" * (
+            role in ("text", "continuation")
+        )
+        add(f"--{role}-field", metavar="NAME", action="append", help=text)
+    flags.share(add, "--separator", "--no-header", "--tsv-quotes", "--plain")
+    marks = "marks your own words or regions in a text, such as '|', and is not scored"
+    add("--word-delimiter", metavar="TEXT", type=flags.with_escapes, help=marks)
     count: dict[str, Any] = {"metavar": "N", "type": flags.at_least(1)}
     add("--window", **count, help="tokens of a text that are fed at once (default: all that fit)")
     add("--stride", **count, help="tokens that each later window scores (default: the window)")
@@ -71,6 +68,11 @@ def parse(words: Sequence[str] | None = None) -> argparse.Namespace:
     add("--tokens", action="store_true", help="add each token's score, entropy and variance")
     add("--words", action="store_true", help="add the score of each word of a text")
     add("--bow-correction", action="store_true", help="--words, corrected for where words end")
+    add("--per", choices=("word", "token"), help="write a row for each, with its surprisal")
+    add(
+        "--trl", action="store_true", help="add the reference log-probabilities of TRL's DPOTrainer"
+    )
+    add("--allow-quantised", action="store_true", help="let --trl take a quantised model")
     flags.share(add, "--overwrite")
 
     add = parser.add_argument_group("Ray").add_argument

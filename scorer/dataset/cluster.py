@@ -15,9 +15,9 @@ from typing import Any
 import ray
 
 from scorer.dataset import reading
+from scorer.dataset.assignment import Assignment, Scoring
 from scorer.dataset.ray import BATCH_ROWS, open_in_actor, placement, portable
-from scorer.dataset.scoring import RowScorer, Scoring
-from scorer.dataset.shapes import Shape
+from scorer.dataset.scoring import RowScorer
 from scorer.errors import InputError, ModelMismatch, ScorerError
 from scorer.reader.files import InputFile
 
@@ -32,20 +32,20 @@ class _Actor:
     model: str
     arguments: dict[str, Any]
     fingerprint: str
-    shape: Shape
+    assignment: Assignment
 
     @cached_property
     def _scorer(self) -> RowScorer:
         scorer = open_in_actor(self.model, self.arguments)
-        if (found := scorer.scorer.fingerprint) != self.fingerprint:
+        if (found := scorer.fingerprint) != self.fingerprint:
             raise ModelMismatch(f"its model is {found}, and not {self.fingerprint}")
-        return scorer
+        return RowScorer(scorer, self.assignment)
 
     def __call__(self, batch: Batch) -> Batch:
         (chunk,), tokens = map(pickle.loads, batch["chunk"]), list[int]()
         result: object
         try:
-            scorings = self._scorer.score_rows(self.shape, [row for _, row in chunk], tokens.append)
+            scorings = self._scorer.score_rows([content for _, content in chunk], tokens.append)
             result = [(chunk[place][0], scoring) for place, scoring in scorings], sum(tokens)
         except ScorerError as error:  # returned, or Ray would bury the cause in tracebacks
             result = ScorerError(f"on the node {ray.util.get_node_ip_address()}: {error}")
@@ -57,7 +57,7 @@ class Source:
     given: argparse.Namespace
     arguments: dict[str, Any]  # of `Scorer`
     fingerprint: str
-    shape: Shape
+    assignment: Assignment
     inputs: Sequence[InputFile]
 
     def __call__(
@@ -81,15 +81,16 @@ class Source:
         actors = placement(given.actors, given.gpus_per_actor, arguments.get("threads"))
         fair = is_scored.count(0) // (_CHUNKS_PER_ACTOR * actors["compute"].max_size)
         inputs = [file._replace(path=file.path.absolute()) for file in self.inputs]
+        assignment = self.assignment
 
         def read(_: Batch) -> Iterator[Batch]:
-            rows = reading.unscored(inputs, is_scored)
+            rows = reading.unscored(inputs, assignment, is_scored)
             for chunk in reading.chunks(rows, min(max(fair, 1), BATCH_ROWS)):
                 yield {"chunk": [pickle.dumps(chunk)]}
 
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         source = ray.data.range(1).map_batches(read, num_cpus=0, label_selector=here)
-        own = model, arguments, self.fingerprint, self.shape
+        own = model, arguments, self.fingerprint, self.assignment
         return source.map_batches(_Actor, batch_size=1, fn_constructor_args=own, **actors)
 
 

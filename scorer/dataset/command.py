@@ -5,34 +5,30 @@ import dataclasses
 import hashlib
 import json
 import os
-from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from scorer.commands import journal, outputs, settings
 from scorer.commands.journal import Journal, Run
 from scorer.commands.messages import progress_bar, say
-from scorer.dataset import reading, shapes, writing
+from scorer.dataset import assignment as assignments
+from scorer.dataset import reading, upgrade, writing
+from scorer.dataset.assignment import Assignment, Columns, Scoring, digest_of
 from scorer.dataset.options import Options
-from scorer.dataset.scoring import DEFAULTS, RowScorer, Scoring
-from scorer.dataset.shapes import Shape
+from scorer.dataset.scoring import DEFAULTS, RowScorer
+from scorer.dataset.tally import Summary, Tally
 from scorer.errors import InputError
 from scorer.library.scorer import Scorer
-from scorer.reader.files import InputFile
-
-_ERRORS_SHOWN = 5
+from scorer.reader import fields, shapes
+from scorer.reader.files import InputFile, Layout
+from scorer.reader.rows import Row
 
 # Takes a flag for each row that says whether it has scores, and a counter of tokens.
 Scorings = Generator[tuple[int, Scoring], None, None]
 Source = Callable[[bytes, Callable[[int], object]], Scorings]
-
-
-class Summary(NamedTuple):
-    errors: int
-    lines: list[str]  # for the user
 
 
 def state_beside(output: Path) -> Path:
@@ -42,55 +38,59 @@ def state_beside(output: Path) -> Path:
 
 def run(given: argparse.Namespace) -> int:
     """Returns the exit status."""
-    inputs, output = reading.find(given.inputs), Path(given.output)
-    pairs = settings.pairs(given.settings)
+    options, output = _options(given), Path(given.output)
+    layout = Layout(options.all_named, given.no_header, given.tsv_quotes, given.plain)
+    inputs, pairs = reading.find(given.inputs, layout), settings.pairs(given.settings)
     arguments = settings.arguments_of(pairs)
     _check_output(given, [*(file.path for file in inputs), *settings.template_files(pairs)])
-    digest, survey = reading.digest(inputs), reading.survey(inputs)
-    shape = shapes.find(survey.names, _options(given))
-    if not (shape.is_text or shape.is_chat):
-        reading.require_leading_spaces(inputs)
-    write = writing.writer(output, inputs, survey.names, shape)
+    stamps, digest, survey = reading.stamps(inputs), reading.digest(inputs), reading.survey(inputs)
+    assignment = assignments.find(survey.names, options)
+    unread = reading.unread_fields(inputs, assignment)
+    write = writing.writer(output, inputs, survey.names, assignment)
 
     with Scorer(given.model, lazy=True, **DEFAULTS | arguments) as scorer:
         if not given.ray:
             scorer.start_loading()
-        RowScorer(scorer).check(shape)
+        rows = RowScorer(scorer, assignment)
         read = (*scorer.options.every_file, *(adapter.file for adapter in scorer.adapters))
         outputs.check([output], [Path(file.path) for file in read])
-        if shape.options.tokens and not scorer.model.describe().whole_rows:
+        if options.tokens and not scorer.model.describe().whole_rows:
             say("llama-server shows too few tokens for entropy and variance, so those are null.")
-        source: Source = partial(_on_this_machine, scorer, shape, inputs)
+        source: Source = partial(_on_this_machine, scorer, rows, assignment, inputs)
         if given.ray:
             from scorer.dataset import cluster  # it imports Ray
 
-            source = cluster.Source(given, arguments, scorer.fingerprint, shape, inputs)
+            source = cluster.Source(given, arguments, scorer.fingerprint, assignment, inputs)
         with journal.opened(state_beside(output)) as saved:
-            this = Run(scorer.fingerprint, _settings(scorer, shape), digest)
+            this = Run(scorer.fingerprint, _settings(scorer, assignment, layout), digest)
             if finished := saved.begin(this, output, given.overwrite):
                 summary = Summary(*finished)
                 say(f"{output} is already complete.")
             else:
-                _complete(saved, source, survey.size, shape)
+                others = f" These columns play no part: {shapes.listed(unread)}." * bool(unread)
+                say(
+                    f"Scoring {assignment} in {survey.size:,} row{'s' * (survey.size > 1)}.{others}"
+                )
+                _complete(saved, source, _scored_rows(saved, inputs, assignment, survey.size))
                 scorer.close()
                 saved.note_writing(output)
+                tally = Tally(assignment)
                 with outputs.replacing(output) as stream:
-                    tally = _Tally(shape)
-                    scorings = (Scoring(*json.loads(score)) for score in saved.scores())
-                    write(stream, tally.merged(reading.rows(inputs), scorings))
-                    if reading.digest(inputs) != digest:
-                        raise InputError("the input changed during the run; no output is written")
-                saved.finish(output, summary := tally.summary(output))
+                    write(stream, _merged(saved, inputs, assignment, tally))
+                    if (reading.digest(inputs), reading.stamps(inputs)) != (digest, stamps):
+                        raise _input_changed()
+                summary = tally.summary(output)
+                saved.finish(output, None if tally.may_pass else summary)
     for line in summary.lines:
         say(line)
     return int(summary.errors > 0)
 
 
 def _options(given: argparse.Namespace) -> Options:
-    named = {role: getattr(given, f"{role}_field") for role in shapes.ROLES}
+    named = {role: getattr(given, f"{role}_field") for role in fields.NAMES}
+    columns = {role: names if names[1:] else names[0] for role, names in named.items() if names}
     others = (field.name for field in dataclasses.fields(Options) if field.name != "fields")
-    fields = {role: name for role, name in named.items() if name is not None}
-    return Options(fields, **{name: getattr(given, name) for name in others})
+    return Options(columns, **{name: getattr(given, name) for name in others})
 
 
 def _check_output(given: argparse.Namespace, read: list[Path]) -> None:
@@ -104,11 +104,16 @@ def _check_output(given: argparse.Namespace, read: list[Path]) -> None:
         outputs.require_free(output)
 
 
-def _settings(scorer: Scorer, shape: Shape) -> dict[str, Any]:
+def _settings(scorer: Scorer, assignment: Assignment, layout: Layout) -> dict[str, Any]:
     """Threads and devices are left out, so that a run can resume on another machine."""
-    template = scorer.chat_template if shape.is_chat else None
+    options = assignment.options
+    template = scorer.chat_template if assignment.is_chat or options.trl else None
     return {
-        **dataclasses.asdict(shape.options),
+        **dataclasses.asdict(options),
+        # A flag that is not given is absent, as it is in a run that was begun before it existed.
+        **{name: getattr(layout, name) or None for name in ("no_header", "tsv_quotes", "plain")},
+        "trl": options.trl or None,
+        "allow_quantised": None,  # it changes no score
         **scorer.settings,
         "max_context": scorer.max_length,
         "fast": scorer.options.settings.fast,
@@ -116,13 +121,30 @@ def _settings(scorer: Scorer, shape: Shape) -> dict[str, Any]:
     }
 
 
-def _complete(saved: Journal, source: Source, count: int, shape: Shape) -> None:
-    is_scored, tokens = bytearray(count), 0
-    for number in saved.numbers():
-        is_scored[number] = True
-    if (resumed := is_scored.count(1)) == count:
+def _saved(saved: Journal, number: int, row: Row, assignment: Assignment) -> Scoring | None:
+    """A saved result stands only for the very content that it was computed from."""
+    found = Scoring(*json.loads(entry)) if (entry := saved.get(number)) else None
+    return found if found and found.digest == digest_of(assignment.content(row.value)) else None
+
+
+def _scored_rows(
+    saved: Journal, inputs: Sequence[InputFile], assignment: Assignment, count: int
+) -> bytes:
+    """For each row, whether it has scores. A row with an error is tried again."""
+    is_scored = bytearray(count)
+    if next(saved.numbers(), None) is not None:
+        if saved.version == 1:
+            upgrade.from_version_1(saved, inputs, assignment)
+        for number, row in zip(range(count), reading.rows(inputs), strict=False):
+            found = _saved(saved, number, row, assignment)
+            is_scored[number] = bool(found and not found.columns[assignment.error_column])
+    return bytes(is_scored)
+
+
+def _complete(saved: Journal, source: Source, is_scored: bytes) -> None:
+    if (resumed := is_scored.count(1)) == len(is_scored):
         return
-    say(f"Scoring {shape} in {count:,} row{'s' * (count > 1)}.")
+    tokens = 0
 
     def on_tokens(more: int) -> None:
         nonlocal tokens
@@ -130,9 +152,9 @@ def _complete(saved: Journal, source: Source, count: int, shape: Shape) -> None:
         bar.set_postfix_str(f"{tokens:,} tokens", refresh=False)
         bar.update(0)  # a long text shows progress before its row is done
 
-    with progress_bar("Scoring", "row", count, resumed) as bar:
+    with progress_bar("Scoring", "row", len(is_scored), resumed) as bar:
         bar.miniters = 0
-        with closing(source(bytes(is_scored), on_tokens)) as scorings:
+        with closing(source(is_scored, on_tokens)) as scorings:
             for number, scoring in scorings:
                 saved.add(number, json.dumps(scoring))
                 bar.update()
@@ -140,52 +162,31 @@ def _complete(saved: Journal, source: Source, count: int, shape: Shape) -> None:
 
 def _on_this_machine(
     scorer: Scorer,
-    shape: Shape,
+    rows: RowScorer,
+    assignment: Assignment,
     inputs: Sequence[InputFile],
     is_scored: bytes,
     on_tokens: Callable[[int], object],
 ) -> Scorings:
     scorer.load()
-    for chunk in reading.chunks(
-        reading.unscored(inputs, is_scored), scale=scorer.model.describe().replicas
-    ):
-        for place, scoring in RowScorer(scorer).score_rows(
-            shape, [row for _, row in chunk], on_tokens
-        ):
+    unscored = reading.unscored(inputs, assignment, is_scored)
+    for chunk in reading.chunks(unscored, scale=scorer.model.describe().replicas):
+        for place, scoring in rows.score_rows([content for _, content in chunk], on_tokens):
             yield chunk[place][0], scoring
 
 
-class _Tally:
-    """Counts the rows' errors and notes as they are written."""
+def _merged(
+    saved: Journal, inputs: Sequence[InputFile], assignment: Assignment, tally: Tally
+) -> Iterator[tuple[Row, Columns]]:
+    for number, row in enumerate(reading.rows(inputs)):
+        if not (scoring := _saved(saved, number, row, assignment)):
+            raise _input_changed()
+        tally.add(row, scoring)
+        yield from ((row, added) for added in assignment.output(scoring))
 
-    def __init__(self, shape: Shape) -> None:
-        self._error_column = shape.error_column
-        self._rows = self._errors = 0
-        self._shown: list[str] = []
-        self._notes = Counter[str]()
-        self._firsts: dict[str, str] = {}
 
-    def merged(
-        self, rows: Iterable[reading.Placed], scorings: Iterable[Scoring]
-    ) -> Iterator[dict[str, Any]]:
-        # They differ in number only if the input has changed, which its digest then shows.
-        for placed, (columns, notes) in zip(rows, scorings, strict=False):
-            self._rows += 1
-            if error := columns[self._error_column]:
-                self._errors += 1
-                if len(self._shown) < _ERRORS_SHOWN:
-                    self._shown.append(f"{placed.place}: {error}" if placed.columns else error)
-            for note in notes:
-                self._notes[note] += 1
-                self._firsts.setdefault(note, placed.place)
-            yield placed.columns | columns
-
-    def summary(self, output: Path) -> Summary:
-        total = f"of {self._rows:,} rows"
-        lines = [
-            f"{n:,} {total} {what}. The first is {self._firsts[what]}."
-            for what, n in self._notes.items()
-        ]
-        ending = f'; the others have their cause in "{self._error_column}"' * bool(self._errors)
-        scored = f"{output} has scores for {self._rows - self._errors:,} {total}{ending}."
-        return Summary(self._errors, [*lines, *self._shown, scored])
+def _input_changed() -> InputError:
+    return InputError(
+        "the input changed during the run, so no output is written; once it is as it was, the "
+        "same command scores the rows that are still missing"
+    )

@@ -4,20 +4,23 @@ import dataclasses
 import math
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 import ray
 
 from scorer import identity, system
-from scorer.dataset import arrow, shapes
+from scorer.dataset import arrow
+from scorer.dataset import assignment as assignments
+from scorer.dataset.assignment import Assignment
 from scorer.dataset.options import Options
 from scorer.dataset.scoring import DEFAULTS, RowScorer
 from scorer.errors import InputError
 from scorer.library.scorer import Scorer
 from scorer.opening import names
 from scorer.opening.opener import Path
+from scorer.reader import columnar, shapes
 
 __all__ = ["BatchScorer", "score_dataset"]
 
@@ -28,24 +31,36 @@ _OPTIONS = {field.name for field in dataclasses.fields(Options)}
 class BatchScorer:
     """A mapper for `Dataset.map_batches` with `batch_format="pyarrow"`. It holds one model.
 
-    `arguments` are the command's options, such as `tokens=True`, and those of `Scorer`.
+    `columns` are the data set's, from which every actor takes the same shape of row: its blocks
+    may differ. `arguments` are the command's options, such as `tokens=True`, and those of `Scorer`.
     """
 
-    def __init__(self, model: Path, **arguments: Any) -> None:
-        self._options = Options(**{name: arguments.pop(name) for name in _OPTIONS & {*arguments}})
-        self._scorer = open_in_actor(model, arguments)
+    def __init__(self, model: Path, columns: Sequence[str] = (), **arguments: Any) -> None:
+        if not columns:
+            raise InputError("BatchScorer needs columns=dataset.columns()", "columns")
+        self._assignment = _assignment(columns, arguments)
+        own = {name: value for name, value in arguments.items() if name not in _OPTIONS}
+        self._scorer = RowScorer(open_in_actor(model, own), self._assignment)
 
     def __call__(self, batch: Any) -> Any:
         if not isinstance(batch, pa.Table):
             raise InputError('BatchScorer takes Arrow tables; pass batch_format="pyarrow"')
-        shape = shapes.find(batch.column_names, self._options)
-        scorings = dict(self._scorer.score_rows(shape, batch.to_pylist()))
-        for note in {note for scoring in scorings.values() for note in scoring.notes}:
-            warnings.warn(f"Some rows {note}.", stacklevel=1)
-        for name, kind in arrow.added_types(shape).items():
-            values = [scorings[index].columns[name] for index in range(len(batch))]
-            batch = batch.append_column(name, pa.array(values, kind))
+        assignment, unread = self._assignment, dict[str, None]()
+        contents = [assignment.content(row, unread) for row in columnar.values(batch)]
+        if unread:
+            warnings.warn(f"These columns play no part: {shapes.listed(unread)}.", stacklevel=1)
+        scorings = dict(self._scorer.score_rows(contents))
+        rows = [(n, added) for n in range(len(batch)) for added in assignment.output(scorings[n])]
+        if len(rows) > len(batch):
+            batch = batch.take([index for index, _ in rows])
+        for name, array in arrow.added_arrays(assignment, [added for _, added in rows]).items():
+            batch = batch.append_column(name, array)
         return batch
+
+
+def _assignment(columns: Sequence[str], arguments: Mapping[str, Any]) -> Assignment:
+    options = Options(**{name: arguments[name] for name in _OPTIONS & {*arguments}})
+    return assignments.find(columns, options)
 
 
 def score_dataset(
@@ -55,15 +70,18 @@ def score_dataset(
     actors: int | None = None,
     gpus_per_actor: float | None = None,
     batch_size: int = BATCH_ROWS,
+    columns: Sequence[str] | None = None,
     **arguments: Any,
 ) -> Any:
     """Maps a `BatchScorer` over a data set, by default with an actor for each GPU, or else node."""
     model, arguments = portable(model, arguments)
+    columns = columns or dataset.columns() or ()
+    _assignment(columns, arguments)  # a mistake is named here, and not in an actor's traceback
     return dataset.map_batches(
         BatchScorer,
         batch_format="pyarrow",
         batch_size=batch_size,
-        fn_constructor_args=[model],
+        fn_constructor_args=[model, columns],
         fn_constructor_kwargs=arguments,
         **placement(actors, gpus_per_actor, arguments.get("threads")),
     )
@@ -104,10 +122,10 @@ def placement(actors: int | None, gpus: float | None, threads: int | None) -> di
     }
 
 
-def open_in_actor(model: Path, arguments: dict[str, Any]) -> RowScorer:
+def open_in_actor(model: Path, arguments: dict[str, Any]) -> Scorer:
     """Actors may share a node, so by default each has no more threads than Ray gave it CPUs."""
     if ray.is_initialized() and (context := ray.get_runtime_context()).get_actor_id():
         cpus = max(int(context.get_assigned_resources().get("CPU", 0)), 1)
         if not names.is_address(model):
             arguments = {"threads": min(cpus, system.usable_cores()), **arguments}
-    return RowScorer(Scorer(model, **DEFAULTS | arguments))
+    return Scorer(model, **DEFAULTS | arguments)

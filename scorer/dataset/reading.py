@@ -1,15 +1,16 @@
 """Reads the input's rows. A run reads them several times, so that it need not hold them."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
-from scorer.dataset import spreadsheets
-from scorer.dataset.scoring import Row
+from scorer.dataset.assignment import Assignment, Content
 from scorer.errors import InputError
-from scorer.reader import containers, documents, files
-from scorer.reader.files import InputFile
+from scorer.reader import containers, files
+from scorer.reader.files import InputFile, Layout
+from scorer.reader.rows import Row
+from scorer.text.words import WordsJoined
 
 T = TypeVar("T")
 
@@ -18,22 +19,13 @@ CHUNK_ROWS = 1024
 _CHUNK_CHARACTERS = 2**22
 
 
-class Placed(NamedTuple):
-    place: str  # such as "rows.jsonl, line 3"
-    row: Row
-
-    @property
-    def columns(self) -> dict[str, Any]:
-        return self.row if isinstance(self.row, dict) else {}
-
-
 class Survey(NamedTuple):
     size: int  # the number of rows
     names: list[str]  # of the columns, in the order in which they first appear
 
 
-def find(arguments: Sequence[Path]) -> list[InputFile]:
-    found = [file for file in files.find(arguments) if not file.is_metadata]
+def find(arguments: Sequence[Path], layout: Layout) -> list[InputFile]:
+    found = [file._replace(layout=layout) for file in files.find(arguments) if not file.is_metadata]
     for file in found:
         if not file.path.is_file():
             raise InputError(f"{file.path} is a pipe or a device; save its rows in a file first")
@@ -49,57 +41,66 @@ def digest(inputs: Sequence[InputFile]) -> str:
     return total.hexdigest()
 
 
+def stamps(inputs: Sequence[InputFile]) -> list[tuple[int, int]]:
+    """They show a change that was undone, which a digest cannot."""
+    return [(found.st_size, found.st_mtime_ns) for found in (file.path.stat() for file in inputs)]
+
+
 def survey(inputs: Sequence[InputFile]) -> Survey:
     count, names, unreadable = 0, dict[str, None](), None
-    for placed in rows(inputs):
+    for row in rows(inputs):
         count += 1
-        names |= dict.fromkeys(placed.columns)
-        unreadable = unreadable or (placed.row if isinstance(placed.row, InputError) else None)
+        names |= dict.fromkeys(row.columns)
+        unreadable = unreadable or (row.value if isinstance(row.value, InputError) else None)
     if not names:
         raise unreadable or InputError("the input has no rows")
     return Survey(count, list(names))
 
 
-def require_leading_spaces(inputs: Sequence[InputFile]) -> None:
-    for file in inputs:
+def unread_fields(inputs: Sequence[InputFile], assignment: Assignment) -> list[str]:
+    """Also refuses an input that has two readings, before anything is scored.
+
+    Words that would be joined in one row show that the others lack their space too.
+    """
+    unread: dict[str, None] = {}
+    for row in rows(inputs):
+        if isinstance(error := assignment.content(row.value, unread), WordsJoined):
+            raise InputError(f"{row.place}: {error}")
+    is_pair = not (assignment.is_text or assignment.is_chat)
+    for file in inputs if is_pair and assignment.options.separator is None else ():
         with containers.opened(file) as container:
-            if container.drops_leading_spaces:
+            if container.table and container.table.dialect.is_spaced:
                 raise InputError(
                     f"{file.path} has spaces after its separators, so the space that starts a "
-                    "continuation cannot be told from them; save it without those"
+                    "continuation cannot be told from them; say with --separator what goes there"
                 )
+    return list(unread)
 
 
-def rows(inputs: Sequence[InputFile]) -> Iterator[Placed]:
+def rows(inputs: Sequence[InputFile]) -> Iterator[Row]:
+    """Each one's place names its file, as in "rows.jsonl, line 3"."""
     for file in inputs:
         with containers.opened(file) as container:
-            if container.has_rows:
-                for place, value in container.rows():
-                    yield _placed(f"{file.name}, {place}", value, container.is_table)
-                continue
             try:
-                row: Row = {"file": file.name, "text": documents.tidy(container.text())}
+                for place, value, origin in container.rows():
+                    place = f"{file.name}, {place}" if place else file.name
+                    if isinstance(value, InputError):  # with no columns, only its place tells which
+                        value = InputError(f"{place}: {value}")
+                    yield Row(place, value, origin)
             except InputError as error:
-                row = InputError(str(error).replace(str(file.path), file.name))
-            yield Placed(file.name, row)
+                if not container.is_plain:
+                    raise
+                yield Row(file.name, InputError(str(error).replace(str(file.path), file.name)))
 
 
-def _placed(place: str, value: object, is_table: bool) -> Placed:
-    if isinstance(value, dict):
-        return Placed(place, spreadsheets.restored(value) if is_table else value)
-    if isinstance(value, str | list):
-        return Placed(place, {"text" if isinstance(value, str) else "messages": value})
-    # Such a row has no columns of its own, so only its place can tell which one it was.
-    reason = value if isinstance(value, InputError) else "a row must be an object"
-    return Placed(place, InputError(f"{place}: {reason}"))
-
-
-def chunks(items: Iterable[T], most: int = CHUNK_ROWS, scale: int = 1) -> Iterator[list[T]]:
+def chunks(
+    items: Iterable[T], most: int = CHUNK_ROWS, scale: int = 1, spelled: Callable[[T], str] = repr
+) -> Iterator[list[T]]:
     """Long rows make a chunk end sooner. `scale` makes it that many times as large."""
     chunk, size = list[T](), 0
     for item in items:
         chunk.append(item)
-        size += len(repr(item))
+        size += len(spelled(item))
         if len(chunk) == most * scale or size >= _CHUNK_CHARACTERS * scale:
             yield chunk
             chunk, size = [], 0
@@ -107,8 +108,10 @@ def chunks(items: Iterable[T], most: int = CHUNK_ROWS, scale: int = 1) -> Iterat
         yield chunk
 
 
-def unscored(inputs: Sequence[InputFile], is_scored: bytes) -> Iterator[tuple[int, Row]]:
-    """Each row that is still to be scored, with its number."""
-    for number, (placed, done) in enumerate(zip(rows(inputs), is_scored, strict=False)):
+def unscored(
+    inputs: Sequence[InputFile], assignment: Assignment, is_scored: bytes
+) -> Iterator[tuple[int, Content]]:
+    """The content of each row that is still to be scored, with its number."""
+    for number, (row, done) in enumerate(zip(rows(inputs), is_scored, strict=False)):
         if not done:
-            yield number, placed.row
+            yield number, assignment.content(row.value)

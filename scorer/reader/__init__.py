@@ -1,1 +1,1 @@
-"""Reads documents and chats from the files in which data sets are published."""
+"""The one path from a file to rows, and from a row to the examples that are scored."""

@@ -1,30 +1,49 @@
-"""A row's fields, found by name in any case, with a record of those that were never read."""
+"""The names that data sets give their columns, and a row's fields, found by name in any case."""
 
 from typing import Any
 
+# For each role that a column can have, its usual names. The first that a data set has is taken.
+NAMES = {
+    "text": ("text", "content"),
+    "context": ("context",),
+    "continuation": ("continuation",),
+    "prompt": ("prompt", "instruction", "question", "query", "input"),
+    "completion": ("completion", "chosen", "output", "response", "answer"),
+    "messages": ("messages", "conversations", "conversation"),
+    "chosen": ("chosen",),
+    "rejected": ("rejected",),
+}
+_KNOWN = {name for names in NAMES.values() for name in names}
+
+
+def is_wanted(name: object, named: tuple[str, ...]) -> bool:
+    """Whether a column of this name could be scored. `named` are those that the user asks for."""
+    return str(name).strip().lower() in ({own.lower() for own in named} or _KNOWN)
+
 
 class Fields:
+    """Keeps a record of the fields that were never read."""
+
     def __init__(self, row: dict[str, Any]) -> None:
         # Arrow gives every row every column, and fills those that a row lacks with null.
         self._values = {name: value for name, value in row.items() if value is not None}
         self._names = {name.lower(): name for name in self._values}
         self._read: set[str] = set()
 
-    def __contains__(self, name: str) -> bool:
-        return name.lower() in self._names
+    def find(self, *names: str) -> str | None:
+        """The row's own spelling of the first of these fields that it has."""
+        spelled = (
+            name if name in self._values else self._names.get(name.lower()) for name in names
+        )
+        return next((name for name in spelled if name is not None), None)
 
     def take(self, *names: str) -> Any:
         """The value of the first of these fields that the row has, or None."""
-        for name in names:
-            if (own := name if name in self._values else self._names.get(name.lower())) is not None:
-                self._read.add(own)
-                return self._values[own]
-        return None
+        if (own := self.find(*names)) is None:
+            return None
+        self._read.add(own)
+        return self._values[own]
 
     def unread(self) -> list[str]:
-        return [n for n, value in self._values.items() if n not in self._read and value != ""]
-
-    def listed(self) -> str:
-        """For an error about a row that has none of the expected fields."""
-        names = ", ".join(ascii(name[:40]) for name in list(self._values)[:12])
-        return f"this row has {names or 'no fields'}"
+        unread = (name for name in self._values if name not in self._read)
+        return [name for name in unread if self._values[name] not in ("", [])]

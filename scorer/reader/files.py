@@ -1,6 +1,7 @@
 """Finds the input files, and opens them whether they are compressed or not."""
 
 import io
+import json
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,10 @@ from xopen import xopen
 
 from scorer.errors import InputError, ScorerError
 
+# The most characters in a row, or in a plain text file: thirty times "War and Peace". Without a
+# limit, a small compressed file could take all memory.
+ROW_LIMIT = 100_000_000
+
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 _DATA_SETS = (".parquet", ".arrow", ".jsonl", ".ndjson")
 # The Hugging Face Hub and `save_to_disk` put these beside a data set's rows.
@@ -19,11 +24,21 @@ _ABOUT_A_DATA_SET = {"readme.md", "license", "license.md", "license.txt", "state
 _ABOUT_A_DATA_SET |= {"dataset_info.json", "dataset_infos.json", "dataset_dict.json"}
 
 
+class Layout(NamedTuple):
+    """What the user has said about a file, where its content leaves a doubt."""
+
+    named: tuple[str, ...] = ()  # the columns that flags name
+    no_header: bool = False
+    tsv_quotes: str | None = None  # "text" or "csv"
+    plain: bool = False  # it is one text, even if it looks like rows
+
+
 class InputFile(NamedTuple):
     path: Path
     name: str  # results get published, so this has folders only where two files need them
     argument: int = 0  # the files of one folder share this number
     is_metadata: bool = False  # it describes the data set in its folder, and is no part of it
+    layout: Layout = Layout()
 
     @property
     def suffix(self) -> str:
@@ -60,10 +75,26 @@ def _inside(folder: Path, argument: int) -> list[InputFile]:
         raise InputError(f"the folder {folder} holds no files")
     is_data_set = any(_suffix(path) in _DATA_SETS for path in shown)
     metadata = _ABOUT_A_DATA_SET if is_data_set else set()
+    caches = {cache for path in shown for cache in _caches_beside(folder / path)}
     return [
-        InputFile(folder / path, path.as_posix(), argument, path.name.lower() in metadata)
+        InputFile(folder / path, path.as_posix(), argument, is_metadata)
         for path in shown
+        for is_metadata in [path.name.lower() in metadata or folder / path in caches]
     ]
+
+
+def _caches_beside(state: Path) -> set[Path]:
+    """`datasets` lists a saved set's files in state.json, and caches each `map` beside them."""
+    if state.name != "state.json":
+        return set()
+    try:
+        listed = json.loads(state.read_bytes())["_data_files"]
+        own = {state.with_name(file["filename"]) for file in listed}
+    except (ValueError, LookupError, TypeError):  # it is another program's
+        return set()
+    if missing := sorted(path for path in own if not path.exists()):
+        raise InputError(f"{missing[0]} is missing, though state.json lists it")
+    return set(state.parent.glob("*.arrow")) - own
 
 
 def as_text(name: str) -> str:
@@ -92,8 +123,15 @@ def opened(path: Path) -> Iterator[io.BufferedReader]:
 
 
 def decoded(stream: IO[bytes]) -> IO[str]:
-    """A byte that is not UTF-8 is kept for `require_text`, so that only its own row is bad."""
-    return io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")
+    """A byte that is not UTF-8 is kept for `require_text`, so that only its own row is bad.
+
+    Line ends are kept too, since those inside a quoted cell are part of its text.
+    """
+    return io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape", newline="")
+
+
+def too_long(place: object, what: str = "this row", cure: str = "") -> InputError:
+    return InputError(f"{place}: {what} is over the limit of {ROW_LIMIT:,} characters{cure}")
 
 
 def require_text(text: str, path: Path | None = None) -> str:
@@ -115,7 +153,7 @@ def require_text(text: str, path: Path | None = None) -> str:
 def read(path: Path) -> str:
     """The whole of a small text file."""
     with opened(path) as stream:
-        text = require_text(decoded(stream).read(), path)
+        text = require_text(io.StringIO(decoded(stream).read(), newline=None).read(), path)
     if not text.strip():
         raise InputError(f"{path} is empty")
     return text

@@ -1,10 +1,12 @@
 """Puts a message, its tool calls and a chat's tools in the form that chat templates expect."""
 
+import ast
 import json
+import re
 from typing import Any
 
 from scorer.errors import InputError, did_you_mean
-from scorer.reader.containers import is_message
+from scorer.reader.rows import is_message
 
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
@@ -14,6 +16,10 @@ _ROLES = {
     "human": "user",
 }
 _BODIES = {"content", "value", "tool_calls", "function_call", "refusal"}
+_TEXT_PARTS = (None, "text", "input_text", "output_text")
+# OpenAI's, ms-swift's and Axolotl's ways to say that a turn is only context.
+_WEIGHTS = ("weight", "loss", "train", "training")
+_PRINTED_BY_PYTHON = re.compile(r"\s*\[?\s*\{\s*'(role|content|from|value)'\s*:")
 
 
 class Reader:
@@ -48,7 +54,7 @@ class Reader:
     def tools(self, given: object) -> object:
         if isinstance(given, list):
             return [decoded(t) if isinstance(t, str) else _without_nulls(t) for t in given] or None
-        return decoded(given) or None
+        return structure(given) or None
 
     def _call(self, call: Any) -> dict[str, Any]:
         """OpenAI stores a call's arguments as a JSON string, but templates expect an object."""
@@ -68,6 +74,14 @@ def is_answer(message: object) -> bool:
     return isinstance(message, dict) and _ROLES.get(_speaker(message)) == "assistant"
 
 
+def take_weight(message: dict[str, Any]) -> bool:
+    """Whether a turn is to be scored. The mark is no part of the chat, so it is taken off."""
+    weights = [message.pop(name) for name in _WEIGHTS if name in message]
+    if any(weight not in (0, 1) for weight in weights):
+        raise InputError("a message's weight must be 0 or 1")
+    return all(weights)
+
+
 def _speaker(message: dict[str, Any]) -> str:
     return str(message.get("from") or message.get("role")).strip().lower()
 
@@ -78,9 +92,26 @@ def text(content: object) -> str:
     if isinstance(content, int) and not isinstance(content, bool):  # as answers to sums are saved
         return str(content)
     parts = content if isinstance(content, list) else [None]
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
+    if not all(map(_is_text_part, parts)):
         raise InputError("a message's content must be text; media cannot be scored")
     return "".join(part["text"] for part in parts if part)
+
+
+def _is_text_part(part: Any) -> bool:
+    is_text = isinstance(part, dict) and isinstance(part.get("text"), str)
+    return is_text and part.get("type") in _TEXT_PARTS
+
+
+def structure(cell: object, is_text_allowed: bool = False) -> Any:
+    """The list or object in a table's cell: JSON, or as Python prints it, which pandas saves."""
+    if not isinstance(value := decoded(cell), str) or not value.strip():
+        return value
+    if is_text_allowed and not _PRINTED_BY_PYTHON.match(value):
+        return value
+    try:
+        return ast.literal_eval(value.strip())
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        raise InputError(f"expected a list or an object as JSON, not {value[:40]!r}") from None
 
 
 def decoded(value: object) -> Any:

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from scorer.errors import InputError
-from scorer.reader.containers import Row
 from scorer.reader.files import InputFile
+from scorer.reader.rows import Row
 
 _MOST_FIELDS = 12
 

@@ -42,10 +42,13 @@ def find(
     bos: int | None,
     messages: Sequence[Message],
     variables: Mapping[str, Any],
+    indices: Sequence[int] | None = None,
 ) -> Turns:
+    """`indices` are those of the assistant's turns to score, by default all of them."""
     render = renderer(tokenizer, template, variables)
     found, left_out, seen = list[Rendered](), list[str](), 0
-    for index in (n for n, message in enumerate(messages) if message["role"] == "assistant"):
+    answers = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
+    for index in answers if indices is None else indices:
         chat = messages[: index + 1]
         turn = last(tokenizer, bos, chat, render)
         dropped = omissions.dropped(render, chat, seen, variables.get("tools"))

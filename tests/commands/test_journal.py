@@ -73,8 +73,8 @@ def test_a_journal_that_is_in_use_newer_or_damaged_is_refused(tmp_path):
         with pytest.raises(ScorerError, match="another run is writing"), journal.opened(path):
             pass
     with closing(sqlite3.connect(path)) as database:
-        database.execute("PRAGMA user_version = 2")
-    with pytest.raises(InputError, match="has version 2"), journal.opened(path):
+        database.execute("PRAGMA user_version = 3")
+    with pytest.raises(InputError, match="has version 3"), journal.opened(path):
         pass
     path.write_text("not a database, " * 20)
     with pytest.raises(ScorerError, match="delete it"), journal.opened(path):

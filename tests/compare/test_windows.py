@@ -211,7 +211,7 @@ AFTER_THOUGHT = models.CHAT_TEMPLATE.replace("m.content", "m.content.split('</th
         (None, [CHAT[3], CHAT[4] | {"plan": "Hm"}], "have a field 'plan' in an answer that"),
         (None, {"messages": CHAT, "tools": TOOLS}, "have tool definitions that"),
         (None, CHAT[:4], "end with user messages"),
-        (None, {"prompt": "Hi.", "completion": ""}, "have empty answers"),
+        (None, {"prompt": "Hi.", "completion": ""}, "are empty, and are left out"),
     ],
     ids=range(8),
 )

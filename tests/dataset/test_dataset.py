@@ -13,14 +13,13 @@ import numpy as np
 import pytest
 
 from scorer import InputError, Scorer
-from scorer.dataset import reading, shapes
-from scorer.dataset.options import Options
-from scorer.dataset.scoring import RowScorer
+from scorer.dataset import reading
 from support import models, oracle
-from support.datasets import load, preferences, save, score
+from support.datasets import load, preferences, save, score, scored
 from support.texts import STORY
 
 ONE_THREAD = ("--settings", "threads=1")
+NO_FAULT = {"caveat": None, "error": None}
 ASKED = [{"role": "user", "content": "Which gas?"}]
 
 
@@ -32,12 +31,6 @@ def said(content):
 def scorer():
     with Scorer(models.path("tiny"), threads=1, max_context=256) as scorer:
         yield scorer
-
-
-def scored(scorer, rows, **options):
-    shape = shapes.find(list(rows[0]), Options(**options))
-    found = dict(RowScorer(scorer).score_rows(shape, rows))
-    return [found[index].columns for index in range(len(rows))]
 
 
 def totals(*scores, side=""):
@@ -55,14 +48,15 @@ def test_texts_of_any_length_with_their_tokens_and_words(scorer):
         assert [token | {"top": ()} for token in row.pop("tokens")] == list(tokens)
         words = scorer.score_words(text, bow_correction=True, **size)
         assert row.pop("words") == list(map(dataclasses.asdict, words))
-        assert row == totals(scorer.perplexity(text, **size)) | {"error": None}
+        whole = scorer.perplexity(text, **size)
+        assert row == totals(whole) | {"bits_per_byte": whole.bits_per_byte, "error": None}
 
 
 def test_a_chat_is_the_sum_of_the_assistants_turns(scorer):
     chat = [*ASKED, said("Air"), *ASKED, said("Neon")]
     (row,) = scored(scorer, [{"messages": chat}], tokens=True)
     assert "".join(token["text"] for token in row.pop("tokens")) == "Air<|im_end|>Neon<|im_end|>"
-    assert row == totals(*scorer.score([(chat[:n], chat[n]) for n in (1, 3)])) | {"error": None}
+    assert row == totals(*scorer.score([(chat[:n], chat[n]) for n in (1, 3)])) | NO_FAULT
 
 
 def test_a_plain_answer_ends_in_eos(scorer):
@@ -82,7 +76,7 @@ def test_a_long_row_is_an_error_unless_it_may_be_cut(scorer):
 def test_chats_on_a_base_model_are_refused_for_the_whole_run(scorer, monkeypatch):
     monkeypatch.setattr(scorer, "chat_template", None)
     with pytest.raises(InputError, match=r"no chat template.*--no-template"):
-        RowScorer(scorer).check(shapes.find(["prompt", "completion"], Options()))
+        scored(scorer, [{"prompt": "a", "completion": "b"}])
 
 
 def test_one_row_comes_out_for_each_row_in_and_a_bad_one_costs_no_other(scorer, tmp_path):
@@ -148,22 +142,39 @@ def test_the_manuals_recipes(scorer, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     Path("model.gguf").symlink_to(models.path("tiny"))
     save(Path("corpus.jsonl"), [{"text": text} for text in texts])
-    save(
-        Path("pairs.jsonl"), [{"prompt": "a", "chosen": "b", "rejected": r} for r in ("b c d", "")]
-    )
     for kind, code in re.findall(r"```(\w+)\n(.*?)```", page.partition("## Recipes")[2], re.S):
+        if "trl" in code:
+            continue  # the opt-in tier runs it, with the real trainer
         if kind == "sh":
             score(*code.split()[1:], *ONE_THREAD)
         else:
             exec(code.replace('"model.gguf"', '"model.gguf", threads=1'), {})
     kept = sorted(texts, key=lambda text: scorer.perplexity(text).perplexity)[:2]
     assert {row["text"] for row in load(Path("filtered.jsonl"))} == set(kept)
-    preferred, min_k, first, *others = capsys.readouterr().out.splitlines()
-    assert "in 100% of the pairs" in preferred
+    min_k = capsys.readouterr().out
     ids = oracle.encode("It was the best of times, it was the worst of times")
     rows = oracle.rows("tiny", ids)[:-1].astype(float)
     mean = (np.exp(rows) * rows).sum(1)
     spread = np.sqrt((np.exp(rows) * rows**2).sum(1) - mean**2)
     lowest = np.sort((oracle.scores("tiny", ids) - mean) / spread)[:2]
     assert float(min_k) == pytest.approx(lowest.mean(), abs=2e-2)
-    assert first.startswith("The ") and len(others) == 6 and float(first.split()[1]) > 0
+
+
+def test_trls_rule_scores_text_plainly_and_a_reply_to_the_end_of_its_rendering(scorer):
+    plain = {"prompt": "The sky is", "chosen": " blue.", "rejected": " red."}
+    chat = {"prompt": ASKED, "chosen": [said("Air")], "rejected": [said("Neon")]}
+    header = "<|im_start|>user\nWhich gas?<|im_end|>\n<|im_start|>assistant\n"
+    texts = [("The sky is", " blue.<|endoftext|>"), (header, "Air<|im_end|>\n")]
+    for row, (before, after) in zip(scored(scorer, [plain, chat], trl=True), texts, strict=True):
+        values = oracle.scores("tiny", oracle.encode(before + after))[-len(oracle.encode(after)) :]
+        assert list(row) == ["ref_chosen_logps", "ref_rejected_logps", "error"]
+        assert row["ref_chosen_logps"] == pytest.approx(values.sum(), abs=2e-2)
+
+
+def test_trl_refuses_a_quantised_reference_unless_it_is_allowed(scorer, monkeypatch):
+    rows, info = [{"prompt": "a", "chosen": " b", "rejected": " c"}], scorer.load()
+    quantised = dataclasses.replace(info, tensor_bytes=info.parameters)
+    monkeypatch.setattr(scorer, "load", lambda: quantised)
+    with pytest.raises(InputError, match=r"8\.0 bits a weight.*--allow-quantised"):
+        scored(scorer, rows, trl=True)
+    assert scored(scorer, rows, trl=True, allow_quantised=True)[0]["error"] is None

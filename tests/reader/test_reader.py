@@ -11,8 +11,9 @@ import zipfile
 import pytest
 
 from scorer import InputError
-from scorer.reader import chats, containers, documents, files
+from scorer.reader import containers, examples, files
 from scorer.reader.remarks import Remarks
+from scorer.reader.shapes import Meaning
 from support.compare import CHAT, LINE, TEXT
 from support.containers import CONTAINERS, lines
 
@@ -26,20 +27,20 @@ SYSTEM, ASKED, ANSWERED, QUESTION, ANSWER = (message["content"] for message in C
 
 @pytest.fixture
 def saved(tmp_path):
-    def save(content, name="input", skips=False):
+    def save(content, name="input", skips=False, **layout):
         (path := tmp_path / name).parent.mkdir(exist_ok=True)
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return Remarks(*files.find([path]), "rows", skips)
+        return Remarks(files.find([path])[0]._replace(layout=files.Layout(**layout)), "rows", skips)
 
     return save
 
 
 def texts(remarks, **options):
-    return [document.text for document in documents.read(remarks, **options)]
+    return [text for _, text in examples.documents(remarks, Meaning(**options))]
 
 
 def messages(remarks):
-    return [chat.messages for chat in chats.read(remarks)]
+    return [chat.messages for _, chat in examples.chats(remarks)]
 
 
 @pytest.mark.parametrize("name", CONTAINERS)
@@ -56,7 +57,7 @@ def test_a_container_is_not_held_in_memory(saved, monkeypatch, name):
     file = saved(CONTAINERS[name]([{"text": f"{n} {'long ' * 600}"} for n in range(1000)]), name)
     tracemalloc.start()
     try:
-        assert sum(1 for _ in documents.read(file)) == 1000
+        assert sum(1 for _ in examples.documents(file)) == 1000
         assert tracemalloc.get_traced_memory()[1] < 1.5e6  # the texts take 3 MB
     finally:
         tracemalloc.stop()
@@ -70,9 +71,9 @@ def test_a_container_is_not_held_in_memory(saved, monkeypatch, name):
         TEXT + "\n",
         f"\n \n{TEXT}\n\n\n",
         gzip.compress(TEXT.encode()),
-        json.dumps({"Text": TEXT.replace("\n", "\r\n") + "\n"}),
+        json.dumps({"Text": TEXT}),
         json.dumps({"content": TEXT}),
-        json.dumps({"prompt": TEXT[:9], "completion": TEXT[9:]}),
+        json.dumps({"prompt": TEXT[: TEXT.index(" ")], "completion": TEXT[TEXT.index(" ") :]}),
     ],
     ids=["mark", "crlf", "last line end", "blank lines", "gzip", "row", "content", "pair"],
 )
@@ -103,8 +104,8 @@ def zipped():
         ("a.zip", zipped(), "unpack it"),
         ("a.txt.gz", gzip.compress(TEXT.encode())[:-20], "ended before"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "not a parquet file"),
-        ("a.jsonl", '{"body": "x", "id": 1}', "line 1: .*has 'body', 'id'.*--text-field"),
-        ("a.jsonl", '{"text": "x"}\n{"text": 5}', "line 2: expected text"),
+        ("a.jsonl", '{"body": "x", "id": 1}', 'line 1: .*has "body", "id".*--text-field'),
+        ("a.jsonl", '{"text": "x"}\n{"text": 5.5}', "line 2: .text. must be text"),
         ("a.jsonl", b'{"text": "x"}\n{"text": "caf\xe9"}', "line 2: this is not UTF-8"),
         ("a.jsonl", '{"text": "\\ud83e"}', "surrogate"),
         ("a.jsonl", LINE, "--chats"),
@@ -122,9 +123,9 @@ def test_text_that_cannot_be_read_is_named(saved, name, content, message):
 def test_a_field_can_be_named_and_a_file_can_be_read_as_it_is(saved):
     row = '{"body": "one", "text": "two"}'
     file = saved(row, "a.json")
-    assert texts(file, field="body") == ["one"]
+    assert texts(file, fields={"text": "body"}) == ["one"]
     assert file.notes() == ["a.json: These fields are not read: text."]
-    assert texts(saved(row, "a.json"), plain=True) == [row]
+    assert texts(saved(row, "a.json", plain=True)) == [row]
 
 
 def test_a_csv_header_shows_whether_spaces_follow_the_commas(saved):
@@ -225,7 +226,7 @@ def test_the_nulls_that_arrow_pads_with_are_dropped_and_counted(saved):
         for arguments in (ARGUMENTS, {"near": {"miles": 2}, "day": "Monday"})
     ]
     file = saved(CONTAINERS["rows.parquet"](rows))
-    assert [{"messages": c.messages, "tools": c.tools} for c in chats.read(file)] == rows
+    assert [{"messages": c.messages, **c.variables} for _, c in examples.chats(file)] == rows
     assert "2 of 2 rows have null tool arguments" in file.notes()[0]
     assert messages(saved(json.dumps([calling('{"day": null}')]))) == [[calling({"day": None})]]
 

@@ -5,23 +5,21 @@ change reversible: a file that we wrote can be scored again, and gives the same 
 """
 
 import re
-from typing import Any
+from collections.abc import Collection
 
 _FORMULA = re.compile(r"'*(\s*[=+\-@＝＋－＠]|[\t\r\n])")
 _NEGATIVE_NUMBER = re.compile(r"-\d+([.,]\d+)?([eE][+-]?\d+)?")  # a CSV's numbers are read as text
-_OUR_COLUMNS = ("n_tokens", "perplexity", "error")
+_OUR_SCORES = ("n_tokens", "surprisal", "logps", "mass")  # each kind of output has one of these
 
 
 def guarded(text: str) -> str:
     return f"'{text}" if _FORMULA.match(text) and not _NEGATIVE_NUMBER.fullmatch(text) else text
 
 
-def restored(row: dict[str, Any]) -> dict[str, Any]:
-    """Undoes `guarded` in a row that has our columns. In any other, an apostrophe is the user's."""
-    if not all(any(name.endswith(ours) for name in row) for ours in _OUR_COLUMNS):
-        return row
-    return {_unguarded(name): _unguarded(cell) for name, cell in row.items()}
+def is_ours(names: Collection[str]) -> bool:
+    """Whether we wrote the table with these columns. In any other, an apostrophe is the user's."""
+    return all(any(name.endswith(end) for name in names) for end in ("error", _OUR_SCORES))
 
 
-def _unguarded(text: str) -> str:
+def unguarded(text: str) -> str:
     return text[1:] if text[:1] == "'" and guarded(text[1:]) == text else text
