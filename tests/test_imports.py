@@ -82,7 +82,7 @@ def test_only_the_opener_and_the_proxys_catalogue_ask_which_engine_they_have():
         rf"|(?<!scorer\.)\bengine (==|!=|in|not in) \(?\"({names})\""
         r"|\b(if |not |and |or |bool\()[\w.]*options\.files\b(?!\[)"
     )
-    choosing = ("scorer/opening/", "proxy/models/", "proxy/check/run.py", "scorer/compare/")
+    choosing = ("scorer/opening/", "proxy/models/", "proxy/check/run.py")
     assert not {file for file in files_matching(asking) if not file.startswith(choosing)}
 
 

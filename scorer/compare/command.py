@@ -162,6 +162,10 @@ def _measure(
     measured: list[passes.Measured | None] = [None] * len(specs)
     for index, (spec, candidate) in enumerate(zip(specs, candidates, strict=True)):
         try:
+            if saved.header.transformers:
+                with spec.open() as scorer:
+                    if side := fit.rope_side(spec.name, scorer, corpus):
+                        spec = spec._replace(arguments=spec.arguments | {"longrope": side})
             with spec.open(corpus.add_bos) as scorer:
                 # The first check may be hours old, and the file may have been replaced since.
                 fit.check(spec.name, scorer, corpus)

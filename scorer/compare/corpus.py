@@ -20,13 +20,17 @@ class Window(NamedTuple):
     file: int = 0  # an index into `Corpus.files`
     unit: int = 0  # the windows of one chat share this number, since they are not independent
 
-    def sketch_counts(self) -> Ids:
-        """How many sketches each token gets. This rule is part of the saved format.
+    @property
+    def counted(self) -> NDArray[np.bool_]:
+        """Which of the scored tokens count for KL: all but the window's first prediction.
 
-        A scored token gets one, except that the second token gets up to 16. It is predicted from
-        the attention sink, where a quantised model's KL can be a hundred times its mean, so the
-        sampling error of a single sketch there would outweigh that of all the others.
+        That is made from the attention sink alone, where a quantised model's KL can be a hundred
+        times its mean. It would make the mean depend on how the text was cut.
         """
+        return np.flatnonzero(self.scored) > 1
+
+    def sketch_counts(self) -> Ids:
+        """One for each scored token, and up to 16 for the second, as the saved format has it."""
         counts = self.scored.astype(np.int32)
         counts[1] *= min(1 + counts.sum() // 32, 16)
         return counts

@@ -37,9 +37,9 @@ def closest_label(comparison: Comparison) -> str:
     return "closest, but not surely" if is_open else "closest"
 
 
-def on_tokenizers(comparison: Comparison) -> list[str]:
+def on_tokenizers(comparison: Comparison, is_public: bool = False) -> list[str]:
     found = [
-        f"{candidate.name} {difference.message}."
+        f"{candidate.name} {difference.public_message if is_public else difference.message}."
         for candidate in comparison.candidates
         for difference in (candidate.tokenizer.differences if candidate.tokenizer else ())
     ]
@@ -80,7 +80,8 @@ def _on_divergence(comparison: Comparison) -> Iterator[str]:
 
 
 def _on_noise(comparison: Comparison) -> Iterator[str]:
-    limit = _NEAR_THE_FLOOR * comparison.noise_floor.kl if comparison.noise_floor else 0
+    floor = comparison.noise_floor
+    limit = _NEAR_THE_FLOOR * floor.kl if floor and not floor.is_upper_bound else 0
     exact = (c for c in comparison.candidates if not c.kl_is_lower_bound)
     if names := [c.name for c in exact if c.kl and 0 < c.kl.mean <= limit]:
         yield (

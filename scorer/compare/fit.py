@@ -16,6 +16,20 @@ def check(name: str, scorer: Scorer, corpus: Corpus) -> list[str]:
     return _check_vocabulary(name, scorer, corpus) + _check_questions(name, scorer, corpus)
 
 
+def rope_side(name: str, scorer: Scorer, corpus: Corpus) -> str | None:
+    """The LongRoPE factors that Transformers picks, which goes by each window's length."""
+    rope = scorer.vocabulary.longrope
+    if not (rope and corpus.windows) or scorer.options.settings.longrope:
+        return None
+    sides = {"long" if len(w.tokens) - 1 > rope.switch else "short" for w in corpus.windows}
+    if len(sides) > 1:
+        raise InputError(
+            f"the original has other RoPE factors for windows of over {rope.switch} tokens, and "
+            f"{name} has one set for all; give --context {rope.switch}, or set longrope=long on it"
+        )
+    return sides.pop()
+
+
 def _check_lengths(name: str, scorer: Scorer, corpus: Corpus) -> None:
     limit = f"{name} takes {scorer.max_length} tokens at most"
     if scorer.max_length < corpus.longest:

@@ -12,11 +12,13 @@ from scorer.compare.results import Comparison
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//|\w+:)|(?<=www)\.")
 _LIST_MARKER = re.compile(r"^(\s*\d*)([-+.)])")
 _MOST_FILES = 10
+# The parts of a note that can quote the inputs: a bad row's error, and the names of fields.
+_QUOTATIONS = re.compile(r" The first is .*|(?<=fields are not read):.*|(?<=a field) '.*'", re.S)
 
 
 def render(comparison: Comparison) -> str:
     main, *others = tables.tables(comparison)
-    alarms = findings.on_tokenizers(comparison)
+    alarms = findings.on_tokenizers(comparison, is_public=True)
     failures = [f"{c.name} failed." for c in comparison.candidates if c.error]
     blocks = [
         f"## Compared with {_text(comparison.reference.name)}",
@@ -26,7 +28,8 @@ def render(comparison: Comparison) -> str:
     for table in (table for table in others if table.kind == "task" and not table.is_detail):
         blocks += [f"### {_text(table.title)}", _table(table, {None: "reference"})]
     blocks.append(_list([*failures, *comparison.findings[len(alarms) :]]))
-    blocks += ["### Method", " ".join(_method(comparison)), _list(comparison.notes)]
+    notes = (_QUOTATIONS.sub("", note) for note in comparison.notes)
+    blocks += ["### Method", " ".join(_method(comparison)), _list(notes)]
     blocks += [_fingerprints(comparison), f"<!-- {comparison.checksum} -->"]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
@@ -60,8 +63,10 @@ def _table(table: tables.Table, roles: dict[int | None, str]) -> str:
 
 def _method(comparison: Comparison) -> Iterator[str]:
     reference, files = comparison.reference, comparison.files
-    yield f"Measured by scoreproxy-compare {version('scoreproxy')},"
-    yield f"with llama-cpp-python {comparison.llama_cpp_python}."
+    binding = (
+        comparison.llama_cpp_python and f", with llama-cpp-python {comparison.llama_cpp_python}"
+    )
+    yield f"Measured by scoreproxy-compare {version('scoreproxy')}{binding}."
     if reference.transformers:
         yield f"The reference ran in float32, in Transformers {_text(reference.transformers)}."
     yield _text(tables.scope(comparison))
@@ -72,7 +77,8 @@ def _method(comparison: Comparison) -> Iterator[str]:
         yield (
             "Every model read the reference's tokens. All but the first token of each window were "
             "scored, and of a chat only the assistant's. KL is KL(reference ‖ model) over the "
-            "whole vocabulary, with the unlikely tokens' part estimated from a sample. Same top "
+            "whole vocabulary, with the unlikely tokens' part estimated from a sample, and leaves "
+            "out each window's first prediction. Same top "
             "token is the share of positions at which both pick the same token. The perplexity "
             "ratio is the model's over the reference's."
         )
@@ -87,6 +93,6 @@ def _fingerprints(comparison: Comparison) -> str:
     for model in (comparison.reference, *comparison.candidates):
         if model.system_fingerprint:
             settings = ", ".join(f"{name}={value}" for name, value in model.settings.items())
-            settings = "unknown" if model.engine == "server" else settings
+            settings = "unknown" if getattr(model, "kl_is_lower_bound", False) else settings
             lines.append(_row(map(_text, (model.name, model.system_fingerprint, settings))))
     return "\n".join(lines)

@@ -40,7 +40,10 @@ def measure(scorer: Scorer, windows: Sequence[Window]) -> Noise | None:
         for batch in _BATCHES:
             spans = [sketching.candidate_span(*pair) for pair in left]
             again = map(sketching.sketches_in, bulk.try_out(scorer, spans, batch) if spans else ())
-            kls = [sketching.kl_by_token(*p, theirs) for p, theirs in zip(left, again, strict=True)]
+            kls = [
+                sketching.kl_by_token(window, ours, theirs)[window.counted]
+                for (window, ours), theirs in zip(left, again, strict=True)
+            ]
             found += [kl for kl in kls if kl.any()]
             left = [pair for pair, kl in zip(left, kls, strict=True) if not kl.any()]
     except ScorerError as error:

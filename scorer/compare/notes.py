@@ -2,39 +2,28 @@
 
 from collections.abc import Iterator
 
-from scorer.compare import tables
 from scorer.compare.results import Candidate, Comparison, ModelResult
 from scorer.compare.tables import listed
 
 _ENOUGH_WINDOWS = 20
 _ENOUGH_IN_TAIL = 10
 _ENOUGH_QUESTIONS = 100
-_LOWER_MEAN = 0.9  # a note is added if mean KL falls to this share without first predictions
 _MORE_BITS = 1.1
 
 
 def notes(comparison: Comparison) -> Iterator[str]:
     yield from _on_data(comparison)
     reference, binding = comparison.reference, comparison.llama_cpp_python
-    if reference.llama_cpp_python not in ("", binding):
+    if binding and reference.llama_cpp_python not in ("", binding):
         yield (
             f"The reference was scored with llama-cpp-python {reference.llama_cpp_python}, and "
             f"the candidates with {binding}, so KL includes their differences."
-        )
-    if lowered := [
-        f"{tables.kl_of(c)(c.kl_without_first)} for {c.name}"
-        for c in comparison.candidates
-        if c.kl and c.kl_without_first and c.kl_without_first < _LOWER_MEAN * c.kl.mean
-    ]:
-        yield (
-            "The first prediction of a window has one token of context, and weighs heavily here. "
-            f"Without it, mean KL is {listed(lowered)}."
         )
     for candidate in (candidate for candidate in comparison.candidates if not candidate.error):
         yield from _on_candidate(comparison, candidate)
     least = _MORE_BITS * (reference.bits_per_weight or 0)
     finer = [c.name for c in comparison.candidates if (c.bits_per_weight or 0) > least]
-    if finer and reference.engine == "local" and least < _MORE_BITS * 15:
+    if finer and not reference.transformers and least < _MORE_BITS * 15:
         yield (
             f"The reference has fewer bits per weight than {listed(finer)}, so the figures hold "
             "its error too. Name the most precise model first."
@@ -71,7 +60,7 @@ def _on_candidate(comparison: Comparison, candidate: Candidate) -> Iterator[str]
             f"{name} is the reference itself, so its KL of {kl.mean:.2g} is the rounding of this "
             "hardware and placement. Smaller differences mean nothing."
         )
-    if candidate.engine == "server":
+    if candidate.kl_is_lower_bound:
         bound = "shows only its likeliest tokens, so each KL is a lower bound. It " if kl else ""
         yield (
             f"{name} {bound}does not show its file's hash or its settings, such as the KV cache "
@@ -79,17 +68,11 @@ def _on_candidate(comparison: Comparison, candidate: Candidate) -> Iterator[str]
         )
     elif kl and _cache_types(candidate) != _cache_types(reference):
         is_plain = {*_cache_types(candidate)} <= {"f16", "f32"}
-        is_usual = is_plain and reference.engine == "transformers"
-        if candidate.engine == "local" and not is_usual:
+        if not (is_plain and reference.transformers) and None not in _cache_types(candidate):
             yield (
                 f"{name} has another KV cache type. Its size leaves the cache out, and its numbers "
                 f"hold for windows of up to {comparison.longest_window:,} tokens."
             )
-    if reference.engine == "transformers" and (side := candidate.settings.get("longrope")):
-        yield (
-            f"{name} uses its {side} RoPE factors, and Transformers picks them by each window's "
-            "length. If they differ, KL includes that; longrope=short or long sets them."
-        )
 
 
 def _cache_types(model: ModelResult) -> list[object]:

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from itertools import chain, count, islice, takewhile
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -39,6 +39,13 @@ class Measured(NamedTuple):
     predictions: Array
     answers: Array
     is_bound: bool  # `kl` is a lower bound
+
+
+def installed(package: str) -> str:
+    """Its version. A llama-server is scored without llama-cpp-python, so that may be missing."""
+    with suppress(PackageNotFoundError):
+        return version(package)
+    return ""
 
 
 def journal_beside(reference: Path) -> Path:

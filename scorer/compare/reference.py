@@ -27,7 +27,7 @@ from scorer.compare.noise import Noise
 from scorer.compare.questions import ANSWER, Strict, Task
 from scorer.errors import InputError
 
-_FORMAT, _VERSION = "scoreproxy-reference", 2
+_FORMAT, _VERSION = "scoreproxy-reference", 3
 _TASKS = TypeAdapter(list[Task])
 _TYPES: dict[str, Any] = {
     "tokens": "<i4",
@@ -47,7 +47,7 @@ _PARSING_ERRORS = (ValueError, TypeError, SyntaxError, TokenError)  # an NPY hea
 
 class Header(Strict):
     format: str = _FORMAT
-    version: Literal[1, 2] = 2
+    version: Literal[1, 2, 3] = 3  # 2 differs from 3 only in counting first predictions as noise
     model: Identity
     add_bos: bool | None
     files: list[str]
@@ -151,7 +151,7 @@ class Reference:
         _require(methods <= {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}, "unknown compression")
         fields = orjson.loads(self._json("header.json"))
         _require(isinstance(fields, dict) and fields.get("format") == _FORMAT, "another format")
-        if (version := fields.get("version")) not in (1, _VERSION):
+        if (version := fields.get("version")) not in (1, 2, _VERSION):
             raise InputError(
                 f"{self._path} has format version {version!r:.20}, and this scoreproxy reads "
                 f"up to version {_VERSION}; upgrade it, or save the reference again"

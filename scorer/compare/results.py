@@ -33,7 +33,7 @@ class Change:
 class FileResult:
     name: str
     tokens: int
-    kl: Divergence
+    kl: Divergence | None
     top_agreement: Estimate
     perplexity_ratio: Estimate
 
@@ -52,6 +52,7 @@ class PositionResult:
 class Difference:
     kind: str  # "tokens", "flags" or "template"
     message: str  # continues a sentence that starts with the candidate's name
+    public_message: str  # the same, but it quotes nothing of the inputs
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class TokenizerCheck:
 class NoiseFloor:
     kl: float
     tokens: int
+    is_upper_bound: bool  # it counts first predictions, as version 2 of a saved reference did
 
 
 @dataclass(frozen=True)
@@ -147,7 +149,7 @@ class Candidate(ModelResult):
     files: list[FileResult] = field(default_factory=list)
     tasks: list[Flips] = field(default_factory=list)
     moved_most: list[MovedToken] = field(default_factory=list)
-    kl_without_first: float | None = None  # mean KL without each window's first prediction
+    kl_without_first: float | None = None  # the same as `kl.mean`
     kl_percentiles: list[tuple[float, float]] = field(default_factory=list)
     kl_by_position: list[PositionResult] = field(default_factory=list)
     kl_is_lower_bound: bool = False  # true of every KL above, for a llama-server

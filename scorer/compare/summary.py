@@ -3,13 +3,12 @@
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from importlib.metadata import version
 
 import numpy as np
 
 from scorer.compare import findings, marking, metrics, notes, repeats, results, statistics
 from scorer.compare.divergence import Array
-from scorer.compare.passes import Measured
+from scorer.compare.passes import Measured, installed
 from scorer.compare.reference import Reference
 from scorer.compare.results import Candidate, Comparison
 from scorer.compare.statistics import Blocks, Estimate
@@ -29,7 +28,7 @@ def summarise(
     measured = {n: outcome for n, (_, outcome) in enumerate(outcomes) if outcome}
     comparison = Comparison(
         version=1,
-        llama_cpp_python=version("llama-cpp-python"),
+        llama_cpp_python=installed("llama-cpp-python"),
         files=corpus.files,
         tokens=len(saved.predictions),
         windows=len(corpus.windows),
@@ -45,7 +44,9 @@ def summarise(
         ],
         pairs=[],
         task_pairs=[],
-        noise_floor=results.NoiseFloor(floor.kl, floor.tokens) if floor else None,
+        noise_floor=results.NoiseFloor(floor.kl, floor.tokens, header.version < 3)
+        if floor
+        else None,
     )
     _add_tasks(comparison, saved, measured, code)
     if corpus.windows:
@@ -89,6 +90,7 @@ class _Tokens:
         self._repeated = len({window.unit for window in windows}) - len(set(units.tolist()))
         self._unit = units[self._window]
         self._blocks = Blocks(self._unit)
+        self._counted = np.flatnonzero(np.concatenate([window.counted for window in windows]))
 
     def add_to(self, comparison: Comparison, measured: Mapping[int, Measured]) -> None:
         comparison.reference.perplexity = self._blocks.mean(-self._ours["logprob"]).exp()
@@ -98,53 +100,58 @@ class _Tokens:
         tests = [
             (first, second, *self._test(a, b))
             for (first, a), (second, b) in itertools.combinations(measured.items(), 2)
+            if len(self._counted)
         ]
         verdicts = statistics.holm([p_value for *_, p_value in tests])
         comparison.pairs = [results.Pair(*test, verdicts[n]) for n, test in enumerate(tests)]
 
     def _test(self, first: Measured, second: Measured) -> tuple[Estimate, float | None]:
-        difference = self._blocks.mean(second.kl - first.kl)
+        blocks, gaps = Blocks(self._unit[self._counted]), (second.kl - first.kl)[self._counted]
+        difference = blocks.mean(gaps)
         # A lower bound can show that a model is further than another, but never that it is closer.
         is_open = (first if difference.value >= 0 else second).is_bound
-        return difference, None if is_open else self._blocks.p_value(second.kl - first.kl)
+        return difference, None if is_open else blocks.p_value(gaps)
 
     def _by_position(self, kl: Array) -> Iterator[results.PositionResult]:
         """Each range of positions is twice as long as the one before."""
         ranges = np.frexp(self._position)[1]
-        for part in (ranges == number for number in np.unique(ranges)):
+        for part in (ranges == number for number in np.unique(ranges[self._counted])):
             positions, mean = self._position[part], Blocks(self._unit[part]).positive_mean(kl[part])
             first, last = int(positions.min()), int(positions.max())
             yield results.PositionResult(first, last, len(positions), mean)
 
+    def _divergence(self, kl: Array, part: Array) -> results.Divergence | None:
+        if not len(part := np.intersect1d(part, self._counted, assume_unique=True)):
+            return None
+        mean = Blocks(self._unit[part]).positive_mean(kl[part])
+        percentiles = np.percentile(kl[part], (50, 90, 99, 99.9, 100)).tolist()
+        return results.Divergence(mean.value, mean.interval, *percentiles)
+
     def _describe(self, candidate: Candidate, kl: Array, theirs: Array) -> None:
-        ours, later = self._ours, self._position > 1  # later than a window's first prediction
+        ours, counted = self._ours, self._counted
         agrees, loss = theirs["best"] == ours["best"], ours["logprob"] - theirs["logprob"]
 
-        def distance(part: Array | slice) -> tuple[results.Divergence, Estimate, Estimate]:
-            blocks = Blocks(self._unit[part])
-            mean = blocks.positive_mean(kl[part])
-            percentiles = np.percentile(kl[part], (50, 90, 99, 99.9, 100)).tolist()
-            divergence = results.Divergence(mean.value, mean.interval, *percentiles)
+        def distance(part: Array) -> tuple[results.Divergence | None, Estimate, Estimate]:
+            blocks, divergence = Blocks(self._unit[part]), self._divergence(kl, part)
             return divergence, blocks.share(agrees[part]), blocks.mean(loss[part]).exp()
 
-        candidate.kl, candidate.top_agreement, candidate.perplexity_ratio = distance(slice(None))
+        whole = distance(np.arange(len(kl)))
+        candidate.kl, candidate.top_agreement, candidate.perplexity_ratio = whole
         by_file = np.split(self._file.argsort(kind="stable"), np.bincount(self._file).cumsum()[:-1])
         for name, part in zip(self._corpus.files, by_file, strict=True):
             candidate.files.append(results.FileResult(name, len(part), *distance(part)))
         candidate.perplexity = self._blocks.mean(-theirs["logprob"]).exp()
-        candidate.kl_without_first = float(kl[later].mean()) if later.any() else None
+        candidate.kl_without_first = candidate.kl.mean if candidate.kl else None
         candidate.kl_by_position = list(self._by_position(kl))
-        shown = [q for q in _PERCENTILES if len(kl) * (100 - q) >= 100]  # enough tokens for these
-        candidate.kl_percentiles = list(zip(shown, np.percentile(kl, shown).tolist(), strict=True))
+        shown = [q for q in _PERCENTILES if len(counted) * (100 - q) >= 100]  # with enough tokens
+        candidate.kl_percentiles = [(q, float(np.percentile(kl[counted], q))) for q in shown]
 
         change = np.exp(theirs["logprob"], dtype=float) - np.exp(ours["logprob"], dtype=float)
         mean, rms = self._blocks.mean(change), float(np.sqrt(np.square(change).mean()))
         low, high = np.percentile(change, (1, 99)).tolist()
         candidate.true_token_change = results.Change(mean.value, mean.interval, rms, low, high)
 
-        # First predictions have no context to show, and their high KL would crowd out the others.
-        ranked = np.argsort(-kl * later, kind="stable")[:_MOVED]
-        moved = (index for index in ranked if later[index] and kl[index])
+        moved = (n for n in counted[np.argsort(-kl[counted], kind="stable")[:_MOVED]] if kl[n])
         candidate.moved_most = [self._moved(n, float(kl[n]), theirs[n]) for n in moved]
 
     def _moved(self, index: int, kl: float, theirs: np.void) -> results.MovedToken:

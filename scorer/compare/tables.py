@@ -59,8 +59,8 @@ def tables(comparison: Comparison) -> Iterator[Table]:
         return Table(kind, title, [*first, *rows], bool(folds))
 
     title, ours = "Distance from the reference" if comparison.tokens else "Models", _size(reference)
-    if comparison.noise_floor:
-        ours["Mean KL"] = f"{nats(comparison.noise_floor.kl)}\nnoise floor"
+    if floor := comparison.noise_floor:
+        ours["Mean KL"] = f"{'≤' * floor.is_upper_bound}{nats(floor.kl)}\nnoise floor"
     theirs = (_size(c) | _distance(c, kl_of(c)) | _tokenizer(c) for c in candidates)
     yield table("distance", title, ours, theirs)
     if any(candidate.kl for candidate in candidates):

@@ -30,6 +30,7 @@ _SAMPLE_CHATS = [
     SourceChat(place=None, messages=messages, variables={})
     for messages in (_ASKED * 2, [{"role": "system", "content": "Be brief."}, *_ASKED])
 ]
+_NO_PRE_TOKENIZER = "names no tokenizer.ggml.pre, so llama-server guesses how to split its prompts"
 _TOKENS_AT_ONCE, _CHATS_AT_ONCE = 2**15, 64
 _TOKENS_SHOWN, _CHARACTERS_SHOWN = 8, 40
 _WORD = re.compile(rb" [A-Za-z]")
@@ -42,24 +43,35 @@ class _Text(NamedTuple):
 
 
 def check(scorer: Scorer, corpus: Corpus) -> TokenizerCheck:
+    """Looks in the inputs and in built-in samples. Only the latter may be quoted in public."""
     vocabulary, sources = scorer.vocabulary, corpus.sources
+    found: dict[str, tuple[str | None, str | None]] = {}
     if sources is None:
-        texts = list(_recovered(corpus, vocabulary))
-        found = {"tokens": _other_tokens(scorer, corpus, texts)} if texts else {}
+        if texts := list(_recovered(corpus, vocabulary)):
+            found["tokens"] = _other_tokens(scorer, corpus, texts), None
         if starts := {int(w.tokens[0]) for w in corpus.windows if w.scored[1:].all()}:
             bos = min(starts) if len(starts) == 1 and corpus.spare[min(starts)] else None
-            found["flags"] = _other_bos(corpus, vocabulary, bos) if corpus.add_bos is None else None
+            flags = _other_bos(corpus, vocabulary, bos) if corpus.add_bos is None else None
+            found["flags"] = None, flags
     else:
         pairs = zip(sources.texts, corpus.source_tokens, strict=True)
         texts = [_Text(source.place, source.text, tokens) for source, tokens in pairs]
         own, sample = ([t for t in texts if bool(t.place) is has] for has in (True, False))
-        found = {
-            "tokens": _other_tokens(scorer, corpus, own) or _other_tokens(scorer, corpus, sample),
-            "flags": _other_flags(corpus, vocabulary, sources),
-        }
+        found["tokens"] = _other_tokens(scorer, corpus, own), _other_tokens(scorer, corpus, sample)
+        found["flags"] = None, _other_flags(corpus, vocabulary, sources)
         if sources.template and templates.is_jinja(sources.template):
-            found["template"] = _other_rendering(scorer, sources)
-    return TokenizerCheck(list(found), [Difference(k, what) for k, what in found.items() if what])
+            private = _other_rendering(scorer, sources, sources.chats) if sources.chats else None
+            is_same = sources.chats and not private
+            public = None if is_same else _other_rendering(scorer, sources, _SAMPLE_CHATS)
+            found["template"] = private, public
+    if vocabulary.repairs or vocabulary.lacks_pre_tokenizer:
+        found["pre-tokenizer"] = None, _NO_PRE_TOKENIZER
+    differences = [
+        Difference(kind, message, public or message.partition(":")[0])
+        for kind, (private, public) in found.items()
+        if (message := private or public)
+    ]
+    return TokenizerCheck(list(found), differences)
 
 
 def _recovered(corpus: Corpus, vocabulary: Vocabulary) -> Iterator[_Text]:
@@ -84,7 +96,7 @@ def _other_tokens(scorer: Scorer, corpus: Corpus, texts: Sequence[_Text]) -> str
         try:
             encoded = scorer.apply(encode_all, [text.text for text in some])
         except (Crashed, InputError) as error:
-            return f"cannot tokenize the inputs ({error})"
+            return f"cannot tokenize the inputs: {error}"
         for ours, theirs in zip(some, encoded, strict=True):
             count += len(theirs)
             if not (example or np.array_equal(ours.tokens, theirs)):
@@ -135,8 +147,8 @@ def _other_bos(corpus: Corpus, vocabulary: Vocabulary, expected: int | None) -> 
     return f"puts {theirs} before a prompt, where the reference puts {ours}"
 
 
-def _other_rendering(scorer: Scorer, sources: Sources) -> str | None:
-    vocabulary, chats = scorer.vocabulary, sources.chats or _SAMPLE_CHATS
+def _other_rendering(scorer: Scorer, sources: Sources, chats: list[SourceChat]) -> str | None:
+    vocabulary = scorer.vocabulary
     own = vocabulary.chat_template, templates.special_tokens_of(vocabulary)
     if own == (sources.template, sources.special_tokens):
         return None
@@ -150,7 +162,7 @@ def _other_rendering(scorer: Scorer, sources: Sources) -> str | None:
     ]
     if not examples:
         return None
-    some = f"{len(examples):,} of {len(chats):,} chats" if sources.chats else "chats"
+    some = f"{len(examples):,} of {len(chats):,} chats" if chats[0].place else "chats"
     return f"renders {some} otherwise: {examples[0]}"
 
 

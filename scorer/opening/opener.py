@@ -2,6 +2,8 @@
 
 import importlib.util
 import os
+import secrets
+import shutil
 import tempfile
 from collections.abc import Collection, Mapping
 from contextlib import AsyncExitStack
@@ -141,12 +143,15 @@ def _open_original(
     settings = _checked(OriginalSettings, given)
     # The weights load within a command, and a process that is silent for longer is stopped.
     patience = max(settings.stall_timeout, settings.load_timeout)
+    # The Transformers process makes this folder, since it can remove it if we are killed.
+    scratch = os.path.join(tempfile.gettempdir(), f"scoreproxy-{secrets.token_hex(8)}")
+    stack.callback(shutil.rmtree, scratch, ignore_errors=True)
     options = OriginalOptions(
         files,
         settings.model_copy(update={"stall_timeout": patience}),
         add_bos,
         folder=folder,
-        scratch=stack.enter_context(tempfile.TemporaryDirectory()),
+        scratch=scratch,
         max_memory=settings.max_memory,
         trust_remote_code=settings.trust_remote_code,
     )

@@ -6,15 +6,24 @@ Accelerate reads each of the others from its file when its layer runs.
 """
 
 import inspect
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
 import torch
 from accelerate.utils import get_max_memory
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    GenerationConfig,
+)
+from transformers.modeling_utils import load_state_dict
 
 from scorer.engine.rows import Query, Reducer
 from scorer.errors import LoadError, Unscorable
@@ -26,6 +35,8 @@ from scorer.work import Sample, Scored, Span
 _ROWS_AT_ONCE = 256
 _LEAST_BUDGET = 4 * 2**30  # a small model is held whole, since that is faster
 _TOKENS_SAMPLED_AT_ONCE = 8192
+# Towers for other media, heads that draft more tokens, and masks that old checkpoints store.
+_NOT_THE_LANGUAGE_MODEL = re.compile(r"vision|visual|audio|projector|\bmtp\b|\battn\.bias")
 
 
 class Network:
@@ -45,9 +56,7 @@ class Network:
         for module in self._model.modules():
             module.register_forward_hook(self._show_life)
         self._require_causal(options)
-        self.info = ScorerInfo(
-            self._model.num_parameters(), options.weight_bytes, True, None, (), ()
-        )
+        self.info = ScorerInfo(*_size(self._model, options), True, None, (), ())
 
     def score(self, span: Span) -> Scored:
         scores, values = Scores.blank(span.tokens[span.first :], 0), list[object]()
@@ -162,10 +171,14 @@ class _RequiringWeights(torch.overrides.TorchFunctionMode):  # type: ignore[misc
 
 def _load(options: OriginalOptions) -> Any:
     trust = {"trust_remote_code": options.trust_remote_code}
-    config = AutoConfig.from_pretrained(options.folder, **trust).get_text_config()
+    config = AutoConfig.from_pretrained(options.folder, **trust)
+    # Mistral 3 and Qwen3-VL have no class for text alone, and run as one when given no image.
+    is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or not hasattr(config, "vision_config")
+    is_causal |= "AutoModelForCausalLM" in getattr(config, "auto_map", ())
+    kind = AutoModelForCausalLM if is_causal else AutoModelForImageTextToText
     # The default attention kernel ignores Gemma 2's cap on attention scores.
-    is_capped = getattr(config, "attn_logit_softcapping", None)
-    model, report = AutoModelForCausalLM.from_pretrained(
+    is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    model, report = kind.from_pretrained(
         options.folder,
         dtype=torch.float32,
         device_map="sequential",
@@ -175,9 +188,24 @@ def _load(options: OriginalOptions) -> Any:
         output_loading_info=True,
         **trust,
     )
-    if missing := sorted(report["missing_keys"]):  # Transformers fills these with random numbers
+    # Transformers fills these with random numbers.
+    if missing := sorted(filterfalse(_NOT_THE_LANGUAGE_MODEL.search, report["missing_keys"])):
         raise LoadError(f"{options.folder} lacks {len(missing)} tensors, such as {missing[0]}")
     return model
+
+
+def _size(model: Any, options: OriginalOptions) -> tuple[int, int]:
+    """The language model's parameters and their bytes on disk, which is what a GGUF holds."""
+    # An offloaded head no longer shares its tensor with the embeddings that it is tied to.
+    tied = tuple(model.all_tied_weights_keys)
+
+    def own(tensors: Iterable[tuple[str, Any]]) -> list[Any]:
+        kept = (pair for pair in tensors if not _NOT_THE_LANGUAGE_MODEL.search(pair[0]))
+        return [tensor for name, tensor in kept if not name.endswith(tied)]
+
+    stored = (load_state_dict(file.path, map_location="meta") for file in options.files[:-1])
+    size = sum(tensor.nbytes for shard in stored for tensor in own(shard.items()))
+    return sum(tensor.numel() for tensor in own(model.named_parameters())), size
 
 
 def _budgets(options: OriginalOptions) -> dict[int | str, int]:

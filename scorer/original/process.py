@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shutil
 import time
 from collections.abc import Callable
 
@@ -30,6 +31,7 @@ def serve(channel: Channel, options: OriginalOptions) -> None:
 
     @functools.cache
     def network() -> Network:
+        os.makedirs(options.scratch, 0o700, exist_ok=True)
         return Network(options, len(tokenizer.vocabulary), report)
 
     def run(command: object) -> object:
@@ -68,6 +70,7 @@ def main() -> None:
     channel = Channel()
     options = channel.inbox.get()
     assert isinstance(options, OriginalOptions)
+    channel.clean_up = functools.partial(shutil.rmtree, options.scratch, ignore_errors=True)
     channel.send(Reply(0, _or_error(lambda: serve(channel, options), options)))
 
 

@@ -60,7 +60,7 @@ class OriginalTokenizer:
         special = frozenset(token for token in added if token < len(pieces))
         ends = {token for token in special if _END_OF_TURN.fullmatch(pieces[token])}
         plain, framed = self.encode("a"), tokenizer.encode("a")
-        asks_for_bos = framed[: len(plain)] != plain
+        adds_bos = framed[: len(plain)] != plain
         template = tokenizer.chat_template
         return Vocabulary(
             kind="gpt2" if is_byte_level else "llama",
@@ -69,10 +69,10 @@ class OriginalTokenizer:
             special=special,
             fallback_bytes=frozenset(t for t, n in names.items() if _FALLBACK_BYTE.fullmatch(n)),
             end_tokens=frozenset(ends | self._declared_ends()),
-            bos=framed[0] if asks_for_bos else tokenizer.bos_token_id,
+            bos=framed[0] if adds_bos else tokenizer.bos_token_id,
             eos=tokenizer.eos_token_id,
             pad=tokenizer.pad_token_id,
-            asks_for_bos=asks_for_bos,
+            asks_for_bos=adds_bos or self._was_trained_with_bos(),
             adds_space=b"".join(pieces[token] for token in plain) == b" a",
             fim=FimTokens(),
             chat_template=template.get("default") if isinstance(template, dict) else template,
@@ -81,6 +81,16 @@ class OriginalTokenizer:
             suppressed=(),
             asks_for_eos=framed[-len(plain) :] != plain,
         )
+
+    def _was_trained_with_bos(self) -> bool:
+        """Some tokenizers leave BOS to the chat template, as that of Gemma 4 -it does."""
+        tokenizer, chat = self._tokenizer, [{"role": "user", "content": "a"}]
+        if tokenizer.bos_token_id in (None, tokenizer.eos_token_id):  # that only parts documents
+            return False
+        with suppress(Exception):  # there may be no template, and a template can raise anything
+            if tokenizer.apply_chat_template(chat, tokenize=False, bos_token="\0")[0] == "\0":
+                return True
+        return str(self._config.model_type).startswith("gemma")
 
     def _declared_ends(self) -> set[int]:
         declared = [self._tokenizer.eos_token_id]

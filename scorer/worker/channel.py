@@ -5,6 +5,7 @@ import os
 import pickle
 import queue
 import threading
+from collections.abc import Callable
 
 from scorer import system
 from scorer.worker.messages import GREETING, HEADER, frame
@@ -13,6 +14,7 @@ from scorer.worker.messages import GREETING, HEADER, frame
 class Channel:
     def __init__(self) -> None:
         system.give_way(niceness=0)
+        self.clean_up: Callable[[], object] = lambda: None  # runs when the parent has gone
         self.inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._input, self._output = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
         os.dup2(2, 1)  # whatever a library prints goes to the log, and not among our messages
@@ -30,4 +32,5 @@ class Channel:
             while header := self._input.read(HEADER.size):
                 self.inbox.put(pickle.loads(self._input.read(*HEADER.unpack(header))))
         finally:
+            self.clean_up()
             os._exit(0)

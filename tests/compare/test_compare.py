@@ -67,15 +67,14 @@ def test_the_numbers_are_those_of_transformers_full_logits(run, index, name, lor
     kl, agrees, ours, theirs = np.concatenate(list(parts.values()), axis=1)
     assert run.tokens == len(kl) > 400
     # Random weights give flat rows, which are the estimate's worst case.
-    assert result["kl"]["mean"] == pytest.approx(kl.mean(), rel=0.01)
     later = np.concatenate([np.arange(part.shape[1]) % (CONTEXT - 1) for part in parts.values()])
-    assert result["kl_without_first"] == pytest.approx(kl[later > 0].mean(), rel=0.01)
-    assert [(p["first"], p["last"]) for p in result["kl_by_position"]][::5] == [(1, 1), (32, 47)]
+    assert result["kl"]["mean"] == pytest.approx(kl[later > 0].mean(), rel=0.01)
+    assert [(p["first"], p["last"]) for p in result["kl_by_position"]][::4] == [(2, 3), (32, 47)]
     for part in result["kl_by_position"]:
         inside = kl[(part["first"] <= later + 1) & (later + 1 <= part["last"])]
         assert part["tokens"] == len(inside)
         assert part["kl"]["value"] == pytest.approx(inside.mean(), rel=0.05)
-    assert result["kl"]["median"] == pytest.approx(np.median(kl), rel=0.02)
+    assert result["kl"]["median"] == pytest.approx(np.median(kl[later > 0]), rel=0.02)
     assert result["top_agreement"]["value"] == pytest.approx(agrees.mean(), abs=0.01)
     assert run.reference["perplexity"]["value"] == pytest.approx(np.exp(-ours.mean()), rel=1e-3)
     assert result["perplexity"]["value"] == pytest.approx(np.exp(-theirs.mean()), rel=1e-3)
@@ -214,7 +213,7 @@ def test_numpy_reads_a_saved_reference_as_the_manual_says(run):
     copies = np.concatenate([[1 + min(count // 32, 15)] + [1] * (count - 1) for count in rows])
     assert len(sketches) == copies.sum() > run.tokens
     sketches = sketches[np.cumsum(copies) - 1]
-    assert (header["format"], header["version"]) == ("scoreproxy-reference", 2)
+    assert (header["format"], header["version"]) == ("scoreproxy-reference", 3)
     assert np.exp(-sketches["logprob"].mean()) == pytest.approx(
         run.reference["perplexity"]["value"]
     )

@@ -3,15 +3,18 @@
 import asyncio
 import json
 import os
+import signal
 import subprocess
 import sys
+import time
+from importlib import metadata
 from types import SimpleNamespace
 
 import pytest
 
 from scorer.library import bulk
 from scorer.library.loop import BackgroundLoop
-from support import servers, small_models
+from support import models, servers, small_models
 from support.compare import compare
 from support.engines import assert_right, drain, engine_on, span
 from support.hash_decoder import HashDecoder
@@ -23,7 +26,11 @@ def small(tmp_path_factory):
     return small_models.write(tmp_path_factory.mktemp("models"))
 
 
-def test_a_server_gives_its_files_results_and_a_bound_of_its_kl(small, tmp_path):
+def test_a_server_gives_its_files_results_and_a_bound_of_its_kl(small, tmp_path, monkeypatch):
+    def without_the_binding(name, find=metadata.distribution):
+        return find("a package that is absent" if name == "llama-cpp-python" else name)
+
+    monkeypatch.setattr(metadata, "distribution", without_the_binding)
     outputs = [tmp_path / name for name in ("out.json", "out.md", "out.html")]
     with servers.llama_server(small / "far.gguf", "--api-key", "a-secret") as server:
         words = [SAVED, f"{server.url}:api_key=a-secret", small / "near.gguf", *SETTINGS]
@@ -78,6 +85,23 @@ def test_windows_share_a_devices_batches_whenever_the_next_ones_arrive():
 
     assert list(map(len, batches(0))) == [32, 22, 32, 22]
     assert batches(0) == batches(1) == batches(5)
+
+
+def test_a_kill_leaves_nothing_in_the_temporary_folder(tmp_path):
+    def left():  # PyTorch makes an empty folder of its own
+        return [path for path in tmp_path.iterdir() if not path.name.startswith("torchinductor")]
+
+    words = [f"{models.hf_folder('moe')}:max_memory=1", models.path("moe"), "--text", __file__]
+    line = [sys.executable, "-m", "scorer.compare", *words, "--settings", "threads=1"]
+    with subprocess.Popen(line, env=os.environ | {"TMPDIR": str(tmp_path)}) as process:
+        while not any(path.is_file() for path in tmp_path.glob("*/*")):  # weights on disk
+            assert process.poll() is None
+            time.sleep(0.05)
+        process.send_signal(signal.SIGKILL)
+    deadline = time.monotonic() + 30
+    while left() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not left()
 
 
 HANGS_UP_ON_FAR = """

@@ -7,11 +7,13 @@ import numpy as np
 import psutil
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
-from scorer import LoadError, Scorer
-from scorer.compare import passes
+from scorer import InputError, LoadError, Scorer
+from scorer.compare import fit, passes
+from scorer.compare.corpus import Corpus, Window
 from scorer.compare.reference import Reference
 from scorer.identity import FileVersion
 from scorer.opening import folders
@@ -19,7 +21,7 @@ from scorer.options import ScorerSettings
 from scorer.original import network
 from scorer.original.messages import OriginalOptions
 from scorer.original.tokenizer import OriginalTokenizer
-from scorer.work import Span
+from scorer.work import Sample, Span
 from support import models, oracle
 from support.compare import TEXT, compare
 from support.texts import random_ids
@@ -53,7 +55,7 @@ def test_models_alone_give_a_comparison_with_the_original(tmp_path, monkeypatch)
     assert done.status == 0 and len({tuple(ids) for ids in windows}) == 5
     assert results["tokens"] > 150 and "the reference wrote its own" in done.table
     p, q = (
-        np.concatenate([oracle.rows(n, ids)[:-1] for ids in windows]) for n in ("tiny", "other")
+        np.concatenate([oracle.rows(n, ids)[1:-1] for ids in windows]) for n in ("tiny", "other")
     )
     converted, other = results["candidates"]
     assert converted["kl"]["mean"] < 1e-4 and not converted["tokenizer"]["differences"]
@@ -72,6 +74,65 @@ def test_weights_left_on_disk_and_rows_in_parts_change_no_score(tmp_path, monkey
     scores = loaded.score(Span.of(ids, 3)).scores
     oracle.assert_close(scores.logprobs, oracle.scores(name, ids)[2:], 1e-4)
     assert heights == [16, 16, 15]
+
+
+TEXT_MODEL = models.ATTENTION | {"vocab_size": 300, "num_hidden_layers": 2, "head_dim": 32}
+TOWER = {"hidden_size": 32, "intermediate_size": 512}
+CONFIGS = {
+    "tied": lambda: transformers.LlamaConfig(**TEXT_MODEL, tie_word_embeddings=True),
+    "Mistral 3": lambda: transformers.Mistral3Config(
+        text_config=TEXT_MODEL | {"model_type": "mistral"},
+        vision_config=TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2},
+    ),
+    "Qwen3-VL": lambda: transformers.Qwen3VLConfig(
+        text_config=TEXT_MODEL | {"rope_parameters": {"mrope_section": [6, 5, 5]}},
+        vision_config=TOWER | {"depth": 1, "num_heads": 2, "deepstack_visual_indexes": []},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_the_language_model_alone_is_scored_and_weighed(tmp_path, name):
+    kind = "AutoModelForCausalLM" if name == "tied" else "AutoModelForImageTextToText"
+    model = getattr(transformers, kind).from_config(CONFIGS[name](), dtype=torch.bfloat16)
+    model.save_pretrained(tmp_path)
+    loaded = network.Network(options(tmp_path, tmp_path / "scratch", max_memory=1), 300, int)
+    own = {*model.get_decoder().parameters(), model.lm_head.weight}
+    assert loaded.info.parameters == sum(weights.numel() for weights in own)
+    assert 8 * loaded.info.tensor_bytes / loaded.info.parameters == 16
+    ids, exact = torch.arange(5, 25), type(model).from_pretrained(tmp_path, dtype=torch.float32)
+    rows = exact.lm_head(exact.get_decoder()(ids[None]).last_hidden_state)[0].log_softmax(1)
+    scores = loaded.score(Span.of(ids.tolist(), 1)).scores
+    oracle.assert_close(scores.logprobs, rows[range(19), ids[1:]].numpy(), 1e-4)
+    assert len(loaded.sample(Sample(1, 1, 3, (), ()))[0]) == 3
+
+
+@pytest.mark.parametrize(
+    ("template", "bos", "expected"),
+    [
+        (models.template("google-gemma-4-31B-it"), "<|im_start|>", True),
+        (models.template("google-gemma-4-31B-it"), "<|endoftext|>", False),  # also its EOS
+        (models.template("Qwen-Qwen3-0.6B"), "<|im_start|>", False),  # it starts each turn
+    ],
+)
+def test_a_bos_that_only_the_template_writes_starts_a_text_too(tmp_path, template, bos, expected):
+    shutil.copy(models.hf_folder("tiny") / "config.json", tmp_path)
+    own = {"bos_token": bos, "chat_template": template.read_text(encoding="utf-8")}
+    AutoTokenizer.from_pretrained(models.hf_folder("tiny"), **own).save_pretrained(tmp_path)
+    vocabulary = OriginalTokenizer(options(tmp_path)).vocabulary
+    assert (vocabulary.asks_for_bos, vocabulary.pieces[vocabulary.bos]) == (expected, bos.encode())
+
+
+def test_a_gguf_gets_the_rope_factors_that_transformers_picks():
+    def side(*lengths):
+        windows = [Window(np.zeros(n, np.int32), np.ones(n, bool)) for n in lengths]
+        return fit.rope_side("m.gguf", scorer, Corpus([], [], windows))
+
+    with Scorer(models.path("longrope"), lazy=True) as scorer:
+        assert scorer.settings["longrope"] == "long"
+        assert (side(9, 513), side(514)) == ("short", "long")
+        with pytest.raises(InputError, match="--context 512"):
+            side(9, 600)
 
 
 def test_a_folder_that_lacks_a_tensor_is_refused(tmp_path):

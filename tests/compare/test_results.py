@@ -28,7 +28,7 @@ def random_windows(count, length=440):
     return list(np.random.default_rng(0).integers(500, size=(count, length), dtype=np.int32))
 
 
-def compared(means, windows=None, bounded=(), differs=(), floor=1e-4):
+def compared(means, windows=None, bounded=(), differs=(), floor=1e-4, outlier=(0, {})):
     """`means` has each candidate's mean KL, by its name."""
     windows = random_windows(24) if windows is None else windows
     windows = [Window(ids, np.arange(len(ids)) > 0, 0, n) for n, ids in enumerate(windows)]
@@ -51,8 +51,11 @@ def compared(means, windows=None, bounded=(), differs=(), floor=1e-4):
     saved = SimpleNamespace(corpus=corpus, header=header, predictions=predictions, answers=none)
     outcomes = []
     for name, mean in means.items():
-        found = [Difference("tokens", "tokenizes otherwise")] * (name in differs)
+        found = [Difference("tokens", "tokenizes otherwise", "tokenizes otherwise")] * (
+            name in differs
+        )
         kl = mean * np.random.default_rng(0).exponential(size=len(WORDS))[tokens]
+        kl[tokens == outlier[0]] += outlier[1].get(name, 0)
         own = identity(name, 2e9 / mean**0.2), kl, predictions, none, name in bounded
         outcomes.append(
             (Candidate(name, tokenizer=TokenizerCheck(["tokens"], found)), Measured(*own))
@@ -84,6 +87,17 @@ def test_windows_that_are_all_alike_give_no_interval(period):
 def test_copies_of_a_text_do_not_narrow_its_intervals():
     once, often = (compared({"a": 0.1}, random_windows(8) * copies) for copies in (1, 5))
     assert often.candidates[0].kl.interval == pytest.approx(once.candidates[0].kl.interval)
+
+
+@pytest.mark.quick
+def test_no_kl_figure_counts_a_windows_first_prediction():
+    windows = [np.insert(window % 499, 1, 499) for window in random_windows(8)]
+    found = compared({"near": 0.004, "far": 0.006}, windows, outlier=(499, {"near": 1.5}))
+    near = found.candidates[0]
+    assert near.kl.mean == pytest.approx(0.004, rel=0.1) and near.kl.max < 0.1
+    assert near.files[0].kl == near.kl and near.kl_percentiles[-1][1] < 0.1
+    assert near.kl_by_position[0].first == 2
+    assert found.closest == 0 and found.pairs[0].kl_difference.value > 0
 
 
 @pytest.mark.quick
@@ -138,7 +152,7 @@ def test_the_markdown_is_a_table_whose_names_stay_text():
 @pytest.mark.quick
 def test_identical_candidates_draw_without_a_warning():
     with warnings.catch_warnings(action="error"):
-        page = report.render(compared({"a": 0.1, "b": 0.1}, random_windows(1, 2)))
+        page = report.render(compared({"a": 0.1, "b": 0.1}, random_windows(1, 3)))
     assert page.count("<svg") == 2 and "closest, but not surely" in page
 
 

@@ -1,7 +1,7 @@
-"""Saved references and `--json`: those of release 50deb6f, damaged ones, and resumed ones.
+"""Saved references and `--json`: those of the releases, damaged ones, and resumed ones.
 
-`release/compare` holds the reference.zip and results.json that the release wrote for the inputs
-beside them. To record them again from a checkout of it: python -m tests.compare.test_saved FOLDER
+`release/compare` holds the reference.zip and results.json that release 50deb6f wrote for the inputs
+beside them. Release 387b14d wrote those that end in -2, for own_after and a window of chats.jsonl.
 """
 
 import io
@@ -10,7 +10,6 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import zipfile
 from pathlib import Path
 
@@ -57,24 +56,32 @@ def assert_keeps(now, then, tolerance, place="results"):
         assert now == then, place
 
 
-def results_in(path):
-    """Leaves out what names the binding's version, which is the installed one."""
+def results_in(path, then=False):
+    """Without the binding's version and the sentences. The releases counted first predictions in
+    KL, so of their KL figures only the one without those is left."""
     results = json.loads(path.read_bytes())
     for part in (results, results["reference"]):
         assert isinstance(part.pop("llama_cpp_python"), str)
-    results["notes"] = [note for note in results["notes"] if "llama-cpp-python" not in note]
+    for name in ("notes", "findings", "pairs"):
+        assert isinstance(results.pop(name), list)
+    for candidate in results["candidates"] if then else ():
+        candidate["kl"] = {"mean": candidate["kl_without_first"]}
+        del candidate["kl_percentiles"], candidate.get("kl_by_position", [])[:1]
+        for file in candidate["files"]:
+            del file["kl"]
     return results
 
 
 @pytest.mark.quick
-def test_a_reference_that_the_release_saved_gives_its_figures(small, tmp_path):
-    done = compare(SAVED, *candidates(small), *SETTINGS, "--json", tmp_path / "out.json")
-    assert done.status == 0
-    assert_keeps(results := results_in(tmp_path / "out.json"), results_in(RESULTS), 1e-3)
-    assert results["candidates"][0]["tokenizer"] == {
-        "checked": ["tokens", "flags"],
-        "differences": [],
-    }
+@pytest.mark.parametrize("suffix", ["", "-2"], ids=["version 1", "version 2"])
+def test_a_reference_that_a_release_saved_gives_its_figures(small, tmp_path, suffix):
+    then = results_in(RELEASE / f"results{suffix}.json", then=True)
+    words = [RELEASE / f"reference{suffix}.zip", *candidates(small)[: len(then["candidates"])]]
+    assert compare(*words, *SETTINGS, "--json", tmp_path / "out.json").status == 0
+    assert_keeps(now := results_in(tmp_path / "out.json"), then, 1e-3)
+    assert now["candidates"][0]["tokenizer"]["checked"][:2] == ["tokens", "flags"]
+    assert not now["candidates"][0]["tokenizer"]["differences"]
+    assert now["noise_floor"]["is_upper_bound"] if suffix else now["noise_floor"] is None
 
 
 def test_the_releases_command_gives_its_results_and_saves_the_same_reference(small, tmp_path):
@@ -82,11 +89,11 @@ def test_the_releases_command_gives_its_results_and_saves_the_same_reference(sma
     done = compare(small / "base.gguf", *candidates(small), *INPUTS, *SETTINGS, *outputs)
     assert done.status == 0
     # On another CPU, rounding can move a sketch's sample to a neighbouring token.
-    assert_keeps(results_in(tmp_path / "out.json"), results_in(RESULTS), 0.02)
+    assert_keeps(results_in(tmp_path / "out.json"), results_in(RESULTS, then=True), 0.02)
     with np.load(tmp_path / "new.zip") as now, np.load(SAVED) as then:
         header = json.loads(now["header.json"])
         # The release saved null for add_bos, and each candidate then followed its own flag.
-        changed = {"version": 2, "add_bos": True, "llama_cpp_python": header["llama_cpp_python"]}
+        changed = {"version": 3, "add_bos": True, "llama_cpp_python": header["llama_cpp_python"]}
         assert_keeps(header, json.loads(then["header.json"]) | changed, 0)
         assert_keeps(*(json.loads(saved["tasks.json"]) for saved in (now, then)), 0)
         for name in set(then.files) - {"header.json", "tasks.json", "answers", "sketches"}:
@@ -123,7 +130,7 @@ def _with(field, value):
 @pytest.mark.parametrize(
     ("member", "rewrite", "message"),
     [
-        ("header.json", lambda d: d.replace(b'"version": 1', b'"version": 3'), "version 3"),
+        ("header.json", lambda d: d.replace(b'"version": 1', b'"version": 4'), "version 4"),
         ("header.json", lambda d: b"[]", "another format"),
         ("tasks.json", lambda d: b"[]", "answers has the wrong length"),
         ("tokens.npy", _array(lambda a: a.astype(object)), "tokens has the wrong type"),
@@ -196,15 +203,10 @@ def test_an_interrupted_run_resumes_to_the_same_file(small, tmp_path):
     assert "already holds this reference" in compare(*words, tmp_path / "whole").progress
 
 
-def record(checkout):
-    SAVED.unlink(missing_ok=True)
-    with tempfile.TemporaryDirectory() as name:
-        folder = small_models.write(Path(name))
-        words = [folder / "base.gguf", *candidates(folder), *INPUTS, *SETTINGS]
-        words += ["--json", RESULTS, "--save-reference", SAVED]
-        line = [sys.executable, "-m", "scorer.compare", *map(str, words)]
-        subprocess.run(line, cwd=checkout, env=os.environ | {"PYTHONPATH": checkout}, check=True)
-
-
-if __name__ == "__main__":
-    record(str(Path(sys.argv[1]).absolute()))
+def test_a_reference_of_another_model_is_replaced_only_with_overwrite(small, tmp_path):
+    before = (path := tmp_path / "k.zip").write_bytes(SAVED.read_bytes())
+    words = [small / "far.gguf", *SETTINGS, "--text", RELEASE / "texts", "--save-reference", path]
+    with pytest.raises(InputError, match=r"k\.zip already exists"):
+        compare(*words)
+    assert [file.stat().st_size for file in tmp_path.iterdir()] == [before]
+    assert compare(*words, "--overwrite").status == 0 and path.stat().st_size != before
