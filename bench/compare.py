@@ -14,9 +14,10 @@ import psutil
 from scipy import special
 
 from bench.common import megabytes, print_table, sampling, timed
-from scorer.compare import models, passes
-from scorer.compare.reference import Reference
-from scorer.compare.selection import Given
+from scorer.compare.inputs import models
+from scorer.compare.inputs.selection import Given
+from scorer.compare.measuring import passes
+from scorer.compare.measuring.reference import SavedReference
 from scorer.library import bulk
 from scorer.reader import files
 from scorer.system import usable_cores
@@ -137,7 +138,7 @@ def error(options, folder):
     text, rows = excerpt(options, folder, 2), {}
     command(options, options.reference, "--text", text, "--save-reference", folder / "error.zip")
     with open(folder / "error.zip", "rb") as stream:
-        saved = Reference(stream)
+        saved = SavedReference(stream)
         windows = saved.corpus.windows
         reference = full_rows(options, options.reference, windows)
         for model in options.candidates:
@@ -171,7 +172,7 @@ def peer(options, folder):
     their_time, log = llama_perplexity(options, model, *logits, "--kl-divergence")
     our_time, _ = command(options, ours, model)
     with open(ours, "rb") as stream:
-        saved = Reference(stream)
+        saved = SavedReference(stream)
         windows, (kl, agrees) = saved.corpus.windows, each_token(options, saved, model)
     tokens = np.concatenate([window.tokens for window in windows])
     their_tokens = np.fromfile(folder / "logits", "<i4", len(tokens), offset=20)
@@ -204,7 +205,7 @@ def original(options, folder):
     text, saved_file, rows = excerpt(options, folder, 2), folder / "original.zip", {}
     _, peak = command(options, options.reference, "--text", text, "--save-reference", saved_file)
     with open(saved_file, "rb") as stream:
-        saved = Reference(stream)
+        saved = SavedReference(stream)
         windows = saved.corpus.windows
         reference = transformers_rows(in_float32(options.reference.partition(":")[0]), windows)
         for model in options.candidates:

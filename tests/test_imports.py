@@ -91,6 +91,19 @@ def test_one_file_holds_what_differs_between_systems_and_nothing_forks():
     assert not files_matching(r"os\.fork|preexec_fn|SIGPROF")
 
 
+def test_compare_measures_then_analyses_then_reports():
+    def used_by(layer):
+        files = (ROOT / "scorer" / "compare" / layer).glob("*.py")
+        modules = {module for file in files for module in imported_by(file)}
+        return {module.split(".")[2] for module in modules if module.startswith("scorer.compare")}
+
+    assert "inputs" in used_by("measuring")
+    assert used_by("inputs") == {"inputs", "results"}
+    assert not used_by("measuring") & {"analysis", "reporting"}
+    assert "reporting" not in used_by("analysis")
+    assert used_by("reporting") == {"reporting", "results", "statistics"}
+
+
 def test_the_rules_of_text_and_the_engine_start_no_process():
     assert not {"scorer.text", "scorer.engine"} & importers_of("scorer.worker")
 

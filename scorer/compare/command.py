@@ -11,22 +11,13 @@ import orjson
 from scorer.commands import outputs
 from scorer.commands.messages import say
 from scorer.commands.runner import Status
-from scorer.compare import (
-    building,
-    fit,
-    harness,
-    markdown,
-    models,
-    passes,
-    reference,
-    selection,
-    summary,
-    terminal,
-    tokenization,
-)
-from scorer.compare.corpus import Corpus
-from scorer.compare.models import ModelSpec
-from scorer.compare.reference import Reference
+from scorer.compare.analysis import summary
+from scorer.compare.inputs import building, harness, models, selection
+from scorer.compare.inputs.corpus import Corpus
+from scorer.compare.inputs.models import ModelSpec
+from scorer.compare.measuring import fit, passes, reference, tokenization
+from scorer.compare.measuring.reference import SavedReference
+from scorer.compare.reporting import findings, markdown, terminal
 from scorer.compare.results import Candidate, Comparison
 from scorer.errors import InputError, ScorerError
 from scorer.reader import files
@@ -50,7 +41,7 @@ def run(options: Namespace) -> int:
         path = first.path
         if reference.is_archive(path):
             _refuse_inputs(first, options)
-            saved = Reference(stack.enter_context(path.open("rb")))
+            saved = SavedReference(stack.enter_context(path.open("rb")))
             tasks = _tasks_again(options, saved.corpus)
             notes += _check(candidates, saved.corpus)
         else:
@@ -72,9 +63,10 @@ def run(options: Namespace) -> int:
                     stream = stack.enter_context(tempfile.TemporaryFile())
                     passes.scratch_reference(first, scorer, builder.corpus, stream)
             del builder  # the saved reference holds the same corpus
-            saved = Reference(stream)
+            saved = SavedReference(stream)
         comparison = summary.summarise(saved, _measure(candidates, saved), tasks.code)
 
+    findings.add_to(comparison)
     comparison.notes += [*(note for spec in every for note in spec.notes), *notes]
     comparison.notes += _lacking_code(saved.corpus, tasks)
     _publish(comparison, options)
@@ -155,7 +147,7 @@ def _check(candidates: Sequence[ModelSpec], corpus: Corpus) -> list[str]:
 
 
 def _measure(
-    specs: Sequence[ModelSpec], saved: Reference
+    specs: Sequence[ModelSpec], saved: SavedReference
 ) -> list[tuple[Candidate, passes.Measured | None]]:
     """A candidate that fails keeps its error, so that the others' results are not lost."""
     candidates, corpus = [Candidate(spec.name) for spec in specs], saved.corpus
@@ -208,6 +200,6 @@ def _publish(comparison: Comparison, options: Namespace) -> None:
 
 
 def _report(comparison: Comparison) -> str:
-    from scorer.compare import report  # Matplotlib takes a second to import
+    from scorer.compare.reporting import report  # Matplotlib takes a second to import
 
     return report.render(comparison)

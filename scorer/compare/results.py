@@ -3,8 +3,24 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from scorer.commands.outputs import CHECKSUM
-from scorer.compare.statistics import Estimate, Interval
+
+Array = NDArray[Any]
+Interval = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    interval: Interval | None  # None where there is too little data for one
+
+    def exp(self) -> "Estimate":
+        with np.errstate(over="ignore"):
+            value, *ends = np.exp([self.value, *(self.interval or ())]).tolist()
+        return Estimate(value, (ends[0], ends[1]) if ends else None)
 
 
 @dataclass(frozen=True)
@@ -89,13 +105,17 @@ class MovedToken:
 
 
 @dataclass(frozen=True)
-class Accuracy:
+class TaskResult:
     task: str
     groups: list[str]  # the requested groups that hold this task; each has its own entry too
     metric: str
     questions: int
-    accuracy: Estimate
     shots: int | None
+
+
+@dataclass(frozen=True)
+class Accuracy(TaskResult):
+    accuracy: Estimate
 
 
 @dataclass(frozen=True)
@@ -103,18 +123,13 @@ class Flips(Accuracy):
     right_to_wrong: int
     wrong_to_right: int
     changed: int  # includes changes from one wrong answer to another
-    p_value: float
+    p_value: float | None
 
 
 @dataclass(frozen=True)
-class Measure:
+class Measure(TaskResult):
     """A task's metric that is not a share of right answers."""
 
-    task: str
-    groups: list[str]
-    metric: str
-    questions: int
-    shots: int | None
     value: Estimate
     difference: Estimate | None  # from the reference
     p_value: float | None
@@ -177,7 +192,7 @@ class TaskPair:
     second: int
     only_first: int
     only_second: int
-    p_value: float
+    p_value: float | None
     distinguishable: bool
 
 
@@ -191,8 +206,8 @@ class Comparison:
     longest_window: int
     reference: ReferenceResult
     candidates: list[Candidate]
-    pairs: list[Pair]
-    task_pairs: list[TaskPair]
+    pairs: list[Pair] = field(default_factory=list)
+    task_pairs: list[TaskPair] = field(default_factory=list)
     findings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     noise_floor: NoiseFloor | None = None

@@ -7,31 +7,16 @@ often come from the same document.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from scipy import special
 
-from scorer.compare.divergence import Array
+from scorer.compare.results import Array, Estimate
 
 _LEVEL = 0.05
 FEWEST_BLOCKS = 5
 MOST_BLOCKS = 64  # more would hardly narrow an interval
-_SIMULATIONS = 100_000
 _Z = float(special.ndtri(1 - _LEVEL / 2))
-
-Interval = tuple[float, float]
-
-
-@dataclass(frozen=True)
-class Estimate:
-    value: float
-    interval: Interval | None  # None where there is too little data for one
-
-    def exp(self) -> "Estimate":
-        with np.errstate(over="ignore"):
-            value, *ends = np.exp([self.value, *(self.interval or ())]).tolist()
-        return Estimate(value, (ends[0], ends[1]) if ends else None)
 
 
 class Blocks:
@@ -95,16 +80,6 @@ def wilson(share: float, count: float) -> Estimate:
 def mcnemar(lost: int, gained: int) -> float:
     """The p-value of the exact two-sided test that answers flip either way equally often."""
     return min(1.0, 2 * float(special.bdtr(min(lost, gained), lost + gained, 0.5)))
-
-
-def weighted_mcnemar(lost: Array, gained: Array, weights: Array) -> float:
-    """The same test where each task's flips have a weight. It is simulated, with a fixed seed."""
-    random, flips = np.random.default_rng(0), lost + gained
-    sums = np.zeros(_SIMULATIONS)
-    for count, weight in zip(flips, weights, strict=True):
-        sums += weight * (2 * random.binomial(count, 0.5, _SIMULATIONS) - count)
-    as_extreme = np.abs(sums) >= abs(weights @ (gained - lost)) - 1e-12
-    return float((as_extreme.sum() + 1) / (_SIMULATIONS + 1))
 
 
 def jackknife(

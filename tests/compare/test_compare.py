@@ -241,7 +241,7 @@ def _swap_pieces(data):
     [
         (lambda f: f / "absent.gguf", "absent.gguf: No such file"),
         (lambda f: _changed(f, "near.gguf", _cut_short), "could not load .*changed.gguf"),
-        (lambda f: f"{f}/near.gguf:lora={_changed(f, 'lora.gguf', _cut_short)}", "is damaged"),
+        (lambda f: f"{f}/near.gguf:lora={f}/absent.gguf", "absent.gguf: No such file"),
         (lambda f: _changed(f, "near.gguf", _swap_pieces), "another vocabulary: token 985"),
         (lambda f: f"{f}/near.gguf:cache_typ=q4_0", "did you mean cache_type"),
         (lambda f: f"{f}/near.gguf:max_context=32", "lower --context"),

@@ -106,7 +106,8 @@ def test_a_kill_leaves_nothing_in_the_temporary_folder(tmp_path):
 
 HANGS_UP_ON_FAR = """
 import os, signal
-from scorer.compare import cli, passes
+from scorer.compare import cli
+from scorer.compare.measuring import passes
 
 def measure(model, *given, measure=passes.measure):
     if model.name == "far.gguf":

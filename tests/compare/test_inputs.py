@@ -6,7 +6,8 @@ import pytest
 
 from scorer import InputError, ScorerError
 from scorer.commands import outputs
-from scorer.compare import cli, models, selection
+from scorer.compare import cli
+from scorer.compare.inputs import models, selection
 from scripts import smollm2
 from support.compare import compare
 

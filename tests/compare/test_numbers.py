@@ -6,7 +6,7 @@ from scipy import special, stats
 
 from scorer import ScorerError
 from scorer.compare import statistics
-from scorer.compare.divergence import SKETCH, SLOTS, divergence, match, read_row, sample
+from scorer.compare.measuring.divergence import SKETCH, SLOTS, divergence, match, read_row, sample
 from scorer.compare.statistics import Blocks
 
 pytestmark = pytest.mark.quick

@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from scorer import InputError, LoadError, Scorer
-from scorer.compare import fit, passes
-from scorer.compare.corpus import Corpus, Window
-from scorer.compare.reference import Reference
+from scorer.compare.inputs.corpus import Corpus, Window
+from scorer.compare.measuring import fit, passes
+from scorer.compare.measuring.reference import SavedReference
 from scorer.identity import FileVersion
 from scorer.opening import folders
 from scorer.options import ScorerSettings
@@ -50,7 +50,7 @@ def test_models_alone_give_a_comparison_with_the_original(tmp_path, monkeypatch)
     words += ["--chunks", 5, "--context", 40, "--settings", "threads=1"]
     done = compare(*words, "--json", tmp_path / "out.json", "--save-reference", tmp_path / "ref")
     with (tmp_path / "ref").open("rb") as stream:
-        results, saved = json.loads((tmp_path / "out.json").read_text()), Reference(stream)
+        results, saved = json.loads((tmp_path / "out.json").read_text()), SavedReference(stream)
     windows = [window.tokens.tolist() for window in saved.corpus.windows]
     assert done.status == 0 and len({tuple(ids) for ids in windows}) == 5
     assert results["tokens"] > 150 and "the reference wrote its own" in done.table

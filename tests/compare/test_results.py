@@ -8,13 +8,15 @@ import pytest
 from markdown_it import MarkdownIt
 from scipy import special
 
-from scorer.compare import bounds, divergence, markdown, report, summary, tables
-from scorer.compare.corpus import Corpus, Window
-from scorer.compare.models import Identity
-from scorer.compare.noise import Noise
-from scorer.compare.passes import Measured
-from scorer.compare.questions import ANSWER
-from scorer.compare.reference import Header
+from scorer.compare.analysis import summary
+from scorer.compare.inputs.corpus import Corpus, Window
+from scorer.compare.inputs.models import Identity
+from scorer.compare.inputs.questions import ANSWER
+from scorer.compare.measuring import bounds, divergence
+from scorer.compare.measuring.noise import Noise
+from scorer.compare.measuring.passes import Measured
+from scorer.compare.measuring.reference import Header
+from scorer.compare.reporting import findings, markdown, report, tables
 from scorer.compare.results import Candidate, Difference, TokenizerCheck
 from scorer.scores import Scores
 from support.compare import browser_page
@@ -60,7 +62,8 @@ def compared(means, windows=None, bounded=(), differs=(), floor=1e-4, outlier=(0
         outcomes.append(
             (Candidate(name, tokenizer=TokenizerCheck(["tokens"], found)), Measured(*own))
         )
-    return summary.summarise(saved, outcomes, {})
+    findings.add_to(found := summary.summarise(saved, outcomes, {}))
+    return found
 
 
 @pytest.mark.quick

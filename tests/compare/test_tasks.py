@@ -9,8 +9,9 @@ from lm_eval.api.model import LM
 from scipy import stats
 
 from scorer import InputError
-from scorer.compare import harness, marking, metrics, statistics
-from scorer.compare.questions import ANSWER
+from scorer.compare.analysis import metrics
+from scorer.compare.inputs import harness
+from scorer.compare.inputs.questions import ANSWER
 from support.compare import by_lm_eval
 
 ROWS = """
@@ -100,10 +101,10 @@ def answers(loaded, seed=0):
 
 
 def figures(loaded, code):
-    marks = marking.mark(loaded.tasks, answers(loaded))
-    values = metrics.compute(loaded.tasks, answers(loaded), code)
-    found = {key[::2]: marking.accuracy(key, own).accuracy for key, own in marks.items()}
-    return found | {key[::2]: metrics.measure(key, own).value for key, own in values.items()}
+    return {
+        key[::2]: own.estimate(key[2])
+        for key, own in metrics.compute(loaded.tasks, answers(loaded), code).items()
+    }
 
 
 @pytest.fixture(scope="module")
@@ -156,10 +157,14 @@ def test_a_means_interval_and_test_are_students(loaded):
 
 
 def test_flips_in_a_small_task_weigh_more_in_a_mean_by_task():
-    lost, gained = np.array([12, 0]), np.array([2, 0])
-    found = statistics.weighted_mcnemar(lost, gained, np.array([0.01, 0.1]))
-    assert found == pytest.approx(stats.binomtest(2, 14).pvalue, rel=0.1)
-    assert statistics.weighted_mcnemar(lost, np.array([2, 1]), np.array([0.01, 0.1])) == 1
+    def marks(*tasks, by_size):
+        return metrics.Values([metrics.marked(right, right) for right in tasks], by_size, None)
+
+    large, small = np.arange(64) < 20, np.arange(8) < 3
+    for by_size, differ in ((True, True), (False, False)):
+        first = marks(large, 0 * small, by_size=by_size)
+        second = marks(0 * large, small, by_size=by_size)
+        assert (first.p_value(second) < 0.01) == differ
 
 
 def test_a_task_that_generates_is_refused(folder):

@@ -5,9 +5,9 @@ import json
 import numpy as np
 import pytest
 
-from scorer.compare import tokenization
-from scorer.compare.building import Builder, Inputs
-from scorer.compare.corpus import Corpus
+from scorer.compare.inputs.building import Builder, Inputs
+from scorer.compare.inputs.corpus import Corpus
+from scorer.compare.measuring import tokenization
 from scorer.library.scorer import Scorer
 from scorer.reader import files
 from scripts import smollm2

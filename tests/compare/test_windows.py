@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from scorer import InputError
-from scorer.compare.building import Builder, Inputs
+from scorer.compare.inputs.building import Builder, Inputs
 from scorer.library.scorer import Scorer
 from scorer.reader import files
 from support import models, oracle

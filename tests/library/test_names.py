@@ -10,7 +10,7 @@ import pytest
 
 from proxy.harness.local import LocalTarget
 from scorer import LoadError, Scorer
-from scorer.compare import models, selection
+from scorer.compare.inputs import models, selection
 from scorer.opening import hub, names
 from support import small_models
 

@@ -14,12 +14,14 @@ import numpy as np
 
 from scorer.commands import journal, outputs
 from scorer.commands.messages import progress_bar, say
-from scorer.compare import bounds, divergence, noise, reference, sketching
-from scorer.compare.corpus import Corpus
-from scorer.compare.divergence import SKETCH, Array
-from scorer.compare.models import Identity, ModelSpec
-from scorer.compare.questions import ANSWER
-from scorer.compare.reference import Header, Reference
+from scorer.compare.inputs.corpus import Corpus
+from scorer.compare.inputs.models import Identity, ModelSpec
+from scorer.compare.inputs.questions import ANSWER
+from scorer.compare.measuring import bounds, divergence, noise, reference, sketching
+from scorer.compare.measuring.divergence import SKETCH
+from scorer.compare.measuring.reference import Header, SavedReference
+from scorer.compare.measuring.sketching import candidate_span, reference_span
+from scorer.compare.results import Array
 from scorer.errors import InputError, ScorerError
 from scorer.library import bulk
 from scorer.library.scorer import Scorer
@@ -66,7 +68,7 @@ def save_reference(
     run = journal.Run(scorer.fingerprint, settings, reference.digest(corpus))
     if not overwrites:
         with suppress(InputError, OSError), path.open("rb") as stream:
-            old = Reference(stream)
+            old = SavedReference(stream)
             is_same = all(getattr(old.header, k) == v for k, v in _libraries(scorer).items())
             held = old.header.model.system_fingerprint, reference.digest(old.corpus)
             if is_same and held == (run.model, run.input):
@@ -102,7 +104,7 @@ def _reference(
     model: ModelSpec, scorer: Scorer, corpus: Corpus, keep: Keep
 ) -> tuple[Header, Corpus, Array, Iterable[bytes]]:
     def sketch(done: int) -> Iterator[Array]:
-        for batch in sketching.of_reference(model.label, scorer, corpus.windows, done):
+        for batch in sketching.read(model.label, scorer, corpus.windows, reference_span, done):
             if not np.isfinite((sketches := np.concatenate(batch))["logprob"]).all():
                 raise ScorerError(
                     "the reference gives zero probability to a token of the inputs, so its "
@@ -123,7 +125,7 @@ def _reference(
     return header, corpus, np.frombuffer(answers, ANSWER), sketches
 
 
-def measure(model: ModelSpec, scorer: Scorer, saved: Reference) -> Measured:
+def measure(model: ModelSpec, scorer: Scorer, saved: SavedReference) -> Measured:
     identity = _load(model, scorer)
     kl, predictions = [np.empty(0, "f4")], [np.empty(0, divergence.PREDICTION)]
     each = (_estimated if scorer.model.describe().whole_rows else _bounded)(model, scorer, saved)
@@ -135,11 +137,16 @@ def measure(model: ModelSpec, scorer: Scorer, saved: Reference) -> Measured:
     return Measured(identity, *found, is_bound=not scorer.model.describe().whole_rows)
 
 
-def _estimated(model: ModelSpec, scorer: Scorer, saved: Reference) -> Iterator[Sequence[Array]]:
+def _estimated(
+    model: ModelSpec, scorer: Scorer, saved: SavedReference
+) -> Iterator[Sequence[Array]]:
     """Yields the KL and the predictions of each window."""
     windows = saved.corpus.windows
     # Batches are sent ahead of the loop below, so the saved sketches are read twice over.
-    batches = sketching.of_candidate(model.label, scorer, windows, saved.sketches())
+    ahead = saved.sketches()
+    batches = sketching.read(
+        model.label, scorer, windows, lambda w: candidate_span(w, next(ahead)), 0
+    )
     with closing(batches):  # ends the progress bar's line before an error is printed
         matched = chain.from_iterable(batches)
         for window, ours, theirs in zip(windows, saved.sketches(), matched, strict=True):
@@ -147,7 +154,7 @@ def _estimated(model: ModelSpec, scorer: Scorer, saved: Reference) -> Iterator[S
             yield sketching.kl_by_token(window, ours, theirs), predictions
 
 
-def _bounded(model: ModelSpec, scorer: Scorer, saved: Reference) -> Iterator[Sequence[Array]]:
+def _bounded(model: ModelSpec, scorer: Scorer, saved: SavedReference) -> Iterator[Sequence[Array]]:
     """As `_estimated`, for each run of scored tokens."""
     batches, sketches = sketching.batches(scorer, saved.corpus.windows), saved.sketches()
     top = min(bounds.TOP, len(scorer.vocabulary))

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import NonNegativeInt
 
-from scorer.compare.questions import Question, Strict, Task
+from scorer.compare.inputs.questions import Strict, Task
 from scorer.scores import Ids
 
 
@@ -76,10 +76,6 @@ class Corpus:
     @property
     def longest(self) -> int:
         return max((len(window.tokens) for window in self.windows), default=0)
-
-    @property
-    def questions(self) -> list[Question]:
-        return [question for task in self.tasks for question in task.questions]
 
     def text(self, tokens: Iterable[int]) -> str:
         """A token with no bytes, or one that only a candidate has, is shown by its id."""

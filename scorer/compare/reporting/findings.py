@@ -4,15 +4,18 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from scorer.compare import statistics, tables
+from scorer.compare import statistics
+from scorer.compare.reporting import notes, tables
 from scorer.compare.results import Accuracy, Comparison
 
 _NEAR_THE_FLOOR = 2  # times the noise floor
 
 
-def findings(comparison: Comparison) -> list[str]:
+def add_to(comparison: Comparison) -> None:
+    comparison.closest = closest(comparison)
     parts = (on_tokenizers, _on_divergence, _on_noise, _on_accuracy, _on_other_metrics)
-    return [sentence for part in parts for sentence in part(comparison)]
+    comparison.findings = [sentence for part in parts for sentence in part(comparison)]
+    comparison.notes[:0] = notes.notes(comparison)
 
 
 def ranked(comparison: Comparison) -> list[int]:

@@ -19,12 +19,13 @@ import orjson
 from numpy.lib import format as npy
 from pydantic import TypeAdapter, ValidationError
 
-from scorer.compare import divergence
-from scorer.compare.corpus import Corpus, Sources, Window
-from scorer.compare.divergence import SKETCH, SLOTS, Array
-from scorer.compare.models import Identity
-from scorer.compare.noise import Noise
-from scorer.compare.questions import ANSWER, Strict, Task
+from scorer.compare.inputs.corpus import Corpus, Sources, Window
+from scorer.compare.inputs.models import Identity
+from scorer.compare.inputs.questions import ANSWER, Strict, Task
+from scorer.compare.measuring import divergence
+from scorer.compare.measuring.divergence import SKETCH, SLOTS
+from scorer.compare.measuring.noise import Noise
+from scorer.compare.results import Array
 from scorer.errors import InputError
 
 _FORMAT, _VERSION = "scoreproxy-reference", 3
@@ -120,7 +121,7 @@ def write(
             member.writelines(sketches)
 
 
-class Reference:
+class SavedReference:
     """Opening a saved reference checks all of it. Its sketches stay on disk."""
 
     def __init__(self, stream: IO[bytes]) -> None:

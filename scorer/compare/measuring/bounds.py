@@ -7,8 +7,9 @@ can only lower a divergence, so the result is a bound, whichever tokens were kno
 
 import numpy as np
 
-from scorer.compare.corpus import Window
-from scorer.compare.divergence import PREDICTION, SLOTS, Array
+from scorer.compare.inputs.corpus import Window
+from scorer.compare.measuring.divergence import PREDICTION, SLOTS
+from scorer.compare.results import Array
 from scorer.scores import Scores
 from scorer.work import Span
 

@@ -3,13 +3,13 @@
 import jinja2
 
 from scorer.commands.messages import printable
-from scorer.compare import charts, findings, tables
+from scorer.compare.reporting import charts, findings, tables
 from scorer.compare.results import Comparison
 
 
 def render(comparison: Comparison) -> str:
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("scorer.compare", "."),
+        loader=jinja2.PackageLoader("scorer.compare.reporting", "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

@@ -14,9 +14,9 @@ from typing import Any, get_args
 
 import numpy as np
 
-from scorer.compare import questions
-from scorer.compare.divergence import Array
-from scorer.compare.questions import ANSWER, Choice, Metric, Question, Rule, Task
+from scorer.compare.inputs import questions
+from scorer.compare.inputs.questions import ANSWER, Choice, Metric, Rule, Task, TaskQuestion
+from scorer.compare.results import Array
 from scorer.errors import InputError
 
 Items = dict[int, Any]  # what a metric keeps of each question, by the question's index
@@ -96,7 +96,7 @@ class TaskCode:
         with np.errstate(all="ignore"):
             return dict(self.task.process_results(requests[0].doc, results))
 
-    def _question(self, requests: list[Any]) -> Question:
+    def _question(self, requests: list[Any]) -> TaskQuestion:
         pairs = [("", r.args[0]) if self.is_rolling else tuple(r.args[:2]) for r in requests]
         if not all(isinstance(text, str) for pair in pairs for text in pair):
             raise InputError(f"{self.task.task_name} has a context or a target that is not text")
@@ -114,7 +114,7 @@ class TaskCode:
             )
             for index, ((context, ending), text) in enumerate(zip(own, texts, strict=False))
         ]
-        return Question(contexts=contexts, choices=choices, others=others)
+        return TaskQuestion(contexts=contexts, choices=choices, others=others)
 
     def _is_right(self, requests: list[Any], index: int) -> bool:
         """Tasks define the right answer in many ways, so we let this one win and ask the task."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scorer.compare.corpus import Corpus, SourceChat, Sources
+from scorer.compare.inputs.corpus import Corpus, SourceChat, Sources
 from scorer.compare.results import Difference, TokenizerCheck
 from scorer.errors import Crashed, InputError
 from scorer.library.scorer import Scorer
@@ -20,11 +20,6 @@ from scorer.text import templates
 from scorer.text.pairs import common_length
 from scorer.text.vocabulary import Tokenizer, Vocabulary
 
-# Pre-tokenizers differ on digits, contractions, runs of spaces and other scripts.
-SAMPLE_TEXT = (
-    "In 1987 they'd paid $12,345.67; WE'LL see (won't we?) by 03:45.\n\n"
-    "def area(r):\n    return 3.14159*r**2  # m²\n\n\tnaïve café, Straße, привет, 東京へ行く, 🦔!"
-)
 _ASKED = [{"role": "user", "content": "Is ice cold?"}, {"role": "assistant", "content": "Yes."}]
 _SAMPLE_CHATS = [
     SourceChat(place=None, messages=messages, variables={})

@@ -7,14 +7,13 @@ from collections.abc import Collection, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
-import gguf
 from pydantic import Field, PositiveFloat
 
 from scorer import identity
 from scorer.commands.settings import SEPARATOR, arguments_of, pairs, template_files
-from scorer.compare.questions import Strict
-from scorer.compare.selection import Given
-from scorer.errors import InputError, LoadError, Unsupported
+from scorer.compare.inputs.questions import Strict
+from scorer.compare.inputs.selection import Given
+from scorer.errors import InputError, Unsupported
 from scorer.library.scorer import Scorer
 from scorer.opening import names, opener
 from scorer.options import Overrides, ScorerSettings, comma_separated, scaled_path
@@ -68,13 +67,6 @@ class ModelSpec(NamedTuple):
 
     def open(self, add_bos: bool | None = None) -> Scorer:
         """Reads the vocabulary. The weights are loaded when they are first needed."""
-        for path in self._adapters():  # libllama reads them with the weights, perhaps hours later
-            try:
-                gguf.GGUFReader(path)
-            except OSError as error:
-                raise LoadError(f"cannot read {path}: {error.strerror}") from None
-            except (ValueError, IndexError, KeyError) as error:
-                raise LoadError(f"{path} is damaged, or is not a GGUF: {error}") from None
         arguments = self.arguments if add_bos is None else dict(self.arguments, add_bos=add_bos)
         with files.errors_at(self.name):
             return Scorer(self.source, lazy=True, **arguments)

@@ -1,21 +1,23 @@
 """Sends windows to a model in batches, and gets a sketch of each scored token's row back."""
 
 import zlib
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from functools import partial
 from typing import cast
 
 import numpy as np
 
 from scorer.commands.messages import progress_bar
-from scorer.compare import divergence
-from scorer.compare.corpus import Window
-from scorer.compare.divergence import SKETCH, Array, Sketcher
+from scorer.compare.inputs.corpus import Window
+from scorer.compare.measuring import divergence
+from scorer.compare.measuring.divergence import SKETCH, Sketcher
+from scorer.compare.results import Array
 from scorer.library import bulk
 from scorer.library.scorer import Scorer
 from scorer.work import Scored, Span
 
 Batches = Generator[list[Array], None, None]  # each has the sketches of some windows
+Spanner = Callable[[Window], Span]
 
 _TOKENS_ON_A_CPU = 512
 _DECODES_ON_A_DEVICE = 8  # a device idles at the end of each of our batches, so it gets large ones
@@ -37,17 +39,6 @@ def batches(scorer: Scorer, windows: Sequence[Window]) -> list[list[Window]]:
         found[-1].append(window)
         room -= len(window.tokens)
     return found
-
-
-def of_reference(label: str, scorer: Scorer, windows: Sequence[Window], done: int) -> Batches:
-    """Skips the first `done` batches."""
-    return _read(label, scorer, windows, reference_span, done)
-
-
-def of_candidate(
-    label: str, scorer: Scorer, windows: Sequence[Window], reference: Iterator[Array]
-) -> Batches:
-    return _read(label, scorer, windows, lambda w: candidate_span(w, next(reference)), 0)
 
 
 def reference_span(window: Window) -> Span:
@@ -79,13 +70,10 @@ def _span(window: Window, sketcher: Sketcher, given: Array) -> Span:
     return Span(tokens, first, reader=reader)
 
 
-def _read(
-    label: str,
-    scorer: Scorer,
-    windows: Sequence[Window],
-    span: Callable[[Window], Span],
-    done: int,
+def read(
+    label: str, scorer: Scorer, windows: Sequence[Window], span: Spanner, done: int
 ) -> Batches:
+    """Skips the first `done` batches."""
     every = batches(scorer, windows)
     sizes = [sum(int(window.scored.sum()) for window in batch) for batch in every]
     with progress_bar(label, "token", sum(sizes), sum(sizes[:done])) as progress:

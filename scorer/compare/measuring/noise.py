@@ -10,10 +10,10 @@ import numpy as np
 from pydantic import NonNegativeFloat, PositiveInt
 
 from scorer.commands.messages import say
-from scorer.compare import sketching
-from scorer.compare.corpus import Window
-from scorer.compare.divergence import Array
-from scorer.compare.questions import Strict
+from scorer.compare.inputs.corpus import Window
+from scorer.compare.inputs.questions import Strict
+from scorer.compare.measuring import sketching
+from scorer.compare.results import Array
 from scorer.errors import ScorerError
 from scorer.library import bulk
 from scorer.library.scorer import Scorer

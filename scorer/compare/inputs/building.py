@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from scorer.commands.messages import progress_bar
-from scorer.compare import tokenization
-from scorer.compare.corpus import Corpus, SourceChat, Sources, SourceText, Window, cut
-from scorer.compare.questions import Task
+from scorer.compare.inputs.corpus import Corpus, SourceChat, Sources, SourceText, Window, cut
+from scorer.compare.inputs.questions import Task
 from scorer.errors import InputError
 from scorer.library.scorer import Scorer
 from scorer.reader import examples
@@ -27,6 +26,11 @@ _TEXT_CONTEXT = 512
 _SAMPLED_CONTEXT, _SAMPLED_WINDOWS = 256, 20
 _SAMPLED = "text sampled from the reference"
 _QUESTIONS_CHECKED = 20  # of each task, by the tokenizer check
+# Pre-tokenizers differ on digits, contractions, runs of spaces and other scripts.
+_SAMPLE_TEXT = (
+    "In 1987 they'd paid $12,345.67; WE'LL see (won't we?) by 03:45.\n\n"
+    "def area(r):\n    return 3.14159*r**2  # m²\n\n\tnaïve café, Straße, привет, 東京へ行く, 🦔!"
+)
 
 _Units = Generator[list[Window], None, None]  # the windows of each chat, or each window of a text
 
@@ -64,7 +68,7 @@ class Builder:
         )
         self.corpus = Corpus(vocabulary.pieces, spare, sources=self._sources)
         self.corpus.add_bos = self._bos is not None
-        self._keep(None, tokenization.SAMPLE_TEXT, self._encode(tokenization.SAMPLE_TEXT))
+        self._keep(None, _SAMPLE_TEXT, self._encode(_SAMPLE_TEXT))
 
     def add_files(self) -> None:
         inputs = self._inputs

@@ -8,12 +8,13 @@ from scorer.compare.results import (
     Accuracy,
     Candidate,
     Comparison,
+    Estimate,
     FileResult,
     Flips,
     Measure,
     ModelResult,
+    TaskResult,
 )
-from scorer.compare.statistics import Estimate
 
 Cells = dict[str, str]  # by column; a cell's second line, if it has one, is its interval
 
@@ -165,7 +166,7 @@ def _true_token(candidate: Candidate) -> Cells:
     }
 
 
-def _title(result: Accuracy | Measure) -> str:
+def _title(result: TaskResult) -> str:
     shots = f", {result.shots}-shot" if result.shots else ""
     return f"{result.task}: {result.metric}, {result.questions:,} questions{shots}"
 
@@ -175,13 +176,17 @@ def _answers(result: Accuracy) -> Cells:
     if isinstance(result, Flips):
         for name in ("right_to_wrong", "wrong_to_right", "changed"):
             cells[name.replace("_", " ").capitalize()] = str(getattr(result, name))
-        cells["p"] = f"{result.p_value:.2g}"
+        cells["p"] = _p(result.p_value)
     return cells
+
+
+def _p(value: float | None) -> str:
+    return "" if value is None else f"{value:.2g}"
 
 
 def _measure(result: Measure) -> Cells:
     cells = {"Value": _cell(result.value, "{:.4g}".format)}
     if result.difference:
         cells["Difference"] = _cell(result.difference, "{:+.3g}".format)
-        cells["p"] = "" if result.p_value is None else f"{result.p_value:.2g}"
+        cells["p"] = _p(result.p_value)
     return cells

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from scorer.compare.reporting.tables import listed
 from scorer.compare.results import Candidate, Comparison, ModelResult
-from scorer.compare.tables import listed
 
 _ENOUGH_WINDOWS = 20
 _ENOUGH_IN_TAIL = 10

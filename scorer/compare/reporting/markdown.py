@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from importlib.metadata import version
 
 from scorer.commands.messages import printable
-from scorer.compare import findings, tables
+from scorer.compare.reporting import findings, tables
 from scorer.compare.results import Comparison
 
 # An underscore inside a word, as in Q4_K_M, has no meaning in Markdown and stays as it is.

@@ -4,7 +4,7 @@ from itertools import zip_longest
 
 import numpy as np
 
-from scorer.compare.corpus import Corpus
+from scorer.compare.inputs.corpus import Corpus
 from scorer.errors import InputError, ModelMismatch
 from scorer.library.scorer import Scorer
 from scorer.text.windows import longest_window

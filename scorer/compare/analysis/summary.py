@@ -6,20 +6,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from scorer.compare import findings, marking, metrics, notes, repeats, results, statistics
-from scorer.compare.divergence import Array
-from scorer.compare.passes import Measured, installed
-from scorer.compare.reference import Reference
-from scorer.compare.results import Candidate, Comparison
-from scorer.compare.statistics import Blocks, Estimate
-from scorer.compare.task_code import TaskCode
+from scorer.compare import results, statistics
+from scorer.compare.analysis import metrics, repeats
+from scorer.compare.inputs.task_code import TaskCode
+from scorer.compare.measuring.passes import Measured, installed
+from scorer.compare.measuring.reference import SavedReference
+from scorer.compare.results import Array, Candidate, Comparison, Estimate
+from scorer.compare.statistics import Blocks
 
 _MOVED, _TOKENS_BEFORE, _TOKENS_AFTER = 8, 20, 5
 _PERCENTILES = (50, 60, 70, 80, 85, 90, 93, 95, 97, 98, 99, 99.5, 99.8, 99.9, 99.97, 99.99)
 
 
 def summarise(
-    saved: Reference,
+    saved: SavedReference,
     outcomes: Sequence[tuple[Candidate, Measured | None]],
     code: Mapping[str, TaskCode],
 ) -> Comparison:
@@ -42,8 +42,7 @@ def summarise(
             replace(c, **m.model.model_dump(), kl_is_lower_bound=m.is_bound) if m else c
             for c, m in outcomes
         ],
-        pairs=[],
-        task_pairs=[],
+        notes=[*corpus.notes],
         noise_floor=results.NoiseFloor(floor.kl, floor.tokens, header.version < 3)
         if floor
         else None,
@@ -51,36 +50,33 @@ def summarise(
     _add_tasks(comparison, saved, measured, code)
     if corpus.windows:
         _Tokens(saved).add_to(comparison, measured)
-    comparison.closest = findings.closest(comparison)
-    comparison.findings = findings.findings(comparison)
-    comparison.notes = [*notes.notes(comparison), *corpus.notes]
     return comparison
 
 
 def _add_tasks(
     comparison: Comparison,
-    saved: Reference,
+    saved: SavedReference,
     measured: Mapping[int, Measured],
     code: Mapping[str, TaskCode],
 ) -> None:
-    tasks, reference = saved.corpus.tasks, comparison.reference
-    ours = marking.mark(tasks, saved.answers)
-    our_values = metrics.compute(tasks, saved.answers, code)
-    reference.tasks = [marking.accuracy(*item) for item in ours.items()]
-    reference.task_metrics = [metrics.measure(*item) for item in our_values.items()]
-    theirs = {n: marking.mark(tasks, outcome.answers) for n, outcome in measured.items()}
-    comparison.task_pairs = [pair for key in ours for pair in marking.pairs(key, theirs)]
-    for n, marks in theirs.items():
-        candidate = comparison.candidates[n]
-        values = metrics.compute(tasks, measured[n].answers, code)
-        candidate.tasks = [marking.flips(key, ours[key], marks[key]) for key in ours]
-        candidate.task_metrics = [metrics.measure(k, values[k], our_values[k]) for k in values]
+    ours = metrics.compute(saved.corpus.tasks, saved.answers, code)
+    theirs = {n: metrics.compute(saved.corpus.tasks, m.answers, code) for n, m in measured.items()}
+    for key, values in ours.items():
+        if values.is_accuracy:
+            comparison.reference.tasks.append(metrics.accuracy(key, values))
+            comparison.task_pairs += metrics.pairs(key, {n: own[key] for n, own in theirs.items()})
+            for n, own in theirs.items():
+                comparison.candidates[n].tasks.append(metrics.flips(key, values, own[key]))
+        else:
+            comparison.reference.task_metrics.append(metrics.measure(key, values))
+            for n, own in theirs.items():
+                comparison.candidates[n].task_metrics.append(metrics.measure(key, own[key], values))
 
 
 class _Tokens:
     """The results for text and chats. Each array here has one value for each scored token."""
 
-    def __init__(self, saved: Reference) -> None:
+    def __init__(self, saved: SavedReference) -> None:
         self._corpus, self._ours = saved.corpus, saved.predictions
         windows = saved.corpus.windows
         self._position = np.concatenate([np.flatnonzero(window.scored) for window in windows])

@@ -8,8 +8,8 @@ from itertools import groupby
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from scorer.compare.corpus import Window
-from scorer.compare.divergence import Array
+from scorer.compare.inputs.corpus import Window
+from scorer.compare.results import Array
 
 _PHRASE = 8  # tokens
 _REPEATED_SHARE = 2 / 3  # of a window's phrases

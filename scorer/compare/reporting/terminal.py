@@ -6,7 +6,7 @@ import rich.table
 from rich.text import Text
 
 from scorer.commands.messages import printable
-from scorer.compare import findings, tables
+from scorer.compare.reporting import findings, tables
 from scorer.compare.results import Comparison
 
 

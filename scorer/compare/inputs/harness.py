@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from scorer.compare.questions import Task
-from scorer.compare.task_code import TaskCode
+from scorer.compare.inputs.questions import Task
+from scorer.compare.inputs.task_code import TaskCode
 from scorer.errors import InputError, did_you_mean
 
 

@@ -12,12 +12,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from scorer.compare.results import Array
 from scorer.errors import ScorerError
 from scorer.scores import Floats, Ids
 
-Array = NDArray[Any]
 Sketcher = Callable[[Floats, int, Array], Array]
 
 SLOTS = 320

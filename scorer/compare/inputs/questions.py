@@ -7,7 +7,7 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
 
-from scorer.compare.divergence import Array
+from scorer.compare.results import Array
 
 # These pick the likeliest choice, the second after dividing by each one's length.
 Metric = Literal["acc", "acc_norm"]
@@ -32,7 +32,7 @@ class Choice(Strict):
     is_right: bool
 
 
-class Question(Strict):
+class TaskQuestion(Strict):
     contexts: list[str]
     choices: list[Choice] = Field(min_length=1)
     others: list[tuple[str, str]] = []  # more pairs to score, such as the choices with no context
@@ -78,7 +78,7 @@ class Task(Strict):
     name: str
     groups: list[str]
     metrics: list[Metric]
-    questions: list[Question] = Field(min_length=1)
+    questions: list[TaskQuestion] = Field(min_length=1)
     rules: dict[str, Rule] = {}  # for each of its other metrics
     # For each group, the metrics that it averages, and whether it weights its tasks by their size.
     by_size: dict[str, dict[str, bool]] = {}

@@ -1,0 +1,1 @@
+"""Turns those numbers into results: means, intervals and tests. It runs no model."""

@@ -1,0 +1,1 @@
+"""Runs the models, and gives a number for each token and each choice."""
