@@ -109,8 +109,9 @@ class RowScorer:
         scorer, found = self._scorer, dict[int, Any](enumerate(contents))
         good = {n: own for n, own in found.items() if not isinstance(own, InputError)}
         if self._options.trl:
-            shared: list[object] = [scorer.chat_template, scorer.framing.bos]
-            found |= scorer.loop.run(pipeline.each(_as_trl_does, shared, good))
+            is_trainers = scorer.model.describe().package == "transformers"
+            setup = trl.Setup(scorer.chat_template, scorer.framing.bos, is_trainers)
+            found |= scorer.loop.run(pipeline.each(_as_trl_does, [setup], good))
         elif self._assignment.is_text:
             shared = [self._size, self._options.bow_correction]
             found |= scorer.loop.run(pipeline.each(_documents, shared, good))
@@ -209,6 +210,6 @@ def _documents(
 
 
 def _as_trl_does(
-    tokenizer: Tokenizer, template: str | None, bos: int | None, content: list[trl.Preference]
+    tokenizer: Tokenizer, setup: trl.Setup, content: list[trl.Preference]
 ) -> list[Part]:
-    return [[pair] for pair in trl.tokenize(tokenizer, template, bos, content[0])]
+    return [[pair] for pair in trl.tokenize(tokenizer, setup, content[0])]

@@ -6,6 +6,7 @@ answers start where the earlier of them leaves the prompt's tokens. `system` and
 no part.
 """
 
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 from scorer.errors import InputError
@@ -13,7 +14,7 @@ from scorer.options import ScorerInfo
 from scorer.reader import chats, messages, shapes
 from scorer.reader.fields import Fields
 from scorer.reader.shapes import PREFERENCE, Shape
-from scorer.text import prompts, templates
+from scorer.text import templates
 from scorer.text.pairs import common_length
 from scorer.text.templates import Chat
 from scorer.text.vocabulary import Tokenizer
@@ -63,20 +64,33 @@ def preference(fields: Fields) -> Preference:
     return Preference(*templates.copy_as_json([*values, variables]))
 
 
+class Setup(NamedTuple):
+    template: str | None
+    bos: int | None  # only plain text gets it
+    has_trainers_tokenizer: bool
+
+
 def tokenize(
-    tokenizer: Tokenizer, template: str | None, bos: int | None, pair: Preference
+    tokenizer: Tokenizer, setup: Setup, pair: Preference
 ) -> list[tuple[list[int], list[int]]]:
-    """The context and the scored tokens of each answer. Only plain text gets `bos`."""
+    """The context and the scored tokens of each answer."""
     answers, vocabulary = (pair.chosen, pair.rejected), tokenizer.vocabulary
     if isinstance(pair.prompt, str):
-        end = shapes.eos_text(vocabulary)
+        end, bos = shapes.eos_text(vocabulary), setup.bos
         texts = [pair.prompt, *(pair.prompt + answer.removesuffix(end) + end for answer in answers)]
-        prompt, *wholes = (prompts.encode(tokenizer, text, bos) for text in texts)
     else:
-        asked = [Chat(pair.prompt, True, False, pair.variables)]
+        bos, asked = None, [Chat(pair.prompt, True, False, pair.variables)]
         asked += [Chat(pair.prompt + answer, False, False, pair.variables) for answer in answers]
-        texts = [templates.render_one(tokenizer, template, chat) for chat in asked]
-        prompt, *wholes = map(tokenizer.encode, texts)
+        texts = [templates.render_one(tokenizer, setup.template, chat) for chat in asked]
+    encoded, special = list(map(tokenizer.encode, texts)), vocabulary.special
+    if vocabulary.adds_space and not setup.has_trainers_tokenizer:
+        neighbours = chain.from_iterable(map(pairwise, encoded))
+        if any(first in special and second not in special for first, second in neighbours):
+            raise InputError(
+                "llama.cpp puts a space after this model's special tokens, and the trainer's "
+                "tokenizer may not; name the model's Transformers folder in place of the GGUF"
+            )
+    prompt, *wholes = (ids if bos is None or ids[:1] == [bos] else [bos, *ids] for ids in encoded)
     # The first token has no prediction, so the trainer leaves it out of its sum.
     first = max(min(common_length(prompt, whole) for whole in wholes), 1)
     return [(whole[:first], whole[first:]) for whole in wholes]

@@ -60,7 +60,11 @@ def test_the_recipe_gives_the_trainers_own_values_and_trains_on_them(twin, tmp_p
         (folder / "original-model").symlink_to(original)
         save(folder / "pairs.jsonl", [*rows, rows[0] | {"rejected": None}])
         words = [folder / word if "." in word else word for word in command.split()[1:]]
-        score(*words, "--settings", f"chat_template={tmp_path / 'template.jinja'}")
+        words += ["--settings", f"chat_template={tmp_path / 'template.jinja'}"]
+        done = score(*words)
+        if name == "spm" and "chat" in folder.name:  # the GGUF's scores would be up to 5 off
+            assert "scores for 0 of" in done.said and "name the model's Transformers" in done.said
+            score(original, *words[1:], "--overwrite")
     (tmp_path / "recipe.py").write_text(code)
     (tmp_path / "program.py").write_text(PROGRAM)
     peers.run("trl", "python program.py " + " ".join(f"'{f}'" for f in folders), tmp_path)
