@@ -1,4 +1,4 @@
-"""Runs the real lm-eval on the tasks in support/tasks."""
+"""Runs the real lm-eval on the tasks in tests/tasks."""
 
 import functools
 from pathlib import Path
@@ -8,7 +8,7 @@ from lm_eval.tasks import TaskManager
 
 import proxy.harness.backend  # noqa: F401  (registers it)
 
-TASKS = Path(__file__).with_name("tasks")
+TASKS = Path(__file__).parents[1] / "tests" / "tasks"
 
 
 @functools.cache
