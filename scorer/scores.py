@@ -15,6 +15,12 @@ LOWEST_LOGPROB = -9999.0
 UNKNOWN_RANK = 0  # it was not asked for, or llama-server did not show it
 
 
+def shared_length(first: Ids, second: Ids) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
+
+
 class Entry(NamedTuple):
     """A token with its score and the likeliest tokens at its position, best first."""
 

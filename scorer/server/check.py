@@ -29,6 +29,11 @@ class Abilities(NamedTuple):
     longest_run: int
     reuses_kv: bool  # False if it cannot go back a token, as with a recurrent state
     step_cost: float  # the time of a generation step, in prompt tokens
+    has_adapters: bool = False
+
+    @property
+    def needs_chain(self) -> bool:
+        return self.has_adapters or not self.reuses_kv
 
 
 async def check(forcer: Forcer, sample: list[int], n_ctx: int) -> Abilities:

@@ -75,6 +75,22 @@ async def discover(api: Api, props: Props, meta: Json) -> Discovery:
     return Discovery(vocabulary, anchor, sample)
 
 
+def lacking(feature: str) -> Unsupported:
+    return Unsupported(
+        f"this server lacks {feature}, which the server engine needs; it is a fork or an old "
+        "build of llama-server. Score the GGUF with the local engine"
+    )
+
+
+def require_no_grammar(reply: Json) -> None:
+    """`reply` is /completion's, to a request that had no grammar."""
+    if reply["generation_settings"].get("grammar"):
+        raise Unsupported(
+            "llama-server runs with --grammar or --json-schema, which no request can turn off; "
+            "start it without that flag"
+        )
+
+
 async def tokenize(api: Api, content: str | list[str | int], **options: bool) -> list[int]:
     return list((await api("/tokenize", {"content": content, **options}))["tokens"])
 
@@ -83,7 +99,10 @@ async def _pieces(api: Api, ids: Sequence[int]) -> list[bytes]:
     pieces = []
     for start in range(0, len(ids), _IDS_PER_REQUEST):
         body = {"content": list(ids[start : start + _IDS_PER_REQUEST]), "with_pieces": True}
-        spelt = (token["piece"] for token in (await api("/tokenize", body))["tokens"])
+        tokens = (await api("/tokenize", body))["tokens"]
+        if not all(isinstance(token, dict) for token in tokens):
+            raise lacking("with_pieces on /tokenize")
+        spelt = (token["piece"] for token in tokens)
         pieces += [p.encode() if isinstance(p, str) else bytes(p) for p in spelt]
     return pieces
 
@@ -104,11 +123,7 @@ async def _find_anchor(api: Api, sample: list[int]) -> int:
         if refusal.status == 501 or "logits computation" in str(refusal):
             raise Unscorable("llama-server runs an embedding model, which has no scores") from None
         raise
-    if reply["generation_settings"].get("grammar"):
-        raise Unsupported(
-            "llama-server runs with --grammar or --json-schema, which no request can turn off, "
-            "so it cannot score; start it without that flag"
-        )
+    require_no_grammar(reply)
     if reply["tokens"][0] not in biases or reply["stop_type"] == "eos":
         raise Unsupported("llama-server cannot be made to sample a given token, so it cannot score")
     return int(reply["tokens"][0])

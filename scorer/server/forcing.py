@@ -29,6 +29,7 @@ import numpy as np
 from scorer.errors import ScorerError, Unsupported
 from scorer.scores import LOWEST_LOGPROB, Ids
 from scorer.server.api import Api, Json, Refusal
+from scorer.server.chain import Chain
 
 LONGEST_RUN = 32
 _BIAS_STEP = 512  # more than any two logits differ by
@@ -52,7 +53,7 @@ NEUTRAL: Json = {
     "cache_prompt": False,
     "return_tokens": True,
 }
-_REPLY_FIELDS = ["tokens", "completion_probabilities", "timings"]
+_REPLY_FIELDS = ["tokens", "completion_probabilities", "timings", "id_slot", "tokens_cached"]
 
 
 @dataclass(slots=True)
@@ -91,6 +92,7 @@ class Forcer:
     anchor: int  # an ordinary token that can be forced, for a position that has no such token
     fields: Json  # for every request, such as `lora`
     on_reply: Callable[[Json], None] = lambda timings: None
+    chain: Chain | None = None
 
     def forceable(self, tokens: Sequence[int]) -> list[int]:
         """The run that these tokens start with. It may end with the anchor in place of one."""
@@ -196,6 +198,10 @@ class Forcer:
 
     async def _ask(self, prompt: Ids, body: Json) -> Json:
         body = body | {"prompt": prompt.tolist(), "response_fields": _REPLY_FIELDS}
-        reply: Json = await self.api("/completion", NEUTRAL | self.fields | body)
+        body = NEUTRAL | self.fields | body
+        if self.chain:
+            reply = await self.chain.complete(self.api, prompt, body)
+        else:
+            reply = await self.api("/completion", body)
         self.on_reply(reply["timings"])
-        return reply
+        return dict(reply)

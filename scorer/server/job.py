@@ -11,6 +11,7 @@ import numpy as np
 from scorer.errors import ScorerError
 from scorer.scores import UNKNOWN_RANK, Ids, Scores
 from scorer.server.api import Json
+from scorer.server.chain import Chain
 from scorer.server.check import TOP, Abilities
 from scorer.server.forcing import Forcer, Row
 from scorer.server.plan import Copy, Piece, Plan
@@ -99,14 +100,14 @@ class Job:
         """Scores these pieces in order on one slot, and hands half to any slot that falls free."""
         while part:
             async with self.slots.hold(self._plan.size(part), self._prompt(part[0])) as slot:
-                started, turn = time.monotonic(), None
+                started, turn, forcer = time.monotonic(), None, self._forcer()
                 while part:
                     while half := self._worth_sharing(part):
                         part = range(part.start, half.start)
                         self._sequences.create_task(self._work_through(half))
                         await asyncio.sleep(0)  # it takes its slot before we look again
                     piece, part = self._plan.pieces[part[0]], part[1:]
-                    await self._score(piece)
+                    await self._score(forcer, piece)
                     if self._decoded[piece.span]:
                         slot.cached = self.work.spans[piece.span].tokens[: piece.stop]
                     await self._report(piece)
@@ -115,6 +116,12 @@ class Job:
                     turn = turn or max(_TURN_SECONDS, _TURN_PIECES * held)
                     if held > turn and self.slots.are_wanted:
                         break
+
+    def _forcer(self) -> Forcer:
+        """For one stay in a slot."""
+        known = self.abilities
+        chain = Chain(not known.reuses_kv, known.has_adapters) if known.needs_chain else None
+        return replace(self.forcer, chain=chain)
 
     def _worth_sharing(self, part: range) -> range | None:
         """Steps in two slots are batched, but the second slot must decode its own prompt."""
@@ -126,17 +133,17 @@ class Job:
         # A free slot's prompt counts half, since another request may get that slot first.
         twice = self._plan.reused[half[0]] - self.slots.cached(self._prompt(half[0])) / 2
         saved = min(self._plan.steps(half), self._plan.steps(part) / 2) * step_cost / 2
-        pays = saved > twice or not self.abilities.reuses_kv
+        pays = saved > twice
         return half if pays and self.slots.has_room(self._plan.size(half)) else None
 
-    async def _score(self, piece: Piece) -> None:
+    async def _score(self, forcer: Forcer, piece: Piece) -> None:
         span, result, work = self.work.spans[piece.span], self._results[piece.span], self.work
 
         def count(timings: Json) -> None:
             self._decoded[piece.span] += decoded_tokens(timings)
             self.forcer.on_reply(timings)
 
-        forcer = replace(self.forcer, on_reply=count)
+        forcer = replace(forcer, on_reply=count)
         rows = self.cache.rows(work.adapters, span.tokens, piece.start, piece.stop, self._top)
         tokens = [*span.tokens[piece.start : piece.stop].tolist(), NO_TOKEN][: len(rows)]
         for step, (row, token) in enumerate(zip(rows, tokens, strict=True)):

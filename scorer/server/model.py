@@ -86,7 +86,8 @@ class ServerModel(Model):
         self._api, self._props, self._name, self._options = api, props, name, options
         self._on_progress = on_progress
         slots = min(options.settings.server_slots or props.slots, props.slots)
-        self._slots = Slots(slots, props.n_ctx * slots // props.slots)
+        self._cells = props.n_ctx * slots // props.slots
+        self._slots = Slots(slots, self._cells)
         self._cache = RowCache(options.settings.cache_size)
         self._opened: Once[_Opened] = Once()
         self._refusal: Unsupported | None = None
@@ -129,11 +130,10 @@ class ServerModel(Model):
     async def score(self, work: Work | Trial, on_part: OnPart | None = None) -> list[Scored]:
         if isinstance(work, Trial) or any(span.reader for span in work.spans):
             raise Unsupported("this needs the local engine; llama-server cannot compute it")
+        self._require_room(work)
         opened = await self._opened.get(self._open)
         lora = [{"id": adapter.server_id, "scale": adapter.scale} for adapter in work.adapters]
-        # Build 9222 aborts if a recurrent model's cached prompt comes again.
-        fields = {"lora": lora or _NO_ADAPTERS, "cache_prompt": opened.abilities.reuses_kv}
-        forcer = self._forcer(opened.found, fields)
+        forcer = self._forcer(opened.found, {"lora": lora or _NO_ADAPTERS, "cache_prompt": True})
         forcer.on_reply = self._count
         async with self._checking:
             await self._notice_a_reload(opened)
@@ -183,6 +183,16 @@ class ServerModel(Model):
     async def close(self) -> None:
         self._cache = RowCache(self._options.settings.cache_size)
 
+    def _require_room(self, work: Work) -> None:
+        """Beyond our share, we could fill the KV cache and so fail other clients' requests."""
+        longest = max((len(span.tokens) + bool(span.draws) for span in work.spans), default=0)
+        if self._cells < min(longest, self._props.n_ctx):
+            raise InputError(
+                f"this needs {longest} tokens of llama-server's KV cache, and with server_slots at "
+                f"{self._options.settings.server_slots} our share is {self._cells}; raise "
+                "server_slots, or give llama-server a larger -c"
+            )
+
     async def _open(self) -> _Opened:
         if self._refusal:  # asking again would only disturb llama-server
             raise self._refusal.with_traceback(None)
@@ -194,6 +204,12 @@ class ServerModel(Model):
         except Unsupported as refusal:
             self._refusal = refusal
             raise
+        except KeyError as missing:
+            self._refusal = discovery.lacking(f"{missing} in a reply")
+            raise self._refusal from None
+        abilities = abilities._replace(has_adapters=bool(await self._ask("/lora-adapters")))
+        if abilities.needs_chain:  # llama-server empties an idle slot when another starts to work
+            self._slots = Slots(1, self._cells)
         found.vocabulary.is_recurrent = not abilities.reuses_kv
         opened = _Opened(found, abilities, meta, await self._reference(found))
         await self._require_same_server()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scorer.scores import Ids
+from scorer.scores import shared_length
 from scorer.server.forcing import LONGEST_RUN
 from scorer.work import Span
 
@@ -24,12 +24,6 @@ class Copy(NamedTuple):
     span: int
     source: int
     stop: int
-
-
-def shared_length(first: Ids, second: Ids) -> int:
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length
 
 
 class Plan:

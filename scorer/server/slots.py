@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from scorer.scores import Ids
-from scorer.server.plan import shared_length
+from scorer.scores import Ids, shared_length
 
 
 @dataclass
@@ -21,13 +20,12 @@ class Slot:
 class Slots:
     """By default all slots share one KV cache, and if it fills up, every running request fails.
 
-    No route says whether they do. So our requests together stay within `cells`, unless there is
-    only one.
+    No route says whether they do. So our requests together stay within `cells`.
     """
 
     def __init__(self, count: int, cells: int) -> None:
         self._free = [Slot(np.zeros(0, np.int32)) for _ in range(count)]
-        self._count, self._cells = count, cells
+        self._share = self._cells = cells
         self._queue = asyncio.Lock()
         self._released = asyncio.Event()
 
@@ -36,7 +34,7 @@ class Slots:
         return self._queue.locked()
 
     def has_room(self, size: int) -> bool:
-        return len(self._free) == self._count or (bool(self._free) and size <= self._cells)
+        return bool(self._free) and size <= self._cells
 
     def cached(self, prompt: Ids) -> int:
         """The most tokens of this prompt that a free slot holds."""
@@ -44,6 +42,7 @@ class Slots:
 
     @asynccontextmanager
     async def hold(self, size: int, prompt: Ids) -> AsyncIterator[Slot]:
+        size = min(size, self._share)  # a token that is only sampled takes no cell
         async with self._queue:
             while not self.has_room(size):
                 self._released.clear()

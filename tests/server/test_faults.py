@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from proxy.harness.local import LocalTarget
+from proxy.harness.opening import open_target
 from scorer import InputError, Scorer, ScorerError
 from scripts import smollm2
 from support import models, oracle, servers, wire
@@ -60,6 +60,13 @@ def test_our_own_requests_never_overflow_a_kv_cache_that_the_slots_share():
         assert_error(proxy.post("/v1/completions", too_long), 400, "maximum context length")
 
 
+def test_a_request_beyond_our_share_of_the_kv_cache_is_refused():
+    with servers.remote_pair(models.path("tiny"), "-c", 1024, scorer_server_slots=1) as proxy:
+        items = [{"context": random_ids(0, 850), "continuations": ["a"]}]
+        assert_error(proxy.post("/scoreproxy/score", {"items": items}), 400, "server_slots", "256")
+        assert proxy.score(random_ids(0, 255), [[5]])
+
+
 def test_a_kv_cache_that_another_client_has_filled_is_a_503():
     other = FOREVER | {"prompt": [5] * 1100, "max_tokens": 900, "stream": True}
     with servers.remote_pair(models.path("tiny")) as proxy:
@@ -74,7 +81,7 @@ def test_the_lm_eval_backend_waits_until_the_kv_cache_has_room(caplog):
     other = FOREVER | {"prompt": [5] * 1100, "max_tokens": 900, "stream": True}
     ids = random_ids(0, 1100)
     with servers.llama_server(models.path("tiny")) as server:
-        with closing(LocalTarget(server.url, 1, {}, retries=1)) as target:
+        with closing(open_target(server.url, None, 1, 1, {})) as target:
             with wire.start_post(server, "/v1/completions", other) as stream:
                 wire.read_until(stream, b"data: ")
                 ((_, (score, _)),) = target.score([(ids[:-1], ids[-1:])], 2048)

@@ -1,8 +1,11 @@
 """Scores from llama-server's HTTP API alone, against Transformers and the local engine."""
 
+import itertools
 import math
 import random
+import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -36,12 +39,6 @@ def scores(scorer, ids):
     return [token.logprob for token in score.tokens]
 
 
-def whole_row(server, prompt):
-    fields = {"n_predict": 1, "n_probs": 2**16, "logit_bias": [[500, 100]], "cache_prompt": False}
-    (entry,) = server.ask("/completion", prompt=prompt, **fields)["completion_probabilities"]
-    return {item["id"]: item["logprob"] for item in entry["top_logprobs"]}
-
-
 def awkward_ids(scorer):
     pieces = scorer.vocabulary.pieces
     nul = [token for token, piece in enumerate(pieces) if b"\0" in piece]
@@ -50,20 +47,22 @@ def awkward_ids(scorer):
     return [*scorer.tokenize(AWKWARD + STORY[:200]), *nul, *ends, len(pieces) - 1, 500]
 
 
+# Flash attention on a CPU rounds to 16 bits, and differently in each batch. An F32 cache without it
+# leaves only our own part to test.
+EXACT = ("-fa", "off", "-ctk", "f32", "-ctv", "f32")
+
+
 @pytest.mark.parametrize("name", ["tiny", "spm", "sliding", "hybrid", "recurrent", "moe", "smol"])
 def test_every_kind_of_token_matches_transformers(name):
-    with servers.remote_server(models.path(name)) as server, Scorer(server.remote_url) as scorer:
+    with (
+        servers.remote_server(models.path(name), *EXACT) as server,
+        Scorer(server.remote_url) as scorer,
+    ):
         ids = [1, *awkward_ids(scorer)]  # 1 is the BOS that `spm` asks for
-        actual, expected = scores(scorer, ids), oracle.scores(name, ids)
-        if (is_off := np.abs(actual - expected) > oracle.TOLERANCE).any():
-            # llama.cpp's rounding can flip an expert, or tip attention after so odd a start. That
-            # is excused only for a few tokens, and only if llama-server's whole row says the same.
-            assert name in ("moe", "smol") and is_off.mean() < 0.1
-            for index in np.flatnonzero(is_off):
-                expected[index] = whole_row(server, ids[: index + 1])[ids[index + 1]]
-        oracle.assert_close(actual, expected)
+        expected = oracle.scores(name, ids)
+        oracle.assert_close(scores(scorer, ids), expected, 2e-3)
         scorer.unload()  # the same prompts then reach llama-server again
-        oracle.assert_close(scores(scorer, ids[:20]), expected[:19])
+        oracle.assert_close(scores(scorer, ids[:20]), expected[:19], 2e-3)
         assert scorer.vocabulary.is_recurrent == (name in ("hybrid", "recurrent"))
         assert (scorer.engine, scorer.repeatable) == ("server", False)
 
@@ -252,6 +251,39 @@ def test_adapters_are_llama_servers_own():
             oracle.assert_close(scores(scorer, ids), expected)
 
 
+def test_no_kv_of_another_adapter_is_reused():
+    """Build 9222 would bring it back from its cache in RAM, for us or for another client."""
+    prompts = [random_ids(name, 90) for name in ("first", "second")]
+    with servers.remote_pair(
+        models.path("tiny"), "--lora", models.path("lora1"), "-np", 1
+    ) as proxy:
+        for scale in (1, 0):
+            for ids in prompts:
+                (score,) = proxy.score(ids[:-4], [ids[-4:]], lora=[{"id": 0, "scale": scale}])
+                expected = oracle.scores("tiny", ids, ((1, scale),))[-4:].sum()
+                assert score["logprob"] == pytest.approx(expected, abs=oracle.TOLERANCE)
+
+        ids, is_done = random_ids("interrupted", 150), threading.Event()
+
+        def other_client():
+            for prompt in itertools.cycle([ids, *prompts]):
+                body = {"prompt": prompt, "n_predict": 1, "logit_bias": [[500, 100]]}
+                proxy.upstream.ask(
+                    "/completion", **body, lora=[{"id": 0, "scale": int(prompt is ids)}]
+                )
+                if is_done.is_set():
+                    return
+
+        with ThreadPoolExecutor() as pool:
+            other = pool.submit(other_client)
+            try:
+                found = proxy.scores(ids, lora=[{"id": 0, "scale": 0}])
+            finally:
+                is_done.set()
+            other.result()
+        oracle.assert_close(found, oracle.scores("tiny", ids))
+
+
 def few_shot_questions(seed):
     generator, words = random.Random(seed), STORY.replace(",", "").replace(".", "").split()
 
@@ -297,10 +329,14 @@ def test_the_library_with_a_key_and_a_router(tmp_path):
     ids, flags = random_ids(0, 8), ("--models-dir", tmp_path, "--api-key", "hush")
     with servers.llama_server(None, *flags, env=no_cache) as router:
         for arguments, error, phrase in [
-            ({}, LoadError, "401.*api_key"),
+            ({}, LoadError, "401.*LLAMA_API_KEY"),
             ({"api_key": "hush"}, InputError, "router.*other"),
             ({"api_key": "hush", "name": "absent"}, LoadError, "absent"),
-            ({"api_key": "hush", "threads": 2}, InputError, "threads applies to a GGUF"),
+            (
+                {"api_key": "hush", "threads": 2},
+                InputError,
+                "threads does not apply to a llama-server",
+            ),
         ]:
             with pytest.raises(error, match=phrase):
                 Scorer(router.url, **arguments)
@@ -313,5 +349,5 @@ def test_the_library_with_a_key_and_a_router(tmp_path):
             proxy.headers = {"Authorization": "Bearer hush"}  # the proxy has no key of its own
             oracle.assert_close(proxy.scores(ids, model="other"), oracle.scores("other", ids))
             assert proxy.score("a b", [" c"], model="tiny")
-    with pytest.raises(LoadError, match="no answer from llama-server"):
+    with pytest.raises(LoadError, match="nothing answers at"):
         Scorer(router.url)
