@@ -9,6 +9,7 @@ upstream_api_key: null       # llama-server's key, for the proxy's own checks on
 upstream_api_key_file: null
 api_key: null                # what clients must send when there is no upstream
 api_key_file: null
+allow_unauthenticated_tools: false  # lets anyone who reaches `listen` run llama-server's tools
 add_bos: null                # null follows the GGUF; true or false overrides it
 verify_model: true           # compare the scorer's model with llama-server's
 log_level: info              # debug, info, warning or error

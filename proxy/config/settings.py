@@ -115,6 +115,7 @@ class Settings(Section):
     upstream_api_key_file: UserPath | None = None
     api_key: SecretStr | None = None
     api_key_file: UserPath | None = None
+    allow_unauthenticated_tools: bool = False
     add_bos: bool | None = None
     verify_model: bool = True
     log_level: Literal["debug", "info", "warning", "error"] = "info"

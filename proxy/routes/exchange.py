@@ -175,6 +175,7 @@ class Exchange:
                 "scoreproxy runs without an upstream, so it only scores and tokenizes; start it "
                 "with --upstream for generation and llama-server's other routes",
             )
+        await self.state.guard.keep_tools_closed(self.path)
         changes, query = changes or {}, request.rel_url.raw_query_string
         if self.pinned_model:  # a router reads a POST's model from the body, others' from the query
             if request.method == "POST" and request.content_type != "multipart/form-data":

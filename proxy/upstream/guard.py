@@ -5,6 +5,7 @@ refuses them, so do we. That way we keep no copy of its rules, which could becom
 """
 
 import hmac
+import re
 import time
 from typing import NamedTuple
 
@@ -19,6 +20,8 @@ from scorer.tasks import spawn
 
 _REMEMBERED_SECONDS = 1.0
 _REMEMBERED_CALLERS = 64
+# /predict calls any other route, and llama-server decodes escapes such as %u0074 that we do not.
+_TOOLS = re.compile(r"/(tools|cors-proxy|predict)/*($|[#?\0])|%u", re.IGNORECASE)
 
 
 class Admission(NamedTuple):
@@ -30,6 +33,7 @@ class Guard:
     def __init__(self, settings: Settings, upstream: Upstream | None) -> None:
         self._upstream = upstream
         self._key = settings.key_for_clients()
+        self._closes_tools = not (settings.listen.is_local or settings.allow_unauthenticated_tools)
         self._last_seen: Props | None = None
         self._admitted: dict[tuple[tuple[str, str], ...], tuple[Admission, float]] = {}
         self.known_to_refuse = bool(self._key or settings.key_for_upstream())
@@ -52,6 +56,25 @@ class Guard:
         self._last_seen = admission.props
         self._admitted[tuple(caller.headers.items())] = admission, time.monotonic()
         return admission
+
+    async def keep_tools_closed(self, path: str) -> None:
+        """llama-server runs shell tools without a key only on loopback, which we would undo."""
+        upstream = self._upstream
+        if not (
+            self._closes_tools and upstream and upstream.address.is_local and _TOOLS.search(path)
+        ):
+            return
+        try:
+            await upstream.json("/props", Caller())
+        except UpstreamError as error:
+            if error.status == 401:  # it checks each request's key itself
+                return
+        raise ApiError(
+            403,
+            "scoreproxy listens beyond loopback and llama-server has no API key, so its tools are "
+            "closed; start it with --api-key, or on a trusted network set "
+            "allow_unauthenticated_tools",
+        )
 
     async def _ask(self, upstream: Upstream, caller: Caller) -> Admission:
         try:

@@ -1,6 +1,7 @@
 """Nothing that llama-server would refuse gets through the routes that we answer."""
 
 import asyncio
+import http.client
 
 import pytest
 import requests
@@ -145,3 +146,30 @@ def test_listening_beyond_loopback_without_a_key_warns(tiny, locked, locked_down
 
     asyncio.run(start())
     assert ("beyond loopback" in caplog.text) != locked_down
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings", "is_open"),
+    [
+        ((), {}, False),
+        (("--api-key", "k"), {}, True),
+        ((), {"allow_unauthenticated_tools": 1}, True),
+    ],
+)
+def test_tools_stay_closed_to_the_network(tmp_path, flags, settings, is_open):
+    # The proxy stays on loopback, and is only made to believe that it listens more widely.
+    code = (
+        "from scorer.addresses import Address\n"
+        "is_local = Address.is_local.fget\n"
+        "Address.is_local = property(lambda self: is_local(self) and self.url.port == {})"
+    )
+    with servers.llama_server(models.path("tiny"), "--tools", "read_file", *flags) as server:
+        env = servers.preloaded(tmp_path, code.format(server.port))
+        with servers.proxy(server, "--engine", "server", env=env, wait=None, **settings) as proxy:
+            proxy.headers = server.headers = {"Authorization": "Bearer k"}
+            assert "read_file" in server.get("/tools").text and proxy.get("/props").ok
+            assert ("read_file" in proxy.get("/tools").text) == is_open
+            for path in () if is_open else ("/%74ools", "/%u0074ools", "/tools?a", "/cors-proxy"):
+                connection = http.client.HTTPConnection("127.0.0.1", proxy.port)
+                connection.request("GET", path)
+                assert b"allow_unauthenticated_tools" in connection.getresponse().read(), path
