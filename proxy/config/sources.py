@@ -1,7 +1,7 @@
 """Merges the YAML file, the environment and the flags, and says where a bad value came from."""
 
-import logging
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,9 +13,9 @@ from proxy.config.settings import Settings
 from scorer.errors import did_you_mean
 from scorer.options import VARIABLE_PREFIX, comma_separated
 
-log = logging.getLogger(__name__)
-
 CONFIG_VARIABLE = VARIABLE_PREFIX + "CONFIG"
+# Kubernetes sets such variables for each service whose name starts with scoreproxy.
+_NOT_A_SETTING = re.compile(rf"{CONFIG_VARIABLE}|\w+_(SERVICE_HOST|PORT(_\w+)?)")
 _NULL = "tag:yaml.org,2002:null"
 
 
@@ -68,9 +68,8 @@ def _from_environment(environment: Mapping[str, str]) -> Iterator[tuple[str, Val
     for variable, text in environment.items():
         if name := names.get(variable):
             yield name, Value(text or None, variable)
-        elif variable.startswith(VARIABLE_PREFIX) and variable != CONFIG_VARIABLE:
-            # Not an error, because Kubernetes sets such variables for a service named scoreproxy.
-            log.warning("ignoring unknown variable %s%s", variable, did_you_mean(variable, names))
+        elif variable.startswith(VARIABLE_PREFIX) and not _NOT_A_SETTING.fullmatch(variable):
+            raise ConfigError(f"unknown variable {variable}{did_you_mean(variable, names)}")
 
 
 def _from_file(file: Path) -> dict[str, Value]:

@@ -113,3 +113,10 @@ def test_a_bad_variable_is_named(load):
 )
 def test_addresses(text, expected):
     assert str(parse_address(text)) == expected
+
+
+def test_a_misspelt_variable_is_refused_and_those_of_kubernetes_are_not(load):
+    with pytest.raises(ConfigError, match="did you mean SCOREPROXY_API_KEY"):
+        load("", SCOREPROXY_APIKEY="hush")
+    names = ("PORT", "SERVICE_HOST", "SERVICE_PORT_HTTP", "PORT_8081_TCP_ADDR", "GPU_PORT")
+    assert load("", **{f"SCOREPROXY_{name}": "x" for name in names}) == load("")
