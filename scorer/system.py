@@ -5,13 +5,15 @@ import ctypes
 import math
 import os
 import platform
+import re
 import socket
 import struct
 import subprocess
 import sys
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +24,7 @@ OWN_PROCESS_GROUP: dict[str, Any] = {"start_new_session": True}
 if sys.platform == "win32":
     OWN_PROCESS_GROUP = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
 
+_GPU_FILE = re.compile(r"^/dev/(nvidia|dri/|kfd|dxg)|(?i:(nvcuda|amdhip64\w*|vulkan-1)\.dll$)")
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 # prctl(PR_SET_PDEATHSIG, SIGKILL) outlasts exec. Python's ignoring of SIGPIPE would too.
@@ -140,35 +143,70 @@ class MappedFile(NamedTuple):
     path: str
 
 
-class ProcessView:
-    """What Linux shows of another process, beyond what psutil does. Elsewhere it is an OSError."""
+def listeners() -> Iterator[tuple[int | None, str, int]]:
+    """The pid, address and port of each listening socket. Another user's pid may be hidden."""
+    try:
+        owned: list[tuple[int | None, Any]] = [(c.pid, c) for c in psutil.net_connections("tcp")]
+    except psutil.AccessDenied:  # macOS shows that list only to root, but shows one's own processes
+        owned = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                owned += [(process.pid, c) for c in process.net_connections("tcp")]
+    return (
+        (pid, c.laddr.ip, c.laddr.port)
+        for pid, c in owned
+        if c.status == psutil.CONN_LISTEN and c.laddr
+    )
 
-    mapped_files: list[MappedFile]
-    started: float  # as `time.time`
-    _stat: int
+
+def config_folders(environment: Mapping[str, str]) -> list[str]:
+    """Where a program with these variables finds the system's configuration, and its user's."""
+    if sys.platform == "win32":
+        return [environment[name] for name in ("PROGRAMDATA", "APPDATA") if name in environment]
+    return ["/etc", environment.get("XDG_CONFIG_HOME") or f"{environment.get('HOME', '')}/.config"]
+
+
+class ProcessView:
+    """What the system shows of another process. Only Linux identifies the files that it maps."""
 
     def __init__(self, process: psutil.Process) -> None:
-        self.root = f"/proc/{process.pid}/root"  # its file system, which may be a container's
-        self.program = f"/proc/{process.pid}/exe"
-        if sys.platform != "linux":
-            raise OSError("only Linux shows which files a process has mapped")
-        # Once open, this file stays the same process's, even if its pid is used again.
-        self._stat = os.open(f"/proc/{process.pid}/stat", os.O_RDONLY)
-        weakref.finalize(self, os.close, self._stat)
-        # psutil's list has no inodes, and hides that a file was deleted.
-        maps = Path(f"/proc/{process.pid}/maps").read_text(errors="surrogateescape")
-        self.mapped_files = []
-        for _, _, _, device, inode, *path in (x.split(maxsplit=5) for x in maps.splitlines()):
-            number = os.makedev(*(int(part, 16) for part in device.split(":")))
-            self.mapped_files.append(MappedFile(number, int(inode), "".join(path)))
-        # psutil counts from a time of boot that is rounded to whole seconds.
-        since_boot = process.create_time() - psutil.boot_time()
-        self.started = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + since_boot
+        self.root = ""  # of its file system, which may be a container's
+        self.program = process.exe()
+        self.started: float = process.create_time()
+        self.is_running: Callable[[], bool] = process.is_running
+        self.mapped_files: list[MappedFile] = []
+        self.uses_a_gpu = False
+        if sys.platform == "linux":
+            self._look_at_proc(process)
+        elif sys.platform == "win32":
+            self.mapped_files = [MappedFile(0, -1, mapped.path) for mapped in process.memory_maps()]
+        else:  # macOS lists no mappings. A build keeps its libraries beside the program or in lib.
+            folder = Path(self.program).resolve().parent
+            near = (*folder.glob("*.dylib"), *folder.parent.glob("lib/libllama*"))
+            self.mapped_files = [MappedFile(0, -1, str(path)) for path in near]
+            self.uses_a_gpu = bool(graphics_card())  # Metal is on by default
+        self.uses_a_gpu |= any(_GPU_FILE.search(file.path) for file in self.mapped_files)
 
-    def is_running(self) -> bool:
-        """This is asked for every request, and psutil's own check is slow."""
-        try:
-            os.lseek(self._stat, 0, os.SEEK_SET)
-            return bool(os.read(self._stat, 1))
-        except OSError:
-            return False
+    def _look_at_proc(self, process: psutil.Process) -> None:
+        if sys.platform == "linux":
+            self.root, self.program = f"/proc/{process.pid}/root", f"/proc/{process.pid}/exe"
+            # Each request asks, and psutil's check is slow. An open file stays the same process's.
+            stat = os.open(f"/proc/{process.pid}/stat", os.O_RDONLY)
+            weakref.finalize(self, os.close, stat)
+            self.is_running = partial(_is_readable, stat)
+            # psutil's list has no inodes, and hides that a file was deleted.
+            maps = Path(f"/proc/{process.pid}/maps").read_text(errors="surrogateescape")
+            for _, _, _, device, inode, *path in (x.split(maxsplit=5) for x in maps.splitlines()):
+                number = os.makedev(*(int(part, 16) for part in device.split(":")))
+                self.mapped_files.append(MappedFile(number, int(inode), "".join(path)))
+            # psutil counts from a time of boot that is rounded to whole seconds.
+            since_boot = self.started - psutil.boot_time()
+            self.started = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + since_boot
+
+
+def _is_readable(descriptor: int) -> bool:
+    try:
+        os.lseek(descriptor, 0, os.SEEK_SET)
+        return bool(os.read(descriptor, 1))
+    except OSError:
+        return False

@@ -224,7 +224,7 @@ def tunnel(server, refuses=lambda request: False):
 
 @contextmanager
 def unseen_pair(model, /, *flags, **settings):
-    """As `pair`, but the proxy can only probe its llama-server."""
+    """As `pair`, but the proxy cannot see its llama-server's process."""
     with llama_server(model, *flags) as upstream, tunnel(upstream) as url:
         with proxy(url, **settings) as server:
             server.upstream = upstream

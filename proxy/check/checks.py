@@ -111,7 +111,7 @@ async def repeatability(subject: Subject, check: str, spans: list[Span]) -> Find
 async def agreement(local: Subject, options: ScorerOptions, server: Subject) -> Finding:
     cure = (
         "give the GGUF that llama-server loaded, and compare its checksum with the publisher's. "
-        "If llama-server has an adapter, or flags that we cannot see, set upstream_flags or use "
+        "If llama-server has flags that we cannot see, set upstream_flags or use "
         "--engine server."
     )
     length = min(len(local.ids), len(server.ids))

@@ -1,8 +1,6 @@
 """Opens the models as the proxy would, and runs the checks that apply to them."""
 
 import asyncio
-import os
-import shlex
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 from dataclasses import replace
@@ -12,12 +10,11 @@ from proxy.check import checks
 from proxy.check.findings import Finding
 from proxy.check.sample import Subject
 from proxy.config.settings import Settings
-from proxy.models.mirror import mirror_of
-from proxy.upstream.flags import Flags
-from proxy.upstream.process import ServerProcess
+from proxy.models.adapters import beside
+from proxy.models.mirror import mirror_behind
 from scorer.addresses import parse_address
 from scorer.errors import LoadError
-from scorer.identity import FileVersion
+from scorer.identity import Adapter
 from scorer.opening import names
 from scorer.opening.opener import open_model
 from scorer.options import ScorerOptions
@@ -34,10 +31,11 @@ class Target(NamedTuple):
 
 
 async def findings(target: Target, settings: Settings) -> AsyncIterator[Finding]:
-    options = None
+    options, adapters = None, tuple[Adapter, ...]()
     if target.file:
         found = await asyncio.to_thread(names.find, target.file)
         options = ScorerOptions.of(found.path, settings.scorer, settings.add_bos)
+        adapters = tuple(Adapter.of(*scaled) for scaled in found.adapters.items())
     async with AsyncExitStack() as stack:
         subjects, server = [], None
         if target.url:
@@ -52,9 +50,10 @@ async def findings(target: Target, settings: Settings) -> AsyncIterator[Finding]
             yield Finding("server", "pass", summary, "", figures)
             if options:
                 options = await asyncio.to_thread(_mirrored, options, settings, target.url, props)
+                adapters = tuple(beside(options.files[0].path, each) for each in opened.adapters)
         if options:
             stack.push_async_callback((model := LocalModel(options)).close)
-            subjects.append(local := await Subject.of(model))
+            subjects.append(local := await Subject.of(model, adapters))
             yield checks.devices(local, options)
             async for finding in _accuracy(local, options):
                 yield finding
@@ -75,11 +74,8 @@ async def findings(target: Target, settings: Settings) -> AsyncIterator[Finding]
 
 def _mirrored(options: ScorerOptions, settings: Settings, url: str, props: Props) -> ScorerOptions:
     """The options with llama-server's cache types, RoPE and devices, where those can be read."""
-    file: FileVersion = options.files[0]
-    process = ServerProcess.behind(parse_address(url), file)
-    given = settings.upstream_flags and settings.upstream_flags.get_secret_value()
-    flags = process.flags if process else Flags(shlex.split(given or ""), os.environ)
-    mirror = mirror_of(settings.scorer, flags, process, props, file.path)
+    file = options.files[0]
+    mirror = mirror_behind(parse_address(url), settings, props, file)
     return ScorerOptions.of(file.path, mirror.settings, settings.add_bos, mirror.server)
 
 
@@ -93,7 +89,7 @@ async def _accuracy(local: Subject, options: ScorerOptions) -> AsyncIterator[Fin
     async with AsyncExitStack() as stack:
         stack.push_async_callback((model := LocalModel(on_cpu)).close)
         try:
-            cpu = await Subject.of(model)
+            cpu = await Subject.of(model, local.adapters)
         except LoadError as error:
             summary, cure = "the CPU cannot load this model", "check with a smaller model."
             yield Finding("accuracy", "warn", summary, cure, private=str(error))

@@ -49,11 +49,18 @@ class AdapterMirror:
         listed, name = listed_adapter(entry, scale), entry["path"]
         if self._model_path is None:
             return listed
-        path = self._paths.get(name) or await asyncio.to_thread(files.find, name, self._model_path)
-        if path is None:
-            raise Unsupported(
-                f"llama-server applies the LoRA adapter {name}, which scoreproxy cannot find; "
-                "put it at that path or beside the GGUF"
-            )
-        self._paths[name] = path
-        return Adapter.of(path, scale)
+        if name not in self._paths:
+            self._paths[name] = (
+                await asyncio.to_thread(beside, self._model_path, listed)
+            ).file.path
+        return Adapter.of(self._paths[name], scale)
+
+
+def beside(model_path: str, served: Adapter) -> Adapter:
+    """Our own reading of an adapter that llama-server applies."""
+    if path := files.find(served.file.path, model_path):
+        return Adapter.of(path, served.scale)
+    raise Unsupported(
+        f"llama-server applies the LoRA adapter {served.file.path}, which scoreproxy cannot find; "
+        "put it at that path or beside the GGUF"
+    )

@@ -76,8 +76,13 @@ class Catalog:
             try:
                 path = changed.options.files[0].path if changed else await self._locate(name, props)
                 mirror = changed.mirror if changed else await self._read(caller, props, path)
-                options = ScorerOptions.of(path, mirror.settings, settings.add_bos, mirror.server)
-                return self._open(name, props, mirror, options, replaced=bool(changed))
+                if not (mirror.refusal and settings.verify_model and choice.is_open(settings)):
+                    options = ScorerOptions.of(
+                        path, mirror.settings, settings.add_bos, mirror.server
+                    )
+                    return self._open(name, props, mirror, options, replaced=bool(changed))
+                await self._require_served_file(name, props)
+                choice.announce(mirror.refusal)
             except LoadError as error:
                 if not await choice.server_may_stand_in(settings, name, props, error):
                     raise
@@ -89,7 +94,7 @@ class Catalog:
         if given and not await choice.names_served_file(str(given), props):
             raise ModelMismatch(
                 f"--model names {given}, but llama-server runs {props.model_path}. The server "
-                "engine needs no file, so leave --model out"
+                "engine needs no file, so leave --model out; the local one needs upstream_flags"
             )
 
     def _known_run(self, name: str | None, props: Props) -> ServedModel | None:

@@ -19,11 +19,6 @@ from scorer.server.props import Props
 
 log = logging.getLogger(__name__)
 
-GPU_ADVICE = (
-    "the scorer runs on the CPU, while llama-server %s. Scoring is probably faster with --engine "
-    "server, or with a GPU build of llama-cpp-python (docs/installing.md)"
-)
-
 
 def is_open(settings: Settings) -> bool:
     """llama-server cannot apply a setting of the user's that changes scores."""
@@ -45,10 +40,8 @@ async def server_may_stand_in(
     return not isinstance(error, OtherModel) and await names_served_file(str(settings.model), props)
 
 
-def announce(error: ScorerError) -> None:
-    log.warning(
-        "scoring on llama-server itself (engine: server), since the local engine cannot: %s", error
-    )
+def announce(reason: object) -> None:
+    log.warning("scoring on llama-server itself (engine: server), since %s", reason)
 
 
 async def names_served_file(path: str, props: Props) -> bool:

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ from proxy.models import files
 from proxy.upstream.client import Caller, Upstream
 from proxy.upstream.flags import DEVICE_VARIABLES, Flags
 from proxy.upstream.process import ServerProcess
-from scorer.addresses import parse_address
+from scorer.addresses import Address, parse_address
 from scorer.errors import Unsupported
 from scorer.identity import FileVersion
 from scorer.options import (
@@ -37,6 +38,11 @@ _NOT_MIRRORED = {
     "LLAMA_DSV41_SPARSE": "LLAMA_DSV41_SPARSE, which changes the model's attention",
     "GGML_CUDA_MMQ_PREC": "GGML_CUDA_MMQ_PREC, which changes the precision of activations",
 }
+_UNKNOWN = (
+    "llama-server's settings, such as its type of KV cache, cannot be read from its process and "
+    "are not given in upstream_flags"
+)
+_ALL_LAYERS = 2**16
 # How llama-server spells "the model's own value".
 _UNSET_AT_ZERO = ("rope_freq_base", "rope_freq_scale", "yarn_orig_ctx")
 _UNSET_BELOW_ZERO = ("yarn_ext_factor", "yarn_attn_factor", "yarn_beta_fast", "yarn_beta_slow")
@@ -53,46 +59,50 @@ _DENSE_FFN = r"\.ffn_(up|down|gate)\."
 class Mirror:
     settings: ScorerSettings  # our own settings, with llama-server's for those left unset
     server: UpstreamServer | None = None
-    theirs: Overrides | None = None  # None if nothing could be read
+    theirs: Overrides | None = None  # None if they are not known
     process: ServerProcess | None = None
-    refusal: str = ""  # names what cannot be mirrored
-    names_a_gpu: bool = False  # in its flags
-
-    @property
-    def is_certain(self) -> bool:
-        """True only if we saw the process, since flags omit its variables and config file."""
-        return bool(self.process and self.process.flags_are_certain)
-
-    @property
-    def is_on_a_gpu(self) -> bool:
-        return self.names_a_gpu or bool(self.process and self.process.uses_a_gpu)
+    refusal: str = ""  # why the local engine's scores would not be llama-server's
+    gpu_layers: int = 0  # the most that llama-server runs on a GPU
 
     def require_faithful(self) -> None:
         if self.refusal:
             raise Unsupported(
-                f"llama-server runs with {self.refusal}, so the scores would not be its own. Set "
-                "scorer.engine to server, or to score anyway, set verify_model: false"
+                f"{self.refusal}, so the local engine's scores might not be llama-server's. Use "
+                "--engine server, or to score anyway, set verify_model: false"
             )
 
 
 async def read_mirror(
     settings: Settings, upstream: Upstream, caller: Caller, props: Props, model: FileVersion
 ) -> Mirror:
-    address, flags = upstream.address, None
-    if caller.model:
-        arguments = (await upstream.listing(caller)).get("status", {}).get("args")
-        flags = Flags(arguments[1:], {}) if arguments else None
+    address, child = upstream.address, []
+    if caller.model:  # a router's own process holds no model, and it lists its children's flags
+        child = (await upstream.listing(caller)).get("status", {}).get("args", [])[1:]
+        port = Flags(child, {}).last("port") if address.is_local else None
+        if not port:
+            return await asyncio.to_thread(mirror_behind, None, settings, props, model, child)
+        address = parse_address(port)
+    return await asyncio.to_thread(mirror_behind, address, settings, props, model, child)
+
+
+def mirror_behind(
+    address: Address | None,
+    settings: Settings,
+    props: Props,
+    model: FileVersion,
+    child: Sequence[str] = (),
+) -> Mirror:
+    """A router's flags for its `child` are not enough, since the child inherits its variables."""
+    process = ServerProcess.behind(address, model) if address else None
+    if process and process.flags_are_certain:
+        flags = process.flags
     elif settings.upstream_flags:
-        flags = Flags(shlex.split(settings.upstream_flags.get_secret_value()), os.environ)
-    port = flags.last("port") if flags and caller.model and address.is_local else None
-    process = None
-    if port or not caller.model:  # a router's own process holds no model
-        address = parse_address(port) if port else address
-        process = await asyncio.to_thread(ServerProcess.behind, address, model)
-    flags = process.flags if process else flags
-    if flags is None:
-        return Mirror(settings.scorer, UpstreamServer(props.n_ctx, props.n_ctx))
-    return await asyncio.to_thread(mirror_of, settings.scorer, flags, process, props, model.path)
+        given = shlex.split(settings.upstream_flags.get_secret_value())
+        flags = Flags([*given, *child], os.environ)
+    else:
+        server = UpstreamServer(props.n_ctx, props.n_ctx)
+        return Mirror(settings.scorer, server, None, process, _UNKNOWN)
+    return mirror_of(settings.scorer, flags, process, props, model.path)
 
 
 def mirror_of(
@@ -113,7 +123,7 @@ def mirror_of(
         theirs = _overrides(flags, process, model, needs_files=own.control_vector is None)
         _refuse_the_rest(flags)
     except Unsupported as error:
-        return Mirror(own, server, None, process, str(error))
+        return Mirror(own, server, None, process, f"llama-server runs with {error}")
     mirrored = {name: value for name, value in theirs if getattr(own, name) is None}
     settings = own.model_copy(update=mirrored)
     ours, served = settings.overrides(), theirs.overrides()
@@ -127,9 +137,16 @@ def mirror_of(
     shared = set(own.rpc or ()) & set((flags.last("rpc") or "").split(","))
     if shared:
         log.warning("llama-server uses %s too, which serves one client at a time", min(shared))
+    return Mirror(settings, server, theirs, process, "", _gpu_layers(flags, process))
+
+
+def _gpu_layers(flags: Flags, process: ServerProcess | None) -> int:
+    asked = flags.last("gpu-layers")
     # A CPU build ignores -ngl, so that flag counts only if we cannot look at the process.
-    offloads = flags.last("gpu-layers") not in (None, "0") and process is None
-    return Mirror(settings, server, theirs, process, "", offloads or bool(flags.last("rpc")))
+    has_a_gpu = process.uses_a_gpu if process else asked is not None
+    if flags.last("device") == "none" or not (has_a_gpu or flags.last("rpc")):
+        return 0
+    return int(asked) if asked and asked.isdecimal() else _ALL_LAYERS
 
 
 def _overrides(
@@ -153,8 +170,12 @@ def _overrides(
         flag = _flag(str(error.errors()[0]["loc"][0]))
         raise Unsupported(f"a value of --{flag} that the scorer's libllama lacks") from None
     disabled = flags.last("LLAMA_ATTN_ROT_DISABLE") not in (None, "", "0")
-    is_older = overrides.quantises_cache and process and not process.knows("LLAMA_ATTN_ROT_DISABLE")
-    return overrides.model_copy(update={"cache_rotation": False} if disabled or is_older else {})
+    if overrides.quantises_cache and process and not disabled:
+        rotates = process.knows("LLAMA_ATTN_ROT_DISABLE", beside="llama_model_loader")
+        if rotates is None:
+            raise Unsupported("a quantised KV cache, in a build whose files cannot be read")
+        disabled = not rotates
+    return overrides.model_copy(update={"cache_rotation": False} if disabled else {})
 
 
 def _control_vectors(

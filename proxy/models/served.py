@@ -1,6 +1,5 @@
 """One llama-server process, if there is one, with the engine that scores its model."""
 
-import logging
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -21,8 +20,6 @@ from scorer.tasks import Once, together
 from scorer.text import templates
 from scorer.text.vocabulary import Vocabulary
 from scorer.worker.local import LocalModel
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Hosted = LocalModel | ServerModel
@@ -59,7 +56,10 @@ class ServedModel:
         self.adapters = AdapterMirror(upstream, self.props, path)
         self._verifier = None
         if path and upstream and self._settings.verify_model:
-            self._verifier = Verifier(upstream, self.props, self.mirror, self._replaced)
+            needs_proof = choice.is_open(self._settings) and self._settings.model is None
+            self._verifier = Verifier(
+                upstream, self.props, self.mirror, self._replaced, needs_proof
+            )
         self._verified = False
         self._vocabulary: Once[Vocabulary] = Once()
 
@@ -70,17 +70,13 @@ class ServedModel:
         return is_same and not (isinstance(self.model, ServerModel) and self.model.is_outdated)
 
     @property
-    def settings_source(self) -> str | None:
-        """How the scorer's settings are known to be the served ones. None until they are."""
+    def settings_source(self) -> str:
+        """How the scorer's settings are known to be the served ones."""
         if not self.local:
             return "server"
         if self.mirror.server is None:
             return "given"
-        if self.mirror.theirs is not None:
-            return "read"
-        if self._verifier is None:
-            return "unchecked"
-        return "probed" if self._verified else None
+        return "unchecked" if self.mirror.theirs is None else "read"
 
     @property
     def may_change_engine(self) -> bool:
@@ -174,9 +170,4 @@ class ServedModel:
         if verifier:
             vocabulary = await self._checked_vocabulary(caller)
             await verifier.check_weights(caller, OurModel(model, options, vocabulary, active))
-        if not self._verified and (info := model.describe().info) and info.gpu_layers == 0:
-            if self.mirror.is_on_a_gpu:
-                log.warning(choice.GPU_ADVICE, "uses a GPU")
-            elif verifier and verifier.server_is_much_faster:
-                log.warning(choice.GPU_ADVICE, "reads a prompt over ten times as fast")
         self._verified = True

@@ -8,23 +8,19 @@ from proxy.models import files
 from proxy.models.mirror import Mirror
 from proxy.models.probe import OurModel, Probe
 from proxy.upstream.client import Caller, Upstream
+from proxy.upstream.process import ServerProcess
 from scorer import identity
 from scorer.agreement import TEXT
 from scorer.errors import ModelMismatch, OtherModel
 from scorer.identity import FileVersion
 from scorer.model import Model
-from scorer.options import ScorerOptions
 from scorer.server.props import Props
 from scorer.tasks import Once
 from scorer.text import prompts
 from scorer.text.vocabulary import Vocabulary
 
 _OTHER_FILE = "Name llama-server's GGUF with --model, or restart it if its file was replaced."
-_OTHER_SETTINGS = (
-    "That happens with other weights, another type of KV cache, other RoPE values, a control "
-    "vector or --override-kv. Give llama-server's flags as upstream_flags, or score on it with "
-    "--engine server."
-)
+_OTHER_FLAGS = "Check that upstream_flags holds its flags and variables, or use --engine server."
 
 
 class _Mismatch(NamedTuple):
@@ -33,17 +29,22 @@ class _Mismatch(NamedTuple):
 
 
 class Verifier:
-    """Each check is made once for a llama-server process, and its result is kept."""
+    """Each check is made once for a llama-server process, and its result is kept.
 
-    def __init__(self, upstream: Upstream, props: Props, mirror: Mirror, replaced: bool) -> None:
-        self.server_is_much_faster = False
+    The probe cannot tell a light fine-tune from its base. So with `needs_proof`, a file that has
+    changed since llama-server read it is a mismatch, and the server engine takes over.
+    """
+
+    def __init__(
+        self, upstream: Upstream, props: Props, mirror: Mirror, replaced: bool, needs_proof: bool
+    ) -> None:
+        self._needs_proof = needs_proof
         self._upstream = upstream
         self._props = props
         self._mirror = mirror
         self._replaced = replaced
         self._verdicts: dict[frozenset[FileVersion], Once[_Mismatch | None]] = {}
         self._last_mismatch: ModelMismatch | None = None
-        self._first_versions: dict[str, FileVersion] = {}
 
     async def check_vocabulary(self, caller: Caller, model: Model, vocabulary: Vocabulary) -> None:
         if mismatch := await self._compare_metadata(caller, n_vocab=len(vocabulary)):
@@ -78,36 +79,24 @@ class Verifier:
             cure = f"Set add_bos: {str(bool(bos)).lower()}."
             return _Mismatch(f"only one of them adds BOS. {cure}", ModelMismatch)
 
-        adapter_files = [adapter.file for adapter in ours.adapters.values()]
-        if self._is_seen_to_hold(ours.options, adapter_files):
-            return None
-        probe = Probe(self._upstream, caller, ours, self._mirror)
-        found = await probe.difference(bos + ids)
-        self.server_is_much_faster = probe.server_is_much_faster
-        if not found:
-            return None
-        # Across devices a difference proves no other weights, so the server engine may take over.
-        is_proof = self._mirror.is_certain and not probe.kernels_differ
-        if is_proof or await self._files_differ(ours.options, adapter_files):
-            return _Mismatch(f"{found}, so it probably holds other weights. {_OTHER_FILE}")
-        return _Mismatch(f"{found}. {_OTHER_SETTINGS} {_OTHER_FILE}", ModelMismatch)
+        return await self._compare_weights(caller, ours, bos + ids)
 
-    def _is_seen_to_hold(self, options: ScorerOptions, adapter_files: list[FileVersion]) -> bool:
-        process = self._mirror.process
-        copied = [*adapter_files, *(vector.file for vector in options.control_vectors)]
-        return bool(
-            process
-            and self._mirror.is_certain
-            and all(map(process.holds, options.files))
-            and all(map(process.started_after, copied))
-        )
-
-    async def _files_differ(self, options: ScorerOptions, adapter_files: list[FileVersion]) -> bool:
-        """Whether the files themselves suggest that llama-server holds other weights."""
-        first = self._first_versions
-        rewritten = [file for file in adapter_files if first.setdefault(file.path, file) != file]
-        is_served = await is_served_file(options.files[0].path, self._props)
-        return self._replaced or bool(rewritten) or is_served is False
+    async def _compare_weights(
+        self, caller: Caller, ours: OurModel, prompt: list[int]
+    ) -> _Mismatch | None:
+        process, weights = self._mirror.process, ours.options.files
+        files = (*ours.options.every_file, *(adapter.file for adapter in ours.adapters.values()))
+        are_older = all(map(process.started_after, files)) if process else not self._replaced
+        if process and are_older and all(map(process.holds, weights)):
+            return None
+        if await is_served_file(weights[0].path, self._props, process) is False:
+            return _Mismatch(f"the two files hold other weights or metadata. {_OTHER_FILE}")
+        if self._needs_proof and not are_older:
+            return _Mismatch(f"a file has changed since it started. {_OTHER_FILE}", ModelMismatch)
+        if found := await Probe(self._upstream, caller, ours, self._mirror).difference(prompt):
+            cure = _OTHER_FILE if process else f"{_OTHER_FILE} {_OTHER_FLAGS}"
+            return _Mismatch(f"{found}, so it may hold other weights. {cure}", ModelMismatch)
+        return None
 
     async def _compare_metadata(self, caller: Caller, **ours: int) -> _Mismatch | None:
         meta: dict[str, Any] = (await self._upstream.listing(caller)).get("meta") or {}
@@ -125,9 +114,12 @@ class Verifier:
         )
 
 
-async def is_served_file(path: str, props: Props) -> bool | None:
+async def is_served_file(
+    path: str, props: Props, process: ServerProcess | None = None
+) -> bool | None:
     """Whether this GGUF equals the one that llama-server names. None if we cannot tell."""
-    named = await asyncio.to_thread(files.find, props.model_path)
+    given = str(process.inside(props.model_path)) if process else props.model_path
+    named = await asyncio.to_thread(files.find, given)
     if named is None or not os.path.isfile(path):
         return None
     if os.path.samefile(named, path):

@@ -64,6 +64,12 @@ def test_a_device_and_a_server_that_are_sound(server, tmp_path):
     assert found["speed, local engine"]["figures"]["text"] > 0
 
 
+def test_both_sides_get_the_servers_adapters(tmp_path):
+    with servers.llama_server(models.path("tiny"), "--lora", models.path("lora1")) as adapted:
+        status, _, found = check(tmp_path, models.path("tiny"), "--server", adapted.url)
+    assert status == 0 and found["agreement"]["result"] == "pass"
+
+
 def test_a_server_alone(server, tmp_path):
     status, _, found = check(tmp_path, server.url, SCOREPROXY_UPSTREAM_API_KEY=KEY)
     assert status == 0 and found["agreement"]["result"] == "skip"

@@ -19,8 +19,8 @@ YARN = ("--rope-scaling", "yarn", "--rope-scale", 4, "--yarn-orig-ctx", 256, "--
 
 
 def seeing_no_process(folder):
-    """As on macOS, so that the flags are all that there is to read."""
-    code = "import psutil\ndef deny(_): raise psutil.AccessDenied\npsutil.net_connections = deny"
+    """As under systemd, so that the flags are all that there is to read."""
+    code = "import psutil\npsutil.net_connections = lambda kind: []"
     return servers.preloaded(folder, code)
 
 
@@ -38,7 +38,7 @@ def routed(name, *flags, folder):
     empty_cache = {"LLAMA_CACHE": str(folder / "cache"), "HF_HOME": str(folder / "cache")}
     with (
         servers.llama_server(None, "--models-preset", preset, env=empty_cache) as router,
-        servers.proxy(router, env=seeing_no_process(folder)) as proxy,
+        servers.proxy(router, env=seeing_no_process(folder), upstream_flags="-c 2048") as proxy,
     ):
         proxy.url += "/scoreproxy/models/real"
         yield proxy

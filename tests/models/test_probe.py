@@ -1,10 +1,19 @@
 """Which engine scores, and the probe of a llama-server whose process cannot be seen."""
 
 import shlex
+import shutil
+from types import SimpleNamespace
 
+import psutil
 import pytest
+from gguf import GGUFReader
 
+from proxy.config.settings import Settings
+from proxy.models.mirror import mirror_behind
 from scorer import Scorer
+from scorer.addresses import parse_address
+from scorer.identity import FileVersion
+from scorer.server.props import Props
 from support import models, oracle, servers
 from support.replies import E, assert_error
 from support.texts import random_ids
@@ -25,49 +34,75 @@ def assert_moved_to_the_server(proxy, *phrases):
     status = proxy.status()
     assert (status["engine"], status["repeatable"], status["scorer_pid"]) == ("server", False, None)
     assert proxy.get("/health").ok
-    (line,) = (line for line in proxy.log.splitlines() if "the local engine cannot" in line)
+    (line,) = (line for line in proxy.log.splitlines() if "scoring on llama-server itself" in line)
     assert all(phrase in line for phrase in phrases), line
 
 
-def test_a_server_that_agrees_keeps_the_local_engine_and_the_probes_limits_are_said_once():
-    with unseen("tiny", wait=None) as proxy:
-        first, second = (proxy.ask("/v1/completions", **SCORING) for _ in range(2))
-        assert first["system_fingerprint"] == second["system_fingerprint"]
-        assert first["system_fingerprint"].count("-") == 1
-        assert (proxy.status()["engine"], proxy.status()["settings_source"]) == ("local", "probed")
-        assert proxy.log.count("cannot be ruled out") == 1 and "on the CPU" not in proxy.log
+@pytest.mark.parametrize("kind", ["f16", "q8_0", "q4_0"])
+def test_the_settings_of_a_hidden_process_are_not_guessed_at(kind):
+    with unseen("tiny", "-ctk", kind, "-ctv", kind, "-np", 1, wait=None) as proxy:
+        assert_moved_to_the_server(proxy, "upstream_flags")
+        fields = {"n_predict": 1, "n_probs": 1, "cache_prompt": False, "logit_bias": [[500, 100]]}
+        (own,) = proxy.upstream.ask("/completion", prompt=[7], **fields)["completion_probabilities"]
+        assert proxy.scores([7, 500]) == pytest.approx([own["logprob"]], abs=1e-5)
 
 
-@pytest.mark.parametrize(("name", "kind"), [("tiny", "q8_0"), ("smol-Q4_K_M", "q4_0")])
-def test_another_type_of_cache_is_not_guessed_at(name, kind):
-    with unseen(name, "-ctk", kind, "-ctv", kind, wait=None) as proxy:
-        assert_moved_to_the_server(proxy, "log-probabilities differ")
+def test_the_local_engine_asks_for_the_flags_and_a_named_file_changes_nothing():
+    flags = ("--rope-freq-base", 500)
+    with Scorer(models.path("tiny"), rope_freq_base=500) as scorer:
+        expected = [token.logprob for token in scorer.score_tokens(IDS)[1:]]
+    with servers.llama_server(models.path("tiny"), *flags) as server, servers.tunnel(server) as url:
+        with servers.proxy(url, "--model", models.path("tiny"), wait=None) as proxy:
+            assert_moved_to_the_server(proxy, "upstream_flags")
+            oracle.assert_close(proxy.scores(IDS), expected)
+        with servers.proxy(url, "--engine", "local", wait=None) as proxy:
+            assert_error(proxy.post("/v1/completions", SCORING), 501, "upstream_flags")
+        with servers.proxy(url, "--engine", "local", upstream_flags="-c 2048", wait=None) as proxy:
+            assert_error(proxy.post("/v1/completions", SCORING), 409, "differ", "upstream_flags")
+        line = shlex.join(map(str, (*flags, "--api-key", "hush")))
+        with servers.proxy(url, upstream_flags=line) as told:
+            assert told.scores(IDS) == expected and told.status()["settings_source"] == "read"
+            assert "hush" not in told.log and "were probed" in told.log
 
 
-def test_unknown_rope_values_give_llama_servers_own_scores_also_with_its_file_named():
-    with unseen("tiny", "--rope-freq-base", 500, model=models.path("tiny"), wait=None) as proxy:
-        assert_moved_to_the_server(proxy, "log-probabilities differ")
-        with Scorer(models.path("tiny"), rope_freq_base=500) as scorer:
-            expected = [token.logprob for token in scorer.score_tokens(IDS)[1:]]
-        oracle.assert_close(proxy.scores(IDS), expected)
+@pytest.mark.parametrize("system", ["darwin", "win32"])
+def test_the_process_is_read_as_other_systems_show_it(system, tmp_path, monkeypatch):
+    """They identify no mapped file, and macOS lists only the sockets of one's own processes."""
+
+    def denied(kind):
+        raise psutil.AccessDenied
+
+    (tmp_path / "llama.cpp").mkdir()
+    (tmp_path / "llama.cpp" / "config.ini").write_text("temp = 0.5")
+    variables = {
+        "LLAMA_ARG_ROPE_FREQ_BASE": "500",
+        "APPDATA": tmp_path,
+        "XDG_CONFIG_HOME": tmp_path,
+    }
+    with servers.llama_server(models.path("tiny"), *Q4_CACHE, env=variables) as server:
+        props, file = (
+            Props.parse(server.get("/props").json()),
+            FileVersion.of(str(models.path("tiny"))),
+        )
+        monkeypatch.setattr("scorer.system.sys", SimpleNamespace(platform=system))
+        if system == "darwin":
+            monkeypatch.setattr(psutil, "net_connections", denied)
+        mirror = mirror_behind(parse_address(server.url), Settings(), props, file)
+        assert not mirror.refusal and not mirror.process.holds(file) and mirror.process.is_running()
+    expected = {"rope_freq_base": 500, "cache_type_k": "q4_0", "cache_type_v": "q4_0"}
+    assert mirror.settings.overrides() == expected and not mirror.process.is_running()
 
 
-@pytest.mark.parametrize(
-    ("name", "flags", "phrase"),
-    [
-        ("tiny", ("--rope-freq-base", 13000), "RoPE"),
-        ("tiny", ("--rope-scaling", "yarn", "--rope-scale", 4), "--engine server"),
-        ("tiny", ("--control-vector", models.FOLDER / "control.gguf"), "control vector"),
-        ("spm", ("--override-kv", "tokenizer.ggml.add_bos_token=bool:false"), "add_bos: false"),
-    ],
-)
-def test_the_local_engine_alone_refuses_and_the_flags_end_that(name, flags, phrase):
-    with unseen(name, *flags, wait=None, scorer_engine="local") as proxy:
-        assert_error(proxy.post("/v1/completions", SCORING), 409, phrase)
-        line = shlex.join(map(str, (*flags, "-ngl", 99, "--api-key", "hush")))
-        with servers.tunnel(proxy.upstream) as url, servers.proxy(url, upstream_flags=line) as told:
-            assert told.scores(IDS) and told.status()["settings_source"] == "read"
-            assert "hush" not in told.log and told.log.count("while llama-server uses a GPU") == 1
+def test_a_file_that_was_replaced_by_a_light_fine_tune_is_not_taken_for_the_served_one(tmp_path):
+    file = shutil.copy(models.path("tiny"), tmp_path / "model.gguf")
+    with servers.llama_server(file) as server:
+        tuned = shutil.copy(file, tmp_path / "tuned.gguf")
+        GGUFReader(tuned, "r+").tensors[-1].data.flat[0] += 1e-3
+        with servers.proxy(server, "--model", tuned, wait=None) as proxy:
+            assert_error(proxy.post("/v1/completions", SCORING), 409, "other weights")
+        tuned.replace(file)
+        with servers.proxy(server, wait=None) as proxy:
+            assert_moved_to_the_server(proxy, "has changed since")
 
 
 def test_a_wrong_model_flag_is_a_409_on_every_engine():
@@ -83,7 +118,7 @@ def test_a_copy_of_the_served_file_is_accepted(tiny, tmp_path):
     copy.write_bytes(models.path("tiny").read_bytes())
     with servers.proxy(tiny.upstream, "--model", copy) as proxy:
         oracle.assert_close(proxy.scores(IDS), oracle.scores("tiny", IDS))
-        assert "weights cannot be seen" in proxy.log and "probed" not in tiny.log
+        assert "were probed" in proxy.log and "probed" not in tiny.log
 
 
 def test_a_file_that_is_out_of_reach():
