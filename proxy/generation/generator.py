@@ -51,6 +51,9 @@ class Generator:
         if request.max_tokens is not None:
             self._fields["n_predict"] = request.max_tokens
         self._vocabulary = vocabulary = binding.vocabulary
+        if vocabulary.is_recurrent and (request.n > 1 or request.max_tokens == 1):
+            # Build 9222 aborts if such a model gets a prompt again after a reply of one token.
+            self._fields["cache_prompt"] = False
         self._fim_ends = ends = binding.served.infill.tokens(vocabulary).end_tokens() if fim else []
         # llama-server does not stop at FIM tokens that only our settings name, so we spell them.
         if texts := [vocabulary.spelling(t) for t in ends if t not in vocabulary.end_tokens]:

@@ -173,3 +173,9 @@ def test_speculation_slots_context_shift_and_chat_traffic(tiny):
     expected = oracle.scores("tiny", prompt + streamed["token_ids"])[-24:]
     oracle.assert_close(streamed["token_logprobs"], expected)
     assert echoed["choices"][0]["logprobs"]["token_logprobs"][1:60] == tiny.scores(prompt)
+
+
+def test_samples_of_one_token_do_not_abort_a_hybrids_server():
+    with servers.pair(models.path("hybrid"), "-np", 1) as proxy:
+        fields = {"n": 3, "max_tokens": 1, "logprobs": 1, "logit_bias": {"500": 100}}
+        assert len(proxy.complete("The sky is", **fields)["choices"]) == 3
