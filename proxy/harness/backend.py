@@ -13,11 +13,12 @@ from typing import Any
 from lm_eval.api.model import LM
 from lm_eval.api.registry import model_registry, register_model
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+from lm_eval.utils import simple_parse_args_string
 from tqdm import tqdm
 
 from proxy.harness import hf_arguments, sampling
-from proxy.harness.opening import CONCURRENCY, RETRIES, as_address, open_target
-from proxy.harness.target import Generation, Likelihood
+from proxy.harness.opening import CONCURRENCY, RETRIES, as_address, open_target, refuse_secrets
+from proxy.harness.target import Generation, Likelihood, too_short
 from scorer import InputError
 from scorer.text import windows
 from scorer.text.task_prompts import ChatFormat
@@ -87,6 +88,17 @@ class ScoreproxyLM(LM):  # type: ignore[misc]
         self._think_end = str(think_end) if think_end else None
         # As for `hf`, this counts the model's input. A request's last token is scored, not input.
         self.max_length = min(max_length or target.longest_window, target.longest_window)
+        self._context = target.longest_window + 1 + (target.added_bos is not None)
+        self._may_cut = bool(max_length) or self._context >= target.trained_context
+
+    @classmethod
+    def create_from_arg_string(cls, arg_string: str, additional_config: Any = None) -> Any:
+        return cls.create_from_arg_obj(simple_parse_args_string(arg_string), additional_config)
+
+    @classmethod
+    def create_from_arg_obj(cls, arg_dict: dict[str, Any], additional_config: Any = None) -> Any:
+        refuse_secrets(arg_dict)
+        return super().create_from_arg_obj(arg_dict, additional_config)
 
     def close(self) -> None:
         """Frees the model now, rather than when this object is collected."""
@@ -117,6 +129,8 @@ class ScoreproxyLM(LM):  # type: ignore[misc]
         pairs = list(dict.fromkeys(asked))
         contexts = {text: self._chat.for_choices(text) for text in dict(pairs)}
         answers, ours = {}, [(contexts[context], choice) for context, choice in pairs]
+        for context, choice in ours:
+            self._require_room(context + choice, self.max_length + 1)
         scored = self._target.score(ours, self.max_length + 1)
         for index, answer in tqdm(scored, "Scoring", len(pairs), disable=disable_tqdm):
             self.cache_hook.add_partial("loglikelihood", pairs[index], answer)
@@ -125,6 +139,15 @@ class ScoreproxyLM(LM):  # type: ignore[misc]
             if contexts[context] != context:  # --log_samples must show what was scored
                 request.arguments = (contexts[context], choice)
         return [answers[pair] for pair in asked]
+
+    def _require_room(self, text: str, room: int) -> None:
+        """`hf` cuts a prompt only where the model's own context ends."""
+        if (
+            not self._may_cut
+            and len(text.encode()) >= room
+            and len(self._target.encode(text)) > room
+        ):
+            raise too_short(self._context, self._target.trained_context)
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         texts, answers = [request.args[0] for request in requests], []
@@ -161,13 +184,12 @@ class ScoreproxyLM(LM):  # type: ignore[misc]
         progress = tqdm(texts, "Generating", len(requests), disable=disable_tqdm)
         answers, unfinished = [], 0
         for text, request, (_, until) in zip(progress, requests, plans, strict=True):
-            unfinished += think_end is not None and think_end not in text
+            unfinished += think_end is not None and not text
             answers.append(str(postprocess_generated_text(text, until, think_end)))
             self.cache_hook.add_partial("generate_until", request.args, answers[-1])
         if unfinished:
             log.warning(
-                "%d of %d replies hold no think_end_token, so their thinking counts as the answer; "
-                "max_gen_toks may be too low",
+                "%d of %d replies were still thinking at max_gen_toks, and so have no answer",
                 *(unfinished, len(requests)),
             )
         return answers
@@ -187,8 +209,8 @@ class ScoreproxyLM(LM):  # type: ignore[misc]
         stop = stop or [self._target.special_tokens["eos_token"] or self._start()]
         fields = {"preserved_tokens": preserved} | sampling.fields(options, self.max_length + 1)
         fields |= {"stop": stop, "max_tokens": max_tokens}
-        room = self.max_length - max_tokens
-        return Generation(prompt or self._start(), room, fields, stop_ids), until
+        self._require_room(prompt, room := self.max_length - max_tokens)
+        return Generation(prompt or self._start(), room, fields, stop_ids, self._think_end), until
 
     @property
     def tokenizer_name(self) -> str:

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import logging
+import os
 import sys
 from typing import Any
 
@@ -17,6 +18,7 @@ def _evaluate(**options: Any) -> Any:
     from lm_eval.utils import sanitize_model_name
 
     from proxy.harness import llama_server
+    from scorer.server.client import KEY_VARIABLES
 
     def load_and_check(names: Any) -> Any:
         loaded = load(names)
@@ -28,6 +30,10 @@ def _evaluate(**options: Any) -> Any:
     if options["model"] == "scoreproxy" and options["model_args"].get("pretrained"):
         load, options["task_manager"].load = options["task_manager"].load, load_and_check
     if options["model"] == "scoreproxy":
+        # lm-eval would log the key, and save it with the arguments and in each task's metadata.
+        if (key := options["model_args"].pop("api_key", None)) is not None:
+            os.environ[KEY_VARIABLES[0]] = str(key)
+            options["task_manager"].metadata.pop("api_key")
         options["device"] = _chosen_device(options["device"], options["model_args"])
     results = simple_evaluate(**options)
     # lm-eval names the results after the arguments, even if the proxy served another model.

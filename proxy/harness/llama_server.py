@@ -65,6 +65,8 @@ def _flags(scorer: Scorer) -> Iterator[str]:
     options, settings = scorer.options, scorer.options.settings
     values = settings.overrides() | settings.model_dump(include=_PLACEMENT, exclude_none=True)
     values["threads"] = options.threads
+    # A config.ini of the user's would otherwise choose these.
+    values["cache_type_k"], values["cache_type_v"] = settings.cache_types
     if values.pop("cpu_moe", False):
         yield "--cpu-moe"
     if not settings.repack:

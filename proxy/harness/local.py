@@ -7,7 +7,7 @@ from typing import Any
 from proxy.generation.sample import without_cut_character
 from proxy.harness import llama_server
 from proxy.harness.connection import Connection, retrying
-from proxy.harness.target import Generation, Likelihood, concurrently
+from proxy.harness.target import Generation, Likelihood, concurrently, require_free_generation
 from scorer import Scorer
 from scorer.addresses import Address
 from scorer.text import prompts, templates, windows
@@ -33,6 +33,10 @@ class LocalTarget:
         self._key, self._name = settings.get("api_key"), settings.get("name")
         self.longest_window = windows.longest_window(scorer.framing)
         self.added_bos, self.adds_space = scorer.framing.bos, scorer.vocabulary.adds_space
+        # A max_context of the user's own cuts prompts as the model's limit would.
+        self.trained_context = (
+            scorer.options.settings.max_context or scorer.vocabulary.trained_context
+        )
         self.chat_template = scorer.chat_template
         self.special_tokens = templates.special_tokens_of(scorer.vocabulary)
         self.fingerprint = scorer.fingerprint
@@ -76,8 +80,10 @@ class LocalTarget:
                 reply = server("/completion", bodies[index])
                 if self._address:  # this raises if the server has changed its model
                     scorer.loop.run(scorer.model.score(Work([])))
-                return self._text(generations[index], reply["content"], reply["tokens"])
+                text = self._text(generations[index], reply["content"], reply["tokens"])
+                return generations[index].answer(text, reply["stop_type"] == "limit")
 
+            require_free_generation(server)
             yield from concurrently(ask, range(len(bodies)), slots)
 
     def _text(self, generation: Generation, content: str, tokens: list[int]) -> str:

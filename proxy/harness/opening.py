@@ -1,5 +1,7 @@
 """Opens the target that a harness names: a model, a running scoreproxy or a bare llama-server."""
 
+import re
+from collections.abc import Mapping
 from typing import Any
 
 from proxy.harness.local import LocalTarget
@@ -20,6 +22,14 @@ def as_address(base_url: str) -> str:
     if base_url.isdecimal():
         return f":{base_url}"
     return base_url if is_address(base_url) else f"http://{base_url}"
+
+
+def refuse_secrets(arguments: Mapping[str, Any]) -> None:
+    """Harnesses save a model's arguments with their results."""
+    if "api_key" in arguments:
+        raise InputError("put the key in LLAMA_API_KEY, since arguments are saved with the results")
+    if any(re.match(r"https?://[^/]*@", str(value)) for value in arguments.values()):
+        raise InputError("an address with a password would be saved with the results")
 
 
 def open_target(

@@ -1,15 +1,12 @@
 """What the lighteval and OpenCompass plug-ins share: a target that acts as a Transformers model."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from proxy.harness import sampling
-from proxy.harness.opening import CONCURRENCY, RETRIES, open_target
-from proxy.harness.target import Generation, Likelihood, warning_once
+from proxy.harness.opening import CONCURRENCY, RETRIES, open_target, refuse_secrets
+from proxy.harness.target import Generation, Likelihood, too_short
 from scorer import InputError
-
-log = logging.getLogger(__name__)
 
 
 class PluginModel:
@@ -24,14 +21,12 @@ class PluginModel:
         max_retries: int = RETRIES,
         **settings: Any,
     ) -> None:
-        if "api_key" in settings:
-            raise InputError(
-                "put the key in OPENAI_API_KEY, since arguments are saved with results"
-            )
+        refuse_secrets(settings | {"source": source})
         self.target = open_target(source, model, max_retries, num_concurrent, settings)
         self.bos = [] if self.target.added_bos is None else [self.target.added_bos]
         self._context = self.target.longest_window + 1 + len(self.bos)
         self.max_length = max_length or self._context  # of a whole sequence, with its BOS
+        self._may_cut = bool(max_length) or self._context >= self.target.trained_context
         if not len(self.bos) + 2 <= self.max_length <= self._context:
             self.target.close()
             raise InputError(
@@ -55,7 +50,8 @@ class PluginModel:
         """A sequence cut from the left to `length` tokens. It keeps its BOS."""
         if len(ids) <= length:
             return ids
-        warning_once(log, f"a prompt is cut from the left, to fit in {self.max_length} tokens")
+        if not self._may_cut:
+            raise too_short(self._context, self.target.trained_context)
         return self.bos + ids[len(ids) - length + len(self.bos) :]
 
     def score(
@@ -80,7 +76,7 @@ class PluginModel:
             raise InputError(
                 f"{max_tokens} new tokens leave no room in a context of {self._context}"
             )
-        self.kept(self.encode(prompt), room)  # only to warn, since the target cuts the prompt
+        self.kept(self.encode(prompt), room)  # only to refuse, since the target cuts the prompt
         options = {"do_sample": False} | options
         # llama-server needs at least one stop string, or it uses those of its own command line.
         stop = [*sampling.take_stop_strings(options), self.target.special_tokens["eos_token"]]

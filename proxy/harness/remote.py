@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import quote
 
 from proxy.harness.connection import Connection
-from proxy.harness.target import Generation, Likelihood, concurrently
+from proxy.harness.target import Generation, Likelihood, concurrently, require_free_generation
 from scorer.addresses import Address
 from scorer.errors import ServerChanged
 from scorer.server.api import Json
@@ -29,8 +29,10 @@ class RemoteTarget:
         self._served: str = first["model"]
         self.fingerprint: str = first["system_fingerprint"]
         self._path: str = self._ask("/scoreproxy/status")["model_path"]
+        listed = listed_model(self._ask("/v1/models"), model)
         if model != self._served:
-            require_served(model, self._path, listed_model(self._ask("/v1/models"), model))
+            require_served(model, self._path, listed)
+        self.trained_context: int = (listed.get("meta") or {}).get("n_ctx_train", 0)
         self._name = model or os.path.basename(self._path)
         info = self._ask("/tokenizer_info")
         self.chat_template: str | None = info["model_chat_template"]
@@ -94,10 +96,12 @@ class RemoteTarget:
             body = generation.fields | prompt | tokens
             choice = self._ask_model("/v1/completions", body)["choices"][0]
             text = str(choice["text"])
-            if not tokens:
-                return text
-            return generation.cut(text, choice["token_ids"], choice["logprobs"]["text_offset"])
+            if tokens:
+                text = generation.cut(text, choice["token_ids"], choice["logprobs"]["text_offset"])
+            return generation.answer(text, choice["finish_reason"] == "length")
 
+        if generations:
+            require_free_generation(self._ask)
         return concurrently(ask, generations, self._concurrency)
 
     def close(self) -> None:

@@ -1,15 +1,12 @@
 """Translates a task's generation arguments for llama-server, overriding all its own samplers."""
 
 import json
-import logging
 import random
 from contextlib import suppress
 from typing import Any
 
-from proxy.harness.target import warning_once
 from scorer import InputError
-
-log = logging.getLogger(__name__)
+from scorer.errors import did_you_mean
 
 # Each sampler, set to do nothing. As in Transformers, temperature comes before top-k and top-p.
 _NEUTRAL: dict[str, Any] = {
@@ -39,7 +36,11 @@ _MISSING = {
     **dict.fromkeys(("bad_words_ids", "force_words_ids", "sequence_bias"), None),
     **dict.fromkeys(("begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id"), None),
     "encoder_repetition_penalty": 1,
+    "skip_special_tokens": True,
+    "include_stop_str_in_output": False,
 }
+# These change nothing in a single beam.
+_WITHOUT_EFFECT = {"use_cache", "pad_token_id", "early_stopping", "length_penalty"}
 
 
 def take_stop_strings(options: dict[str, Any]) -> list[str]:
@@ -69,13 +70,15 @@ def _take_ids(options: dict[str, Any], name: str) -> list[int]:
 def fields(options: dict[str, Any], length: int) -> dict[str, Any]:
     """`options` must say `do_sample`. A sequence holds at most `length` tokens."""
     given = {_RENAMED.get(key, key): value for key, value in options.items() if value is not None}
+    given = {key: value for key, value in given.items() if key not in _WITHOUT_EFFECT}
     samples = given.pop("do_sample")
     if banned := _take_ids(given, "suppress_tokens"):
         given["logit_bias"] = [[token, False] for token in banned]
     for name in sorted(given.keys() - _NEUTRAL.keys() - _ALSO_KNOWN):
         if name not in _MISSING:
-            warning_once(log, f"the generation argument {name} is unknown, and may be ignored")
-        elif (value := given.pop(name)) not in (_MISSING[name], []):
+            hint = did_you_mean(name, [*_NEUTRAL, *_ALSO_KNOWN, *_RENAMED])
+            raise InputError(f"llama-server has no generation argument {name}{hint}")
+        if (value := given.pop(name)) not in (_MISSING[name], []):
             raise InputError(f"llama-server cannot generate with {name}={value}")
 
     # Transformers penalises the whole sequence, and llama-server by default its last 64 tokens.

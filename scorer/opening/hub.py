@@ -47,7 +47,7 @@ def download(
             for name in identity.shards(file)
         ]
     except Exception as error:
-        raise failure(repository, error) from None
+        raise failure(f"{repository}/{file}", error) from None
     return identity.absolute(str(paths[0]))
 
 

@@ -43,7 +43,7 @@ def answered_with(*replies, retries):
 
 
 def test_passing_failures_are_retried_with_back_off_and_one_warning(delays, caplog):
-    failures = [*map(reply, (429, 502, 503, 504)), b"", b"", CUT_SHORT, *[reply(503)] * 4]
+    failures = [*map(reply, (429, 502, 503, 504)), b"", CUT_SHORT, *[reply(503)] * 5]
     with answered_with(*failures, reply(200), retries=10) as client:
         assert client("/a") == {}
     assert delays == [0.5, 1, 2, 4, 8, 16, 32, 64, 120, 120]

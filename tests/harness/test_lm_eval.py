@@ -11,7 +11,7 @@ from lm_eval.models.huggingface import HFLM
 from transformers import AutoTokenizer
 
 from proxy.harness.backend import ScoreproxyLM
-from scorer.errors import ServerChanged
+from scorer.errors import LoadError, ServerChanged
 from support import models, oracle, servers
 from support.harness import TASKS, evaluate, responses
 
@@ -158,12 +158,12 @@ def test_our_backend_retries_and_stops_when_the_model_changes():
             lm.loglikelihood(requests)
 
 
-def test_the_command_records_what_it_really_scored(tiny, tmp_path):
+def test_the_command_records_what_it_really_scored_and_no_key(tiny, tmp_path):
     command = [f"{servers.SCOREPROXY}-eval", "--model", "scoreproxy", "--tasks", "own_choice"]
     command += [
         "--trust_remote_code",
         "--model_args",
-        f"base_url={tiny.url},model=instruct-f16,enable_thinking=False",
+        f"base_url={tiny.url},api_key=hush-hush,enable_thinking=False",
         "--include_path",
         TASKS,
         "--output_path",
@@ -178,7 +178,7 @@ def test_the_command_records_what_it_really_scored(tiny, tmp_path):
     assert results["config"]["system_fingerprint"] == fingerprint
     assert results["config"]["chat_template_args"] == {"enable_thinking": False}
     assert results["model_name"] == file.parent.name == "tiny.gguf"
-    assert f"these will be the scores of {models.path('tiny')}" in done.stderr
+    assert "hush-hush" not in file.read_text() + done.stdout + done.stderr
 
 
 def test_a_wrong_port_is_named_at_once(caplog, monkeypatch):
@@ -186,7 +186,7 @@ def test_a_wrong_port_is_named_at_once(caplog, monkeypatch):
         raise KeyboardInterrupt
 
     url = f"http://127.0.0.1:{servers.free_port()}"
-    with pytest.raises(OSError, match=f"nothing answers at {url}"):
+    with pytest.raises(LoadError, match=f"nothing answers at {url}"):
         ScoreproxyLM(url, max_retries=0)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("time.sleep", give_up)

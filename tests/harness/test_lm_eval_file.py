@@ -138,9 +138,10 @@ def test_stop_strings_apply_only_to_the_answer(think_end, caplog):
     with on_file("thinker", think_end_token=think_end) as lm:
         grammar = rf'root ::= "a\nb" {end} "blue\nmore"'
         assert generate(lm, until=["\n"], grammar=grammar, max_gen_toks=30) == "blue"
-        assert "think_end_token" not in caplog.text
         assert generate(lm, until=["\n"], grammar=spelled("a\nb")) == "a"
-        assert "1 of 1 replies hold no think_end_token" in caplog.text
+        assert "still thinking" not in caplog.text
+        assert generate(lm, grammar="root ::= [a-z]{200}", max_gen_toks=2) == ""
+        assert "1 of 1 replies were still thinking" in caplog.text
 
 
 def test_stop_strings_apply_only_to_the_answer_over_http(tiny):
