@@ -31,3 +31,15 @@ def prompt_tree(seed, count, longest_branch):
 
 def distinct_prefixes(prompts):
     return len({tuple(ids[:end]) for ids in prompts for end in range(1, len(ids) + 1)})
+
+
+def few_shot_questions(seed):
+    generator, words = random.Random(seed), STORY.replace(",", "").replace(".", "").split()
+
+    def sentence():
+        start = generator.randrange(len(words) - 14)
+        return " " + " ".join(words[start : start + generator.randint(6, 14)])
+
+    preamble = "".join(f"Q:{sentence()}?\nA:{sentence()}.\n\n" for _ in range(5))
+    questions = [f"{preamble}Q:{sentence()}?\nA:" for _ in range(12)]
+    return [(question, sentence() + ".") for question in questions for _ in range(4)]

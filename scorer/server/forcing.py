@@ -94,6 +94,11 @@ class Forcer:
     on_reply: Callable[[Json], None] = lambda timings: None
     chain: Chain | None = None
 
+    @property
+    def _spare_steps(self) -> int:
+        """They leave a recurrent state that no prompt equals, ours or another scorer's."""
+        return 2 if self.chain and self.chain.is_recurrent else 0
+
     def forceable(self, tokens: Sequence[int]) -> list[int]:
         """The run that these tokens start with. It may end with the anchor in place of one."""
         run: list[int] = []
@@ -124,8 +129,10 @@ class Forcer:
         if len(run) == 1:  # this is the fall-back, so it must not depend on the penalty
             sampling = {}
             biases = [[token, (2 - step) * _BIAS_STEP] for step, token in enumerate(order)]
+        # After these runs, the slot would hold just what the next request for that position sends.
+        length = len(run) + self._spare_steps * (len(run) == 1 or run[-1] == self.anchor)
         reply = await self._ask(
-            prompt, sampling | {"logit_bias": biases, "n_predict": len(run), "n_probs": top}
+            prompt, sampling | {"logit_bias": biases, "n_predict": length, "n_probs": top}
         )
         entries = reply.get("completion_probabilities", ())
         for row, wanted, sampled, entry in zip(rows, run, reply["tokens"], entries, strict=False):
@@ -150,10 +157,11 @@ class Forcer:
             "samplers": ["top_k", "temperature"],
             "temperature": _ODDS_TEMPERATURE,
             "post_sampling_probs": True,
+            "n_predict": 1 + self._spare_steps,
             **dict.fromkeys(("top_k", "n_probs"), len(tokens) + 1),
         }
         reply = await self._ask_for_any_token(prompt, body)
-        for entry in reply.get("completion_probabilities", ()):
+        for entry in reply.get("completion_probabilities", ())[:1]:
             odds = {item["id"]: item["prob"] for item in entry.get("top_probs", ())}
             for token in tokens:
                 if min(odds.get(token) or 0, odds.get(base) or 0) > math.exp(_UNDERFLOW):

@@ -106,6 +106,8 @@ class Job:
                         part = range(part.start, half.start)
                         self._sequences.create_task(self._work_through(half))
                         await asyncio.sleep(0)  # it takes its slot before we look again
+                    if not self.abilities.reuses_kv:
+                        await self._prepare_forks(forcer, part[0])
                     piece, part = self._plan.pieces[part[0]], part[1:]
                     await self._score(forcer, piece)
                     if self._decoded[piece.span]:
@@ -123,6 +125,20 @@ class Job:
         chain = Chain(not known.reuses_kv, known.has_adapters) if known.needs_chain else None
         return replace(self.forcer, chain=chain)
 
+    async def _prepare_forks(self, forcer: Forcer, index: int) -> None:
+        """A recurrent state can go back only to a checkpoint, which llama-server makes near the
+        end of each prompt. So a shared prefix is sent alone first."""
+        piece = self._plan.pieces[index]
+        if self._rows(piece)[0].top:  # it is cached, and so most often are its forks
+            return
+        for fork in self._plan.forks(index):
+            timings = await forcer.force(self._prompt(index)[:fork], [forcer.anchor], [Row()], 0)
+            self._decoded[piece.span] += decoded_tokens(timings)
+
+    def _rows(self, piece: Piece) -> list[Row]:
+        tokens = self.work.spans[piece.span].tokens
+        return self.cache.rows(self.work.adapters, tokens, piece.start, piece.stop, self._top)
+
     def _worth_sharing(self, part: range) -> range | None:
         """Steps in two slots are batched, but the second slot must decode its own prompt."""
         if len(part) < 2 or self.slots.are_wanted or not self.slots.has_room(0):
@@ -137,14 +153,14 @@ class Job:
         return half if pays and self.slots.has_room(self._plan.size(half)) else None
 
     async def _score(self, forcer: Forcer, piece: Piece) -> None:
-        span, result, work = self.work.spans[piece.span], self._results[piece.span], self.work
+        span, result = self.work.spans[piece.span], self._results[piece.span]
 
         def count(timings: Json) -> None:
             self._decoded[piece.span] += decoded_tokens(timings)
             self.forcer.on_reply(timings)
 
         forcer = replace(forcer, on_reply=count)
-        rows = self.cache.rows(work.adapters, span.tokens, piece.start, piece.stop, self._top)
+        rows = self._rows(piece)
         tokens = [*span.tokens[piece.start : piece.stop].tolist(), NO_TOKEN][: len(rows)]
         for step, (row, token) in enumerate(zip(rows, tokens, strict=True)):
             prompt, place = span.tokens[: piece.start + step], piece.start + step - span.first

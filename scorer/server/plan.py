@@ -9,6 +9,8 @@ from scorer.scores import shared_length
 from scorer.server.forcing import LONGEST_RUN
 from scorer.work import Span
 
+_SHORTEST_STEM = 16  # fewer tokens are decoded again sooner than a request is answered
+
 
 class Piece(NamedTuple):
     """Positions of a span. The position after its last token is for sampling."""
@@ -52,6 +54,18 @@ class Plan:
         self.reused = np.array(reused)
         self._steps = np.cumsum([0, *(piece.stop - piece.start for piece in self.pieces)])
         self._sizes = np.array([piece.stop for piece in self.pieces])
+
+    def forks(self, index: int) -> list[int]:
+        """Where later pieces branch off the part of this one's prompt that is still to decode."""
+        done, start = int(self.reused[index]), self.pieces[index].start
+        if start - done < _SHORTEST_STEM:
+            return []
+        found = [done]
+        # A later piece returns to this prompt only as far as all pieces in between share it.
+        for fork in np.unique(np.minimum.accumulate(self.reused[index + 1 :])).tolist():
+            if found[-1] + _SHORTEST_STEM <= fork < start:
+                found.append(fork)
+        return found[1:]
 
     def size(self, part: range) -> int:
         return int(self._sizes[part.start : part.stop].max())

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import random
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +20,7 @@ from scorer.work import Span
 from scripts import smollm2
 from support import models, oracle, servers
 from support.replies import E, assert_error, events, in_parallel, join
-from support.texts import STORY, distinct_prefixes, random_ids
+from support.texts import STORY, distinct_prefixes, few_shot_questions, random_ids
 
 # Parts of characters, special and end-of-generation tokens, NUL, and tokens that repeat.
 AWKWARD = "東京 🦩 <|im_start|>a<|im_end|> b<|endoftext|><reponame> a a a\0\0 x\x80 \ufffd done"
@@ -284,18 +283,6 @@ def test_no_kv_of_another_adapter_is_reused():
         oracle.assert_close(found, oracle.scores("tiny", ids))
 
 
-def few_shot_questions(seed):
-    generator, words = random.Random(seed), STORY.replace(",", "").replace(".", "").split()
-
-    def sentence():
-        start = generator.randrange(len(words) - 14)
-        return " " + " ".join(words[start : start + generator.randint(6, 14)])
-
-    preamble = "".join(f"Q:{sentence()}?\nA:{sentence()}.\n\n" for _ in range(5))
-    questions = [f"{preamble}Q:{sentence()}?\nA:" for _ in range(12)]
-    return [(question, sentence() + ".") for question in questions for _ in range(4)]
-
-
 @pytest.mark.parametrize("echo", [False, True], ids=["pairs", "echo"])
 def test_few_requests_and_few_decodes_on_few_shot_questions(remote, echo):
     pairs = few_shot_questions(int(echo))
@@ -343,7 +330,7 @@ def test_the_library_with_a_key_and_a_router(tmp_path):
         for name in ("tiny", "other"):
             with Scorer(f"{router.url}/v1/", api_key="hush", name=name) as scorer:
                 oracle.assert_close(scores(scorer, ids), oracle.scores(name, ids))
-                with pytest.raises(Unsupported, match="whole vocabulary"):
+                with pytest.raises(Unsupported, match="needs the local engine"):
                     list(bulk.read(scorer, [[Span.of(ids, 1)._replace(reader=StatisticsReader())]]))
         with servers.proxy(router, "--engine", "server", wait=None) as proxy:
             proxy.headers = {"Authorization": "Bearer hush"}  # the proxy has no key of its own
