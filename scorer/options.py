@@ -201,6 +201,7 @@ class UpstreamServer(NamedTuple):
     placement: Placement = Placement()  # followed as far as our build has the same devices
     is_asleep: bool = False  # its devices then look free, but it will need them back
     variables: tuple[tuple[str, str], ...] = ()  # those that choose its GPUs
+    gpu_layers: int = 0  # the most that it runs on a GPU; 0 unless we may still score there instead
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from dataclasses import replace
 
 from proxy.config.settings import Settings
 from proxy.http.errors import ApiError, UpstreamError
@@ -116,9 +117,11 @@ class Catalog:
     async def _read(self, caller: Caller, props: Props, path: str) -> Mirror:
         if self._upstream is None:
             return Mirror(self._settings.scorer)
-        return await read_mirror(
-            self._settings, self._upstream, caller, props, FileVersion.of(path)
-        )
+        settings, file = self._settings, FileVersion.of(path)
+        mirror = await read_mirror(settings, self._upstream, caller, props, file)
+        if mirror.server and mirror.gpu_layers and await choice.takes_the_faster(settings, props):
+            return replace(mirror, server=mirror.server._replace(gpu_layers=mirror.gpu_layers))
+        return mirror
 
     def _open(
         self, name: str | None, props: Props, mirror: Mirror, options: ScorerOptions, replaced: bool
@@ -139,7 +142,7 @@ class Catalog:
 
     def _use(self, name: str | None, run: ServedModel, props: Props) -> ServedModel:
         if run.local:
-            lifecycle.note_server_sleep(run.local, props.sleeping)
+            lifecycle.note_server(run.local, is_asleep=props.sleeping)
         self.served.pop(name, None)
         self.served[name] = run
         recent = list(self.served.values())[-self._settings.scorer.max_loaded :]

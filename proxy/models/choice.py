@@ -26,6 +26,13 @@ def is_open(settings: Settings) -> bool:
     return bool(settings.upstream) and scorer.engine == "auto" and not scorer.overrides()
 
 
+async def takes_the_faster(settings: Settings, props: Props) -> bool:
+    """A user who has placed the scorer's layers wants the local engine."""
+    if not is_open(settings) or settings.scorer.gpu_layers is not None or settings.scorer.device:
+        return False
+    return settings.model is None or await names_served_file(str(settings.model), props)
+
+
 async def server_may_stand_in(
     settings: Settings, name: str | None, props: Props, error: ScorerError
 ) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 from dataclasses import replace
+from typing import Any
 
 import psutil
 
@@ -22,11 +23,11 @@ def note_spare(model: LocalModel, is_spare: bool) -> None:
     model.tokenizer.set_idle_timeout(_SPARE_SECONDS if is_spare else None)
 
 
-def note_server_sleep(model: LocalModel, is_asleep: bool) -> None:
-    """A sleeping llama-server will need its GPU memory back, so a load must leave it free."""
+def note_server(model: LocalModel, **changes: Any) -> None:
+    """Changes what the next load knows of llama-server: fields of `UpstreamServer`."""
     for scorer in model.scorers.supervisors:
         if server := scorer.options.server:
-            scorer.options = replace(scorer.options, server=server._replace(is_asleep=is_asleep))
+            scorer.options = replace(scorer.options, server=server._replace(**changes))
 
 
 def is_running(model: LocalModel) -> bool:

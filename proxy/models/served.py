@@ -170,4 +170,6 @@ class ServedModel:
         if verifier:
             vocabulary = await self._checked_vocabulary(caller)
             await verifier.check_weights(caller, OurModel(model, options, vocabulary, active))
+        if self.local and not self._verified:  # the engine is settled, however a later load fits
+            lifecycle.note_server(self.local, gpu_layers=0)
         self._verified = True

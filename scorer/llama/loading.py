@@ -79,11 +79,16 @@ class LoadedScorer:
 
     def _load_as_many_layers_as_fit(self, header: GgufHeader, planned: Layout) -> Shapes:
         """A device may have less memory than it reports, so we retry with fewer layers."""
-        layers = planned.layers
+        layers, total = planned.layers, placement.total_layers(header)
         while True:
+            if (server := self._options.server) and 2 * server.gpu_layers > total > 2 * layers:
+                raise LoadError(
+                    f"llama-server runs on a GPU, and only {layers} of our {total} layers would. "
+                    "For the local engine, which is then slower, use --engine local"
+                )
             if planned.devices and not layers:
                 # Merely asking a GPU for its free memory takes some, until this process ends.
-                raise NoLayerFits(self._shortfall(planned, 0, placement.total_layers(header)))
+                raise NoLayerFits(self._shortfall(planned, 0, total))
             try:
                 return self._load(header, planned.with_layers(layers))
             except LoadError as error:

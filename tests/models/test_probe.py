@@ -105,6 +105,21 @@ def test_a_file_that_was_replaced_by_a_light_fine_tune_is_not_taken_for_the_serv
             assert_moved_to_the_server(proxy, "has changed since")
 
 
+def test_a_server_on_a_gpu_scores_if_our_layers_would_run_on_the_cpu(tiny):
+    with servers.tunnel(tiny.upstream) as url:
+        with servers.proxy(url, upstream_flags="-ngl 99", wait=None) as proxy:
+            assert_moved_to_the_server(proxy, "runs on a GPU", "0 of our 5 layers")
+            assert "has loaded" not in proxy.log
+        with servers.rpc_server() as gpu:
+            for settings in (
+                {"upstream_flags": "-ngl 1"},
+                {"upstream_flags": "-ngl 99", "scorer_gpu_layers": 0},
+                {"upstream_flags": "-ngl 99", "scorer_rpc": gpu.endpoint},
+            ):
+                with servers.proxy(url, **settings) as proxy:
+                    assert proxy.status()["engine"] == "local"
+
+
 def test_a_wrong_model_flag_is_a_409_on_every_engine():
     with servers.remote_server(models.path("other"), *Q4_CACHE) as server:
         for engine in ("auto", "server"):
