@@ -109,7 +109,12 @@ def test_the_rules_of_text_and_the_engine_start_no_process():
 
 
 @pytest.mark.parametrize(
-    ("module", "absent"), [("proxy.cli", {"llama_cpp"}), ("scorer", {"llama_cpp", "aiohttp"})]
+    ("module", "absent"),
+    [
+        ("proxy.cli", {"llama_cpp"}),
+        ("scorer.library.scorer", {"llama_cpp", "aiohttp"}),
+        ("scorer.worker.scoring", {"scorer.library", "tqdm"}),
+    ],
 )
 def test_what_an_import_really_loads(module, absent):
     code = f"import sys, {module}; print(*sys.modules)"
