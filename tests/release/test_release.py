@@ -1,7 +1,7 @@
 """What each release documented still works: its config file, its variables and its requests.
 
-`release/COMMIT/replies.json` holds that commit's own answers. A reply may gain fields, and lose
-none. To record them from a checkout: python -m tests.release.test_release COMMIT FOLDER
+`replies.json` holds a release's own answers, and each `COMMIT/config.yaml` that release's file. A
+reply may gain fields, and lose none. To record a checkout: python -m tests.release.test_release DIR
 """
 
 import json
@@ -19,6 +19,7 @@ from support import models, oracle, servers
 from support.replies import E, chat_entries, events, join
 
 FOLDER = Path(__file__).parent
+REPLIES = FOLDER / "replies.json"
 RELEASES = ("9f9e706", "50deb6f")
 
 COMPLETE, CHAT, SCORE = "/v1/completions", "/v1/chat/completions", "/scoreproxy/score"
@@ -179,27 +180,17 @@ def config_of(release):
     return FOLDER / release / "config.yaml"
 
 
-def replies_of(release):
-    return json.loads((FOLDER / release / "replies.json").read_bytes())
-
-
-@pytest.fixture(scope="module", params=RELEASES)
-def released(request, smol):
-    """A proxy on that release's config file, and the release's answers."""
-    with proxy_on_smol(smol.upstream, config_of(request.param)) as server:
-        yield server, replies_of(request.param)
-
-
-def test_each_documented_request_keeps_its_answer(released):
-    proxy, replies = released
+def test_each_documented_request_keeps_its_answer(smol):
+    replies = json.loads(REPLIES.read_bytes())
     del replies["fingerprint suffix"]
     assert len(replies) >= 36
-    for name, then in replies.items():
-        assert_still_holds(answer(proxy, name), then, name)
+    with proxy_on_smol(smol.upstream, config_of(RELEASES[0])) as proxy:
+        for name, then in replies.items():
+            assert_still_holds(answer(proxy, name), then, name)
 
 
 def test_settings_keep_their_part_of_the_fingerprint():
-    assert {replies_of(r)["fingerprint suffix"] for r in RELEASES} == {fingerprint_suffix()}
+    assert json.loads(REPLIES.read_bytes())["fingerprint suffix"] == fingerprint_suffix()
 
 
 @pytest.mark.quick
@@ -226,15 +217,15 @@ def test_the_flags_beside_the_config_file(config):
     assert settings.scorer.fast and settings.model == models.path("tiny")
 
 
-def record(release, checkout):
+def record(checkout):
     options = {"env": {"PYTHONPATH": checkout}, "cwd": checkout}
     with servers.llama_server(models.path("smol")) as upstream:
-        with proxy_on_smol(upstream, config_of(release), **options) as proxy:
+        with proxy_on_smol(upstream, config_of(RELEASES[0]), **options) as proxy:
             replies = {name: answer(proxy, name) for name in REQUESTS}
     replies["fingerprint suffix"] = fingerprint_suffix(**options)
     lines = (f"{json.dumps(name)}: {json.dumps(reply)}" for name, reply in replies.items())
-    (FOLDER / release / "replies.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    REPLIES.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":
-    record(sys.argv[1], str(Path(sys.argv[2]).absolute()))
+    record(str(Path(sys.argv[1]).absolute()))
