@@ -8,9 +8,8 @@ from types import SimpleNamespace
 
 from pyarrow import parquet
 
-from scorer.dataset import assignment, cli, command
+from scorer.dataset import cli, command, dispatch
 from scorer.dataset.options import Options
-from scorer.dataset.scoring import RowScorer
 from support.texts import STORY
 
 
@@ -58,6 +57,6 @@ def written(model, folder, rows, *flags, output="out.jsonl"):
 
 def scored(scorer, rows, **options):
     """The new columns of each row that comes out, from a model that is already open."""
-    found = assignment.find(list(rows[0]), Options(**options))
-    results = dict(RowScorer(scorer, found).score_rows(list(map(found.content, rows))))
+    found = dispatch.assignment_for(list(rows[0]), Options(**options))
+    results = dict(dispatch.worker_for(scorer, found).score_rows(list(map(found.content, rows))))
     return [added for index in range(len(rows)) for added in found.output(results[index])]

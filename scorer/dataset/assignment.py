@@ -1,25 +1,15 @@
-"""What a run scores in each row, and the columns that it adds.
-
-All rows of a run have one shape. If each row chose its own, a pair that lacks its `rejected` would
-quietly be scored as whatever else it holds.
-"""
+"""What a run scores in each row, and the columns that it adds."""
 
 import hashlib
-import math
-from collections.abc import Collection, Iterator
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
-from scorer.dataset import trl
 from scorer.dataset.options import Options
-from scorer.errors import InputError
-from scorer.reader import shapes
-from scorer.reader.chats import Conversation
+from scorer.errors import InputError, ScorerError
 from scorer.reader.fields import Fields
-from scorer.reader.shapes import CONTINUATION, PREFERENCE, TEXT, Shape
 
-# The examples of one row, or why it has none.
+# What is scored in one row, or why nothing can be.
 Content = list[Any] | InputError
 Columns = dict[str, Any]
 
@@ -27,7 +17,7 @@ Columns = dict[str, Any]
 class Scoring(NamedTuple):
     """The result of one row, as the journal holds it."""
 
-    columns: Columns  # each measure of each side, and the error
+    columns: Columns  # what was measured, and the error
     notes: list[str]  # each ends a sentence that starts like "2 of 9 rows"
     digest: str  # of the content that was scored
     may_pass: bool = False  # the error is not the row's fault, so it is worth another try
@@ -38,36 +28,25 @@ def digest_of(content: Content) -> str:
 
 
 @dataclass(frozen=True)
-class Assignment:
-    shape: Shape
+class Assignment(ABC):
     options: Options
 
-    def __str__(self) -> str:
-        return str(self.shape)
+    @property
+    @abstractmethod
+    def added(self) -> dict[str, str]:
+        """The name of each new column, with what it measures."""
 
     @property
-    def is_text(self) -> bool:
-        return self.shape.kind == TEXT
+    @abstractmethod
+    def is_chat(self) -> bool: ...
+
+    @abstractmethod
+    def _examples(self, fields: Fields) -> list[Any]: ...
 
     @property
-    def is_chat(self) -> bool:
-        return self.shape.is_chat and not self.options.trl
-
-    @cached_property
-    def sides(self) -> list[str]:
-        """What stands before `logprob` in the columns of each of a row's examples."""
-        if self.shape.kind == PREFERENCE:
-            return ["ref_" * self.options.trl + f"{side}_" for side in PREFERENCE[1:]]
-        return [f"{name}_" for name in self.shape.scored] if self.shape.scored[1:] else [""]
-
-    @cached_property
-    def measures(self) -> list[str]:
-        options = self.options
-        if options.trl:
-            return ["logps"]
-        extras = {"bits_per_byte": self.is_text, "truncated": options.truncate}
-        extras |= {"tokens": options.has_tokens, "words": options.has_words}
-        return ["logprob", "n_tokens", "perplexity", *filter(extras.get, extras)]
+    def needs_leading_spaces(self) -> bool:
+        """Whether a score depends on a space at the start of a cell."""
+        return False
 
     @property
     def error_column(self) -> str:
@@ -76,21 +55,6 @@ class Assignment:
     @property
     def caveat_column(self) -> str:
         return f"{self.options.prefix}caveat"
-
-    @cached_property
-    def added(self) -> dict[str, str]:
-        """The name of each new column, with what it measures."""
-        options, unit = self.options, self.options.per
-        names = {side + name: name for side in self.sides for name in self.measures}
-        if unit:
-            names = {"field": "text"} if self.sides[1:] else {}
-            names |= {unit: "text", f"{unit}_index": "index"}
-            names |= {"token_id": "id"} if unit == "token" else {}
-            measures = ["offset", "end", "logprob", "surprisal"]
-            measures += ["rank", "entropy", "variance"] * options.tokens
-            names |= {name: name for name in measures + ["truncated"] * bool(options.truncate)}
-        names |= dict.fromkeys(["caveat"] * self.is_chat + ["error"], "text")
-        return {options.prefix + name: measure for name, measure in names.items()}
 
     def content(self, row: Columns | InputError, unread: dict[str, None] | None = None) -> Content:
         """The names of the row's fields that play no part are added to `unread`."""
@@ -105,85 +69,17 @@ class Assignment:
             unread |= dict.fromkeys(fields.unread())
         return found
 
-    def _examples(self, fields: Fields) -> list[Any]:
-        if self.options.trl:
-            return [trl.preference(fields)]
-        found = self.shape.examples(fields)
-        if any(isinstance(one, Conversation) and not one.scored for one in found):
-            raise InputError("there is no message from the assistant to score")
-        return found
-
     def output(self, scoring: Scoring) -> list[Columns]:
         """The new columns of each row that comes out for one that went in."""
         caveat = "; ".join(note.removeprefix("have ") for note in scoring.notes) or None
-        columns = scoring.columns | {self.caveat_column: caveat}
-        found = [*self._units(columns)] if self.options.per else []
-        if self.options.per and not found:  # a row is never lost
-            error = columns[self.error_column] or f"the text has no {self.options.per}s"
-            columns = {self.error_column: error}
-        return [
-            {name: own.get(name) for name in self.added}
-            for own in ([columns | unit for unit in found] or [columns])
-        ]
+        rows = self._expanded(scoring.columns | {self.caveat_column: caveat})
+        return [{name: row.get(name) for name in self.added} for row in rows]
 
-    def _units(self, columns: Columns) -> Iterator[Columns]:
-        unit, prefix = self.options.per, self.options.prefix
-        for side, name in zip(self.sides, self.shape.scored, strict=True):
-            truncated = columns.get(f"{prefix}{side}truncated")
-            for index, one in enumerate(columns.get(f"{prefix}{side}{unit}s") or ()):
-                logprob = one["logprob"]
-                values = one | {"field": name, unit: one["text"], "token_id": one.get("id")}
-                values |= {f"{unit}_index": one.get("index", index), "truncated": truncated}
-                values["surprisal"] = None if logprob is None else -logprob / math.log(2)
-                yield {prefix + key: value for key, value in values.items()}
+    def _expanded(self, columns: Columns) -> list[Columns]:
+        return [columns]
 
-
-def find(names: Collection[str], options: Options) -> Assignment:
-    """`names` are the data set's columns. Options that its shape cannot use are refused."""
-    shape = shapes.find(names, options, [PREFERENCE] if options.trl else shapes.KINDS)
-    if shape is None:
-        wanted = "text; context and continuation; prompt and completion; messages; or "
-        raise InputError(
-            f"expected the columns {wanted * (not options.trl)}prompt, chosen and rejected, but "
-            f"the input has {shapes.listed(names)}. Flags such as --text-field name others, "
-            "--no-header reads a table that has no names, and --plain reads a file as one text"
-        )
-    found = Assignment(shape, options)
-    _check_options(found)
-    if options.trl:
-        trl.check_columns(shape)
-    columns = Fields(dict.fromkeys(names, True))
-    if taken := columns.find(*found.added):
-        reason = f'the input already has a column "{taken}"'
-        raise InputError(f"{reason}; give the new columns a --prefix")
-    return found
-
-
-def _check_options(found: Assignment) -> None:
-    options, kind = found.options, found.shape.kind
-    if options.per not in (None, "word", "token"):
-        raise InputError('per must be "word" or "token"', "per")
-    if options.per and (options.has_words, options.has_tokens) == (True, True):
-        raise InputError("--per gives either words or tokens, so the other cannot be added")
-    if options.bow_correction and options.truncate:
-        raise InputError("--bow-correction needs whole contexts, so it excludes --truncate")
-    is_plain = not found.shape.is_chat
-    for flag, is_given, applies in (
-        (
-            "--words" if not options.per else "--per word",
-            options.has_words,
-            kind in (TEXT, CONTINUATION),
-        ),
-        ("--word-delimiter", options.word_delimiter, kind in (TEXT, CONTINUATION)),
-        ("--separator", options.separator is not None, is_plain),
-        ("--tokens" if not options.per else "--per token", options.has_tokens, True),
-        ("--window", options.window is not None, found.is_text),
-        ("--stride", options.stride is not None, found.is_text),
-        ("--truncate", options.truncate, not found.is_text),
-        ("--no-template", options.no_template, "prompt" in kind),
-        ("--chat-template-args", options.chat_template_args, not is_plain),
-    ):
-        if is_given and options.trl:
-            raise InputError(f"--trl scores as TRL's trainer does, so it excludes {flag}")
-        if is_given and not applies:
-            raise InputError(f"{flag} does not apply to rows of {found}")
+    def failed(self, content: Content, error: ScorerError, side: str = "") -> Scoring:
+        reason = error.reason if isinstance(error, InputError) else str(error)
+        message = (side + reason).encode(errors="backslashreplace").decode()
+        may_pass = not isinstance(error, InputError)
+        return Scoring({self.error_column: message}, [], digest_of(content), may_pass)

@@ -1,6 +1,7 @@
 """The command line. The rest is imported late, since the extra `data` may not be installed."""
 
 import argparse
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -75,6 +76,15 @@ def parse(words: Sequence[str] | None = None) -> argparse.Namespace:
     add("--allow-quantised", action="store_true", help="let --trl take a quantised model")
     flags.share(add, "--overwrite")
 
+    group = parser.add_argument_group("classification")
+    add, prompt = group.add_argument, group.add_mutually_exclusive_group().add_argument
+    add("--labels", metavar="LABEL", nargs="+", help="classify each row as one of these")
+    example = "such as 'Ticket: {{ body }} Team:'"
+    prompt("--prompt", metavar="JINJA", type=_prompt, help=f"what the labels follow, {example}")
+    prompt("--prompt-file", metavar="FILE", type=Path, help="the same, from a file")
+    add("--user-turn", action="store_true", help="send the prompt as a user's message")
+    add("--truth-field", metavar="NAME", help="the true labels, for accuracy and confusion matrix")
+
     add = parser.add_argument_group("Ray").add_argument
     add("--ray", metavar="ADDRESS", help="score on this Ray cluster: auto, or its head's HOST:PORT")
     add("--actors", **count, help="copies of the model (default: one for each GPU, or else node)")
@@ -84,3 +94,10 @@ def parse(words: Sequence[str] | None = None) -> argparse.Namespace:
     if not given.ray and (given.actors or given.gpus_per_actor is not None):
         parser.error("--actors and --gpus-per-actor need --ray")
     return given
+
+
+def _prompt(text: str) -> str:
+    if re.search(r"\\n", re.sub(r"\{\{.*?\}\}", "", text)):
+        reason = '\\n would be scored as two characters; write {{ "\\n" }}, or use --prompt-file'
+        raise argparse.ArgumentTypeError(reason)
+    return text + "\n" * text.endswith("\n")  # Jinja drops one

@@ -14,10 +14,9 @@ from typing import Any
 
 import ray
 
-from scorer.dataset import reading
+from scorer.dataset import dispatch, reading
 from scorer.dataset.assignment import Assignment, Scoring
 from scorer.dataset.ray import BATCH_ROWS, open_in_actor, placement, portable
-from scorer.dataset.scoring import RowScorer
 from scorer.errors import InputError, ModelMismatch, ScorerError
 from scorer.reader.files import InputFile
 
@@ -35,11 +34,11 @@ class _Actor:
     assignment: Assignment
 
     @cached_property
-    def _scorer(self) -> RowScorer:
+    def _scorer(self) -> dispatch.Worker:
         scorer = open_in_actor(self.model, self.arguments)
         if (found := scorer.fingerprint) != self.fingerprint:
             raise ModelMismatch(f"its model is {found}, and not {self.fingerprint}")
-        return RowScorer(scorer, self.assignment)
+        return dispatch.worker_for(scorer, self.assignment)
 
     def __call__(self, batch: Batch) -> Batch:
         (chunk,), tokens = map(pickle.loads, batch["chunk"]), list[int]()

@@ -14,17 +14,21 @@ from typing import Any
 from scorer.commands import journal, outputs, settings
 from scorer.commands.journal import Journal, Run
 from scorer.commands.messages import progress_bar, say
-from scorer.dataset import assignment as assignments
-from scorer.dataset import reading, upgrade, writing
+from scorer.dataset import classification, dispatch, reading, upgrade, writing
 from scorer.dataset.assignment import Assignment, Columns, Scoring, digest_of
+from scorer.dataset.classification import Classification
+from scorer.dataset.confusion import Confusion
+from scorer.dataset.likelihoods import Likelihoods
 from scorer.dataset.options import Options
-from scorer.dataset.scoring import DEFAULTS, RowScorer
+from scorer.dataset.scoring import DEFAULTS
 from scorer.dataset.tally import Summary, Tally
 from scorer.errors import InputError
 from scorer.library.scorer import Scorer
-from scorer.reader import fields, shapes
+from scorer.reader import fields, files, shapes
 from scorer.reader.files import InputFile, Layout
 from scorer.reader.rows import Row
+
+_LATER_FLAGS = ("no_header", "tsv_quotes", "plain", "trl", "user_turn", "truth_field")
 
 # Takes a flag for each row that says whether it has scores, and a counter of tokens.
 Scorings = Generator[tuple[int, Scoring], None, None]
@@ -39,19 +43,22 @@ def state_beside(output: Path) -> Path:
 def run(given: argparse.Namespace) -> int:
     """Returns the exit status."""
     options, output = _options(given), Path(given.output)
-    layout = Layout(options.all_named, given.no_header, given.tsv_quotes, given.plain)
+    named = classification.columns_in(options.prompt) if options.prompt else options.all_named
+    layout = Layout(named, given.no_header, given.tsv_quotes, given.plain)
     inputs, pairs = reading.find(given.inputs, layout), settings.pairs(given.settings)
     arguments = settings.arguments_of(pairs)
-    _check_output(given, [*(file.path for file in inputs), *settings.template_files(pairs)])
+    templates = filter(None, [*settings.template_files(pairs), given.prompt_file])
+    _check_output(given, [*(file.path for file in inputs), *templates])
     stamps, digest, survey = reading.stamps(inputs), reading.digest(inputs), reading.survey(inputs)
-    assignment = assignments.find(survey.names, options)
+    assignment = dispatch.assignment_for(survey.names, options)
     unread = reading.unread_fields(inputs, assignment)
+    confusion = _confusion(given.truth_field, assignment, inputs, survey.names)
     write = writing.writer(output, inputs, survey.names, assignment)
 
     with Scorer(given.model, lazy=True, **DEFAULTS | arguments) as scorer:
         if not given.ray:
             scorer.start_loading()
-        rows = RowScorer(scorer, assignment)
+        rows = dispatch.worker_for(scorer, assignment)
         read = (*scorer.options.every_file, *(adapter.file for adapter in scorer.adapters))
         outputs.check([output], [Path(file.path) for file in read])
         if options.tokens and not scorer.model.describe().whole_rows:
@@ -62,7 +69,7 @@ def run(given: argparse.Namespace) -> int:
 
             source = cluster.Source(given, arguments, scorer.fingerprint, assignment, inputs)
         with journal.opened(state_beside(output)) as saved:
-            this = Run(scorer.fingerprint, _settings(scorer, assignment, layout), digest)
+            this = Run(scorer.fingerprint, _settings(scorer, assignment, given), digest)
             if finished := saved.begin(this, output, given.overwrite):
                 summary = Summary(*finished)
                 say(f"{output} is already complete.")
@@ -74,7 +81,7 @@ def run(given: argparse.Namespace) -> int:
                 _complete(saved, source, _scored_rows(saved, inputs, assignment, survey.size))
                 scorer.close()
                 saved.note_writing(output)
-                tally = Tally(assignment)
+                tally = Tally(assignment, confusion)
                 with outputs.replacing(output) as stream:
                     write(stream, _merged(saved, inputs, assignment, tally))
                     if (reading.digest(inputs), reading.stamps(inputs)) != (digest, stamps):
@@ -90,7 +97,24 @@ def _options(given: argparse.Namespace) -> Options:
     named = {role: getattr(given, f"{role}_field") for role in fields.NAMES}
     columns = {role: names if names[1:] else names[0] for role, names in named.items() if names}
     others = (field.name for field in dataclasses.fields(Options) if field.name != "fields")
-    return Options(columns, **{name: getattr(given, name) for name in others})
+    options = Options(columns, **{name: getattr(given, name) for name in others})
+    if given.prompt_file:  # blank lines at its end depend on the editor
+        return dataclasses.replace(options, prompt=files.read(given.prompt_file).rstrip("\n"))
+    return options
+
+
+def _confusion(
+    column: str | None, assignment: Assignment, inputs: Sequence[InputFile], names: list[str]
+) -> Confusion | None:
+    """Every true label is checked now, since the accuracy comes only after all the scoring."""
+    if column is None:
+        return None
+    if not isinstance(assignment, Classification):
+        raise InputError("--truth-field needs --labels")
+    confusion = Confusion(assignment, column, names)
+    for row in reading.rows(inputs):
+        confusion.truth(row)
+    return confusion
 
 
 def _check_output(given: argparse.Namespace, read: list[Path]) -> None:
@@ -104,15 +128,14 @@ def _check_output(given: argparse.Namespace, read: list[Path]) -> None:
         outputs.require_free(output)
 
 
-def _settings(scorer: Scorer, assignment: Assignment, layout: Layout) -> dict[str, Any]:
+def _settings(scorer: Scorer, assignment: Assignment, given: argparse.Namespace) -> dict[str, Any]:
     """Threads and devices are left out, so that a run can resume on another machine."""
     options = assignment.options
     template = scorer.chat_template if assignment.is_chat or options.trl else None
     return {
         **dataclasses.asdict(options),
         # A flag that is not given is absent, as it is in a run that was begun before it existed.
-        **{name: getattr(layout, name) or None for name in ("no_header", "tsv_quotes", "plain")},
-        "trl": options.trl or None,
+        **{name: getattr(given, name) or None for name in _LATER_FLAGS},
         "allow_quantised": None,  # it changes no score
         **scorer.settings,
         "max_context": scorer.max_length,
@@ -133,7 +156,7 @@ def _scored_rows(
     """For each row, whether it has scores. A row with an error is tried again."""
     is_scored = bytearray(count)
     if next(saved.numbers(), None) is not None:
-        if saved.version == 1:
+        if saved.version == 1 and isinstance(assignment, Likelihoods):
             upgrade.from_version_1(saved, inputs, assignment)
         for number, row in zip(range(count), reading.rows(inputs), strict=False):
             found = _saved(saved, number, row, assignment)
@@ -162,7 +185,7 @@ def _complete(saved: Journal, source: Source, is_scored: bytes) -> None:
 
 def _on_this_machine(
     scorer: Scorer,
-    rows: RowScorer,
+    rows: dispatch.Worker,
     assignment: Assignment,
     inputs: Sequence[InputFile],
     is_scored: bytes,

@@ -1,6 +1,6 @@
 """What to score in each row, and which columns to add."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +22,9 @@ class Options(Meaning):
     chat_template_args: Mapping[str, Any] = field(default_factory=dict)
     trl: bool = False  # the reference log-probabilities of TRL's DPO trainer
     allow_quantised: bool = False  # for `trl`
+    labels: Sequence[str] | None = None  # to classify each row, after `prompt`
+    prompt: str | None = None  # Jinja over the row's columns
+    user_turn: bool = False  # `prompt` is a user's message
 
     @property
     def has_words(self) -> bool:

@@ -11,11 +11,10 @@ import pyarrow as pa
 import ray
 
 from scorer import identity, system
-from scorer.dataset import arrow
-from scorer.dataset import assignment as assignments
+from scorer.dataset import arrow, dispatch
 from scorer.dataset.assignment import Assignment
 from scorer.dataset.options import Options
-from scorer.dataset.scoring import DEFAULTS, RowScorer
+from scorer.dataset.scoring import DEFAULTS
 from scorer.errors import InputError
 from scorer.library.scorer import Scorer
 from scorer.opening import names
@@ -40,7 +39,7 @@ class BatchScorer:
             raise InputError("BatchScorer needs columns=dataset.columns()", "columns")
         self._assignment = _assignment(columns, arguments)
         own = {name: value for name, value in arguments.items() if name not in _OPTIONS}
-        self._scorer = RowScorer(open_in_actor(model, own), self._assignment)
+        self._scorer = dispatch.worker_for(open_in_actor(model, own), self._assignment)
 
     def __call__(self, batch: Any) -> Any:
         if not isinstance(batch, pa.Table):
@@ -60,7 +59,7 @@ class BatchScorer:
 
 def _assignment(columns: Sequence[str], arguments: Mapping[str, Any]) -> Assignment:
     options = Options(**{name: arguments[name] for name in _OPTIONS & {*arguments}})
-    return assignments.find(columns, options)
+    return dispatch.assignment_for(columns, options)
 
 
 def score_dataset(

@@ -66,8 +66,7 @@ def unread_fields(inputs: Sequence[InputFile], assignment: Assignment) -> list[s
     for row in rows(inputs):
         if isinstance(error := assignment.content(row.value, unread), WordsJoined):
             raise InputError(f"{row.place}: {error}")
-    is_pair = not (assignment.is_text or assignment.is_chat)
-    for file in inputs if is_pair and assignment.options.separator is None else ():
+    for file in inputs if assignment.needs_leading_spaces else ():
         with containers.opened(file) as container:
             if container.table and container.table.dialect.is_spaced:
                 raise InputError(

@@ -8,7 +8,8 @@ from itertools import chain
 from typing import Any
 
 from scorer.dataset import trl
-from scorer.dataset.assignment import Assignment, Columns, Content, Scoring, digest_of
+from scorer.dataset.assignment import Columns, Content, Scoring, digest_of
+from scorer.dataset.likelihoods import Likelihoods
 from scorer.errors import InputError, ScorerError
 from scorer.library import calls, inputs, results
 from scorer.library.inputs import Given
@@ -45,7 +46,7 @@ class _Open:
 
 
 class RowScorer:
-    def __init__(self, scorer: Scorer, assignment: Assignment) -> None:
+    def __init__(self, scorer: Scorer, assignment: Likelihoods) -> None:
         """Refuses what this model can do for no row."""
         self._scorer, self._assignment, self._options = scorer, assignment, assignment.options
         self._vocabulary = scorer.vocabulary
@@ -74,7 +75,7 @@ class RowScorer:
         pipeline, owners, rows = self._pipeline(), dict[int, _Open](), list[_Open]()
         for place, parts in enumerate(self._parts(pipeline, contents)):
             if isinstance(parts, ScorerError):
-                yield place, failed(self._assignment, contents[place], parts)
+                yield place, self._assignment.failed(contents[place], parts)
                 continue
             rows.append(row := _Open(place, parts))
             for part in parts:
@@ -147,8 +148,8 @@ class RowScorer:
                 outcomes = [succeeded(row.results[index]) for index in row.ranges[n]]
                 measured = self._measured(example, row.parts[n], outcomes)
             except ScorerError as error:
-                return failed(
-                    assignment, examples, error, side and f"{assignment.shape.scored[n]}: "
+                return assignment.failed(
+                    examples, error, side and f"{assignment.shape.scored[n]}: "
                 )
             columns |= {self._options.prefix + side + m: measured[m] for m in assignment.measures}
         notes = [one.notes for one in examples if isinstance(one, Conversation)]
@@ -193,13 +194,6 @@ class RowScorer:
 
 def bits_per_byte(logprob: float, text: str) -> float:
     return -logprob / math.log(2) / len(text.encode())
-
-
-def failed(assignment: Assignment, content: Content, error: ScorerError, side: str = "") -> Scoring:
-    reason = error.reason if isinstance(error, InputError) else str(error)
-    message = (side + reason).encode(errors="backslashreplace").decode()
-    may_pass = not isinstance(error, InputError)
-    return Scoring({assignment.error_column: message}, [], digest_of(content), may_pass)
 
 
 def _documents(

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from scorer.dataset.assignment import Assignment, Scoring
+from scorer.dataset.confusion import Confusion
 from scorer.reader.rows import Row
 
 _ERRORS_SHOWN = 5
@@ -16,9 +17,9 @@ class Summary(NamedTuple):
 
 
 class Tally:
-    def __init__(self, assignment: Assignment) -> None:
+    def __init__(self, assignment: Assignment, confusion: Confusion | None) -> None:
         self.may_pass = 0  # errors that are not their rows' fault
-        self._assignment = assignment
+        self._assignment, self._confusion = assignment, confusion
         self._rows = self._errors = 0
         self._shown: list[str] = []
         self._notes = Counter[str]()
@@ -26,6 +27,8 @@ class Tally:
 
     def add(self, row: Row, scoring: Scoring) -> None:
         self._rows += 1
+        if self._confusion:
+            self._confusion.add(row, scoring)
         self.may_pass += scoring.may_pass
         if error := scoring.columns[self._assignment.error_column]:
             self._errors += 1
@@ -44,6 +47,5 @@ class Tally:
         ending = f'; the others have their cause in "{self._assignment.error_column}"'
         ending += f", and the same command tries {self.may_pass:,} again" * bool(self.may_pass)
         scored = f"{output} has scores for {self._rows - self._errors:,} {total}"
-        return Summary(
-            self._errors, [*lines, *self._shown, f"{scored}{ending * bool(self._errors)}."]
-        )
+        lines += [*self._shown, f"{scored}{ending * bool(self._errors)}."]
+        return Summary(self._errors, lines + (self._confusion.lines() if self._confusion else []))

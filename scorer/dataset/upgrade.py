@@ -10,7 +10,8 @@ from typing import Any
 
 from scorer.commands.journal import Journal
 from scorer.dataset import reading, scoring
-from scorer.dataset.assignment import Assignment, Content, Scoring, digest_of
+from scorer.dataset.assignment import Content, Scoring, digest_of
+from scorer.dataset.likelihoods import Likelihoods
 from scorer.errors import InputError
 from scorer.reader import containers, files, headers, messages
 from scorer.reader.chats import Conversation
@@ -22,7 +23,7 @@ from scorer.reader.shapes import PREFERENCE
 _WEIGHT = re.compile(r"""["'](weight|loss|train|training)\\*["']: ?(0|false)""", re.IGNORECASE)
 
 
-def from_version_1(saved: Journal, inputs: Sequence[InputFile], assignment: Assignment) -> None:
+def from_version_1(saved: Journal, inputs: Sequence[InputFile], assignment: Likelihoods) -> None:
     """Version 1 did not record what it scored, and it read some files and rows in other ways.
 
     Its score stands where it is sure to have read the same. The other rows are scored again.
@@ -62,7 +63,7 @@ def _rows_in_version_1(file: InputFile) -> Iterator[object]:
             yield headers.record(names, cells)
 
 
-def _meant_the_same(assignment: Assignment, row: Row, content: Content) -> bool:
+def _meant_the_same(assignment: Likelihoods, row: Row, content: Content) -> bool:
     shape, fields = assignment.shape, Fields(row.columns)
     if isinstance(content, InputError) or assignment.is_text:
         return not isinstance(content, InputError)
@@ -79,7 +80,7 @@ def _meant_the_same(assignment: Assignment, row: Row, content: Content) -> bool:
     return not all(isinstance(turns, list) and len(turns) > 1 for turns in (lead, answer))
 
 
-def _complete(assignment: Assignment, columns: dict[str, Any], content: Any) -> None:
+def _complete(assignment: Likelihoods, columns: dict[str, Any], content: Any) -> None:
     """Adds what version 1 did not measure."""
     prefix = assignment.options.prefix
     if assignment.is_text:

@@ -44,6 +44,10 @@ class Fields:
         self._read.add(own)
         return self._values[own]
 
+    def take_all(self) -> dict[str, Any]:
+        self._read.update(self._values)
+        return self._values
+
     def unread(self) -> list[str]:
         unread = (name for name in self._values if name not in self._read)
         return [name for name in unread if self._values[name] not in ("", [])]

@@ -58,7 +58,11 @@ def between(before: str, after: str, separator: str | None) -> str:
 
 def _is_spaced_letter(character: str) -> bool:
     is_letter = bool(character) and unicodedata.category(character)[0] in "LNM"
-    return is_letter and not _UNSPACED.match(unicodedata.name(character, ""))
+    return is_letter and not is_unspaced(character)
+
+
+def is_unspaced(character: str) -> bool:
+    return bool(_UNSPACED.match(unicodedata.name(character, "")))
 
 
 def joined(segments: Iterable[str], separator: str | None) -> tuple[str, list[Extent]]:

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from scorer import InputError
-from scorer.dataset import assignment, reading, writing
+from scorer.dataset import dispatch, reading, writing
 from scorer.dataset.options import Options
 from scorer.reader import spreadsheets
 from scorer.reader.chats import Conversation
@@ -29,7 +29,7 @@ CHOSEN_AND_REJECTED = [[[Q, A]], [[Q, B]]]
 
 
 def examples(row, **options):
-    found = assignment.find(list(row), Options(**options)).content(row)
+    found = dispatch.assignment_for(list(row), Options(**options)).content(row)
     if isinstance(found, InputError):
         raise found
     return found
@@ -191,7 +191,7 @@ def rewritten(source, output):
     """Writes the input's rows with no scores."""
     inputs = reading.find([source], Layout())
     names = reading.survey(inputs).names
-    found = assignment.find(names, Options(prefix="new_"))
+    found = dispatch.assignment_for(names, Options(prefix="new_"))
     rows = ((row, dict.fromkeys(found.added)) for row in reading.rows(inputs))
     with output.open("wb") as stream:
         writing.writer(output, inputs, names, found)(stream, rows)
