@@ -3,7 +3,7 @@
 import pytest
 
 from scorer import Scorer
-from scorer.compare import building
+from scorer.compare.inputs import building
 from scorer.reader import files
 from support import models
 from support.datasets import load, save, score, scored
