@@ -151,4 +151,23 @@ def _tokenize(
     for index, (own, ending) in enumerate(endings):
         if (first := places.setdefault((*ids[shared:own], *ending), index)) != index:
             raise InputError(f"labels {first} and {index} are the same tokens", "labels")
-    return prompts.encode_parts(tokenizer, framing, before, "items") + ids[:shared], list(places)
+    pieces = tokenizer.vocabulary.pieces
+    common, labels = without_common(pieces, [*places], sum(len(pieces[t]) for t in ids[shared:]))
+    return prompts.encode_parts(tokenizer, framing, before, "items") + ids[:shared] + common, labels
+
+
+def without_common(
+    pieces: Sequence[bytes], labels: Sequence[tuple[int, ...]], given: int
+) -> tuple[list[int], list[tuple[int, ...]]]:
+    """Splits off the first tokens that all labels share and that spell only `given` bytes.
+
+    Those belong to the prompt, and must not lower the labels' mass. For example, a prompt that ends
+    in two line breaks has one token for them, but two once a word follows.
+    """
+    common: list[int] = []
+    for tokens in zip(*(label[:-1] for label in labels), strict=False):
+        given -= len(pieces[tokens[0]])
+        if given < 0 or len(set(tokens)) > 1:
+            break
+        common.append(tokens[0])
+    return common, [label[len(common) :] for label in labels]

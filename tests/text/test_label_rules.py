@@ -62,6 +62,13 @@ def test_all_labels_are_scored_from_where_one_merges_with_the_prompt():
     assert [spelt("qwen2", label) for label in made.labels] == [[":A"], [":", " B"]]
 
 
+def test_a_prompts_own_tokens_are_no_part_of_a_label_even_if_the_label_splits_them():
+    assert spelt("gpt-2", tokenizer("gpt-2").encode("Well?\n\n"))[-1] == "\n\n"
+    made = plan("gpt-2", "Well?\n\n", "Yes", "No")
+    assert spelt("gpt-2", prompt_of(made)) == ["Well", "?", "\n", "\n"]
+    assert [spelt("gpt-2", label) for label in made.labels] == [["Yes"], ["No"]]
+
+
 def test_a_label_does_not_count_the_longer_ones_that_start_with_it():
     chance = {"1": 0.5, "2": 0.2, "10": 0.6, "100": 0.5}  # of each one's last digit
     made, results = plan("qwen2", "Grade\n", *chance), []
