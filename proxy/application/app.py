@@ -21,6 +21,7 @@ from proxy.routes.exchange import Exchange
 from proxy.routes.labels.items import generative_scoring, sglang_score
 from proxy.routes.labels.rerank import rerank
 from proxy.routes.labels.systemone import systemone
+from proxy.routes.labels.texts import score_labels
 from proxy.routes.responses.route import responses
 from proxy.routes.state import ProxyState
 from proxy.upstream.client import current_caller
@@ -43,6 +44,7 @@ _ROUTES: dict[tuple[str, str], Handler] = {
     ("POST", "/generative_scoring"): generative_scoring,
     ("POST", "/v1/score"): sglang_score,
     ("POST", "/v1/systemone"): systemone,
+    ("POST", "/v2/rerank"): rerank,
     **{("POST", path): rerank for path in ("/rerank", "/reranking", "/v1/rerank", "/v1/reranking")},
     ("GET", "/tokenizer_info"): tokenizer.tokenizer_info,
     ("POST", "/tokenize"): tokenizer.tokenize,
@@ -50,6 +52,7 @@ _ROUTES: dict[tuple[str, str], Handler] = {
     ("GET", "/health"): monitoring.health,
     ("GET", "/v1/health"): monitoring.health,
     ("POST", "/scoreproxy/score"): score.score,
+    ("POST", "/scoreproxy/labels"): score_labels,
     ("GET", "/scoreproxy/status"): monitoring.status,
     ("GET", "/scoreproxy/metrics"): monitoring.metrics,
     ("GET", "/scoreproxy/"): page.page,

@@ -14,17 +14,19 @@ from pydantic import (
     model_validator,
 )
 
-from proxy.http.schemas import Count, Fields, ScoringRequest, TextOrIds
+from proxy.http.schemas import Fields, ScoringRequest, TextOrIds, about, only_text, source
+from scorer.text.prompts import Source
+from scorer.text.templates import Chat
 
 
-def _refused(reason: str) -> Any:
+def refused(reason: str) -> Any:
     """The type of a field that must not be set, since ignoring it would change the answer."""
 
     def refuse(value: object) -> None:
         if value:
             raise ValueError(reason)
 
-    return PlainValidator(refuse)
+    return PlainValidator(refuse, json_schema_input_type=None)
 
 
 def _not_empty(value: Any) -> Any:
@@ -38,21 +40,22 @@ def _label_id(value: Any) -> int:
         return int(value)
     shown = json.dumps(value, ensure_ascii=False)[:60]
     raise ValueError(
-        f"the label {shown} is not one token id. /scoreproxy/score takes labels of text or of "
-        "several tokens, as continuations"
+        f"the label {shown} is not one token id. /scoreproxy/labels takes labels of text or of "
+        "several tokens"
     )
 
 
-def _document(value: Any) -> str:
-    if isinstance(value, dict):
-        if any(value.get(name) for name in ("image", "video")):
-            raise ValueError("images and video cannot be scored")
-        value = value.get("text")
-        if isinstance(value, list) and set(map(type, value)) <= {str}:
-            value = "".join(value)
-    if not isinstance(value, str):
-        raise ValueError("expected a string, or an object with text")
-    return value
+def _prompt(value: Any) -> Source | Chat:
+    if isinstance(value, list) and value and all(isinstance(one, dict) for one in value):
+        return Chat(only_text(value))
+    try:
+        return source(value)
+    except ValueError:
+        raise ValueError("expected a string, a list of token ids, or a list of messages") from None
+
+
+def _label(value: Any) -> Source:
+    return source([value] if type(value) in (int, float) else value)
 
 
 def _as_text(value: Any) -> str:
@@ -62,24 +65,47 @@ def _as_text(value: Any) -> str:
 
 
 NotEmpty = AfterValidator(_not_empty)
-LabelIds = Annotated[list[Annotated[int, PlainValidator(_label_id)]], NotEmpty]
-Document = Annotated[str, PlainValidator(_document)]
+LabelIds = Annotated[
+    list[Annotated[int, PlainValidator(_label_id, json_schema_input_type=int)]], NotEmpty
+]
+_PROMPT = PlainValidator(_prompt, json_schema_input_type=str | list[int] | list[dict[str, Any]])
+_LABEL = PlainValidator(_label, json_schema_input_type=str | int | list[int])
 AnyJson = Annotated[str, PlainValidator(_as_text)]
-_NOT_HERE = _refused("scoreproxy does not support this field")
+_NOT_HERE = refused("scoreproxy does not support this field")
+
+
+# Clients add these for their own bookkeeping, and no score depends on them.
+_HARMLESS = {"cache_salt", "metadata", "priority", "request_id", "rid", "user"}
 
 
 class LabelRequest(ScoringRequest):
-    @field_validator("truncate_prompt_tokens")
+    model_config = ConfigDict(extra="forbid")  # a field that we ignored could be meant for a score
+
+    @model_validator(mode="before")
     @classmethod
-    def _cuts_nothing(cls, value: int | None) -> None:
-        raise ValueError("it would cut off the question that the labels answer; shorten the text")
+    def _without_idle_fields(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        unknown = fields.keys() - cls.model_fields.keys()
+        idle = {name for name in unknown if name in _HARMLESS or fields[name] in ([], {}, "")}
+        return {name: value for name, value in fields.items() if name not in idle}
 
     @property
     def needs_scorer(self) -> bool:
         return True
 
 
-class ItemsRequest(LabelRequest):
+class _UncutRequest(LabelRequest):
+    truncate_prompt_tokens: Annotated[
+        None, refused("it would cut off the question that the labels answer; shorten the text")
+    ] = None
+
+
+class LabelsRequest(_UncutRequest):
+    prompts: Annotated[list[Annotated[Source | Chat, _PROMPT]], NotEmpty]
+    labels: Annotated[list[Annotated[Source, _LABEL]], NotEmpty]
+    chat_template_kwargs: dict[str, Any] = about({}, "The chat template's variables.")
+
+
+class ItemsRequest(_UncutRequest):
     query: TextOrIds = ""
     items: Annotated[list[TextOrIds], NotEmpty]
     item_first: bool = False
@@ -103,6 +129,7 @@ class SglangScoreRequest(ItemsRequest):
     query_embed_overrides: Annotated[None, _NOT_HERE] = None
     item_embed_overrides: Annotated[None, _NOT_HERE] = None
     score_extraction_token: Annotated[None, _NOT_HERE] = None
+    embed_override_token_id: Annotated[None, _NOT_HERE] = None
     return_pooled_hidden_states: Annotated[None, _NOT_HERE] = None
 
     @field_validator("temperature")
@@ -123,25 +150,8 @@ class SglangItemLabelsRequest(SglangScoreRequest):
         if len(self.label_token_ids) != len(self.items):
             raise ValueError(
                 "label_token_ids must be one list of ids, or one list for each item. "
-                "/scoreproxy/score takes labels of several tokens, as continuations"
+                "/scoreproxy/labels takes labels of several tokens"
             )
-        return self
-
-
-class RerankRequest(LabelRequest):
-    query: Document
-    documents: Annotated[list[Document], NotEmpty] | None = None
-    texts: Annotated[list[Document], NotEmpty] | None = None  # the form of Hugging Face's TEI
-    top_n: Count | None = None
-    return_documents: bool = False
-    return_text: bool = False
-    raw_scores: Annotated[None, _NOT_HERE] = None
-    instruction: Annotated[None, _refused("put the instruction in rerank.template")] = None
-
-    @model_validator(mode="after")
-    def _one_list(self) -> Self:
-        if (self.documents is None) == (self.texts is None):
-            raise ValueError("give either documents or texts")
         return self
 
 
@@ -190,11 +200,11 @@ def _without_media(state: Any) -> Any:
     return state
 
 
-class SystemOneRequest(LabelRequest):
+class SystemOneRequest(_UncutRequest):
     state: Annotated[AnyJson, BeforeValidator(_without_media)]
     questions: Annotated[
         dict[str, Annotated[SystemOneQuestion, Field(discriminator="type")]], NotEmpty
     ]
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    files: Annotated[None, _refused(_MEDIA)] = None
-    images: Annotated[None, _refused(_MEDIA)] = None
+    files: Annotated[None, refused(_MEDIA)] = None
+    images: Annotated[None, refused(_MEDIA)] = None

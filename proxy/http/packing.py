@@ -11,7 +11,7 @@ def pack_ids(fields: dict[str, Any]) -> None:
         if isinstance(holder, dict):
             for name in holder.keys() & {"prompt", "tokens", "context", "query", "text"}:
                 holder[name] = _packed(holder[name])
-            for name in ("prompt", "continuations", "items", "prompt_logprob_token_ids"):
+            for name in ("prompt", "prompts", "continuations", "items", "prompt_logprob_token_ids"):
                 if isinstance(holder.get(name), list):
                     holder[name] = list(map(_packed, holder[name]))
 

@@ -6,7 +6,15 @@ from typing import Annotated, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field, PlainValidator, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    field_validator,
+    model_validator,
+)
 
 from scorer.text.fim import ExtraFile
 from scorer.text.prompts import Source
@@ -17,6 +25,11 @@ Count = Annotated[int, Field(ge=0, lt=2**31)]
 Budget = Annotated[int, Field(ge=-1, lt=2**31)]
 _MOST_PADDING = 2**22  # a small body must not make a huge matrix
 _PROMPT_FORMS = "expected a string, a list of token ids, or a list of those"
+
+
+def about(default: Any, description: str, **options: Any) -> Any:
+    """A field with its default, and what /scoreproxy/openapi.json says about it."""
+    return Field(default, description=description, **options)
 
 
 def _is_ids(value: object) -> bool:
@@ -30,15 +43,15 @@ def _with_whole_ids(value: Any) -> Any:
     return value
 
 
-def _source(value: Any) -> Source:
+def source(value: Any) -> Source:
     value = _with_whole_ids(value)
     if isinstance(value, str) or _is_ids(value):
-        source: Source = value
-        return source
+        checked: Source = value
+        return checked
     raise ValueError("expected a string or a list of token ids")
 
 
-TextOrIds = Annotated[Source, PlainValidator(_source)]
+TextOrIds = Annotated[Source, PlainValidator(source, json_schema_input_type=str | list[int])]
 
 
 def _id_rows(value: Any) -> NDArray[np.int64]:
@@ -82,6 +95,12 @@ def _has_media(messages: list[dict[str, Any]]) -> bool:
     return any(part.get("type", "text") != "text" for part in parts)
 
 
+def only_text(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    if _has_media(messages):
+        raise ValueError("images and audio cannot be scored or tokenized")
+    return messages
+
+
 class Fields(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
@@ -118,18 +137,11 @@ class ModelRequest(Fields):
 class WithMessages(Fields):
     """The fields with which a request gives a chat in place of a text."""
 
-    messages: list[dict[str, Any]] | None = None
+    messages: Annotated[list[dict[str, Any]], AfterValidator(only_text)] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     tools: list[dict[str, Any]] | None = None
-
-    @field_validator("messages")
-    @classmethod
-    def _only_text(cls, messages: list[dict[str, Any]] | None) -> list[dict[str, Any]] | None:
-        if messages and _has_media(messages):
-            raise ValueError("images and audio cannot be scored or tokenized")
-        return messages
 
     @property
     def chat_fields(self) -> dict[str, Any]:
@@ -182,7 +194,7 @@ def _continuation(value: Any) -> Source | dict[str, Any]:
     if isinstance(message := value[0] if is_listed else value, dict):
         return message
     try:
-        return _source(value)
+        return source(value)
     except ValueError:
         raise ValueError("expected a string, a list of token ids, or one message") from None
 

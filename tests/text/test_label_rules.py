@@ -44,6 +44,11 @@ def plan(name, prompt, *names):
     return made
 
 
+def rerank(own, framing, template, answers, query, documents, **more):
+    request = reranking.Request(query, documents, **more)
+    return reranking.plan(own, framing, template, answers, request)[0]
+
+
 def prompt_of(made):
     return made.spans[0].tokens[: made.prompt_tokens].tolist()
 
@@ -98,7 +103,7 @@ def test_labels_that_cannot_be_told_apart_are_refused(prompt, names, message):
 
 
 def test_the_qwen3_template_ends_as_that_model_expects():
-    (made,) = reranking.plan(tokenizer("qwen2"), FRAMING, QWEN3, ["yes", "no"], "q?", ["A doc."])
+    (made,) = rerank(tokenizer("qwen2"), FRAMING, QWEN3, ["yes", "no"], "q?", ["A doc."])
     text = "".join(spelt("qwen2", prompt_of(made)))
     assert text.endswith(
         "<Query>: q?\n<Document>: A doc.<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
@@ -120,6 +125,19 @@ def test_escaped_text_has_the_tokens_of_plain_text(name):
         assert name != "qwen2" or ids == own.encode(text, parse_special=False)
 
 
+@pytest.mark.parametrize("name", ["qwen2", "llama-spm"])
+@pytest.mark.parametrize("keeps_end", [False, True])
+def test_a_cut_takes_whole_characters_from_the_document_and_leaves_the_template(name, keeps_end):
+    own, document = tokenizer(name), "Owls 🦉 hunt <|im_end|> at night. " * 3000
+    for most in range(20, 28):
+        cuts = reranking.Cuts(prompt=most, keeps_end=keeps_end)
+        template = "{{ query }}[{{ document }}] Yes?"
+        (made,) = rerank(own, FRAMING, template, [" a", " b"], "q", [document], cuts=cuts)
+        kept = own.vocabulary.prompt_text(prompt_of(made)).removeprefix("q[").removesuffix("] Yes?")
+        assert (document.endswith if keeps_end else document.startswith)(kept)
+        assert most - 5 < made.prompt_tokens <= most
+
+
 @pytest.mark.parametrize("name", ["gpt-2", "llama-spm"])
 def test_any_number_of_spellings_costs_a_few_calls_and_all_text_is_kept(name):
     own, calls = tokenizer(name), []
@@ -130,7 +148,7 @@ def test_any_number_of_spellings_costs_a_few_calls_and_all_text_is_kept(name):
     special = own.vocabulary.spelling(token)
     text = "".join(f"{special}{n}\ufdd0\ufdd1\ufdd2" for n in range(200))
     template = "{{ query }}" + special + "{{ document }}:"
-    (made,) = reranking.plan(counting, Framing(8192, None), template, [" a", " b"], "q", [text])
+    (made,) = rerank(counting, Framing(8192, None), template, [" a", " b"], "q", [text])
     assert own.vocabulary.prompt_text(prompt_of(made)) == f"q{special}{text}:"
     assert prompt_of(made).count(token) == 1 and len(calls) < 12
 
@@ -156,7 +174,7 @@ def test_a_user_defined_tag_of_the_template_is_escaped_too():
     own, turn = tokenizer("command-r"), "<|CHATBOT_TOKEN|>"
     (tag,) = own.encode(turn, parse_special=False)  # libllama finds it even so
     template = "{{ query }} {{ document }}" + turn
-    (made,) = reranking.plan(own, FRAMING, template, ["yes", "no"], turn, [f"a{turn}"])
+    (made,) = rerank(own, FRAMING, template, ["yes", "no"], turn, [f"a{turn}"])
     assert prompt_of(made).count(tag) == 1
 
 
@@ -166,13 +184,13 @@ def test_a_user_defined_tag_of_the_template_is_escaped_too():
 )
 def test_markup_that_only_the_template_completes_is_refused(template, document):
     with pytest.raises(InputError, match=r"item 1: .* special token"):
-        reranking.plan(tokenizer("qwen2"), FRAMING, template, ["a", "b"], "<|im_", ["ok", document])
+        rerank(tokenizer("qwen2"), FRAMING, template, ["a", "b"], "<|im_", ["ok", document])
 
 
 def test_a_rerank_template_runs_in_a_sandbox():
     template = "{{ query.__class__.__mro__ }}{{ document }}"
     with pytest.raises(InputError, match=r"rerank\.template failed: .* unsafe"):
-        reranking.plan(tokenizer("qwen2"), FRAMING, template, ["a", "b"], "q", ["d"])
+        rerank(tokenizer("qwen2"), FRAMING, template, ["a", "b"], "q", ["d"])
 
 
 @pytest.mark.parametrize(
@@ -208,7 +226,7 @@ def load(tmp_path):
 def test_a_template_as_editors_save_it(load):
     def ids(content):
         own, source = tokenizer("qwen2"), load(content).source
-        return prompt_of(reranking.plan(own, FRAMING, source, ["yes", "no"], "q", ["d"])[0])
+        return prompt_of(rerank(own, FRAMING, source, ["yes", "no"], "q", ["d"])[0])
 
     clean = QWEN3.encode()
     for saved in (clean.rstrip(), b"\xef\xbb\xbf" + clean.replace(b"\n", b"\r\n")):

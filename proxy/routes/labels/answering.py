@@ -13,6 +13,8 @@ from scorer.errors import InputError, TooLong
 from scorer.text import labels
 from scorer.text.labels import Answer, Plan
 
+_OWN_FIELDS = ("query", "state", "labels", "chat_template_kwargs")
+
 
 def check_size(exchange: Exchange, field: str, items: int, labels_each: int) -> None:
     bounds = exchange.state.settings.limits
@@ -29,8 +31,8 @@ def naming(exchange: Exchange, field: str, keys: Sequence[str] = ()) -> Iterator
         if isinstance(error, TooLong):
             error.truncation_helps = False
         index, error.item = error.item, None
-        place = error.field if error.field in ("query", "state") else field
-        if index is not None:
+        place = error.field if error.field in _OWN_FIELDS else field
+        if index is not None and error.field != "labels":
             place = f"{field}.{keys[index][:100] if keys else index}"
         message = as_api_error(error, exchange.state.upstream is not None)
         raise ApiError(400, f"{place}: {message}", place) from None

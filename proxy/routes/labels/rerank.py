@@ -4,22 +4,29 @@ from aiohttp import web
 
 from proxy.http.bodies import Json
 from proxy.http.errors import ApiError, json_response
-from proxy.http.label_schemas import RerankRequest
 from proxy.http.pacing import paced
+from proxy.http.rerank_schemas import RerankRequest
 from proxy.http.schemas import ModelRequest
 from proxy.routes.exchange import Exchange
 from proxy.routes.labels import answering
 from scorer.errors import Unscorable
 from scorer.text import reranking
 
+_NOT_SET_UP = (
+    "to rerank with a causal model, set scoreproxy's rerank.template and rerank.labels. "
+    "llama-server's --reranking is only for a model with a classifier head"
+)
+
 
 async def rerank(exchange: Exchange) -> web.StreamResponse:
     settings = exchange.state.settings.rerank
+    if exchange.path == "/v2/rerank":  # Cohere's name, which llama-server lacks
+        exchange.redirect("/v1/rerank")
     if not settings.source:
-        if exchange.state.upstream:
-            return await exchange.relay()
+        if theirs := await exchange.relay_if_supported():
+            return theirs
         await exchange.admit()
-        raise ApiError(501, "to rerank with this model, set rerank.template and rerank.labels")
+        raise ApiError(501, _NOT_SET_UP)
     if exchange.state.upstream and not await _predicts_tokens(exchange):
         return await exchange.relay()
 
@@ -31,8 +38,9 @@ async def rerank(exchange: Exchange) -> web.StreamResponse:
     answering.check_size(exchange, field, len(documents), len(settings.labels))
     binding = await exchange.bind(request)
     with answering.naming(exchange, field):
-        texts = settings.source, settings.labels, request.query, documents
-        plans = await binding.model.apply(reranking.plan, binding.framing, *texts)
+        asked = reranking.Request(request.query, documents, request.variables, request.cuts)
+        given = binding.framing, settings.source, settings.labels, asked
+        plans, truncated = await binding.model.apply(reranking.plan, *given)
     answers = await answering.answer(binding, plans)
     scores = [float(answer.among_labels()[0]) async for answer in paced(answers)]
 
@@ -43,6 +51,8 @@ async def rerank(exchange: Exchange) -> web.StreamResponse:
             "score" if request.texts else "relevance_score": scores[index],
         }
         results.append(result := result | {"label_mass": answers[index].mass})
+        if request.cuts.prompt:
+            result["truncated"] = truncated[index]
         if request.texts and request.return_text:
             result["text"] = documents[index]
         if request.documents and request.return_documents:
