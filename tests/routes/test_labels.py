@@ -15,7 +15,10 @@ from support import models, oracle, servers, wire
 from support.replies import assert_error
 from support.texts import STORY, distinct_prefixes, random_ids
 
-TEMPLATE = "<|im_start|>user\n{{ query }}\nText: {{ document }}<|im_end|>\nRelevant:\n"
+TEMPLATE = (
+    "<|im_start|>user\n{{ instruction | default('') }}{{ query }}\nText: {{ document }}<|im_end|>\n"
+    "Relevant:\n"
+)
 QUERY, ITEMS = "Which animal flies?", [" An owl.", " A trout swims all day.", " 東京 🦩", ""]
 # The last is a part of a character, for which llama-server itself gives no score.
 LABELS = [*oracle.encode(" yes no"), 49151, 130]
@@ -46,7 +49,7 @@ def whole_logprobs(prompt, labels):
 
 
 def rerank_prompt(query, document):
-    return TEMPLATE.rstrip("\n").replace("{{ query }}", query).replace("{{ document }}", document)
+    return f"<|im_start|>user\n{query}\nText: {document}<|im_end|>\nRelevant:"
 
 
 def assert_probabilities(actual, expected):
@@ -107,7 +110,9 @@ def test_sentencepiece_gets_the_ids_of_transformers_and_a_query_of_ids_no_bos(sp
         assert_probabilities([vllm["score"], sglang[1]], expected)
 
 
-@pytest.mark.parametrize("path", ["/rerank", "/reranking", "/v1/rerank", "/v1/reranking"])
+@pytest.mark.parametrize(
+    "path", ["/rerank", "/reranking", "/v1/rerank", "/v1/reranking", "/v2/rerank"]
+)
 def test_rerank_in_both_forms(proxy, path):
     texts = [item.strip() for item in ITEMS]
     rows = np.array([logprobs(rerank_prompt(QUERY, text), LABELS[:2]) for text in texts])
@@ -122,6 +127,65 @@ def test_rerank_in_both_forms(proxy, path):
     tei = proxy.ask(path, query=QUERY, texts=texts, return_text=True)
     assert [result["text"] for result in tei] == [texts[n] for n in order]
     assert_probabilities([result["score"] for result in tei], expected[order])
+
+
+def relevance(query, document):
+    return softmax(logprobs(rerank_prompt(query, document), LABELS[:2]))[:1]
+
+
+def test_rerank_uses_the_instruction_in_each_spelling(proxy):
+    for name in ("instruction", "instruct"):
+        for fields in ({name: "Birds. "}, {"chat_template_kwargs": {name: "Birds. "}, "user": "a"}):
+            (result,) = proxy.ask("/v1/rerank", query="q", documents=["d"], **fields)["results"]
+            assert_probabilities([result["relevance_score"]], relevance("Birds. q", "d"))
+
+
+def test_rerank_cuts_a_document_in_each_spelling(proxy):
+    long, frame = (
+        "one two three" + " word" * 2100 + " four five",
+        len(oracle.encode(rerank_prompt("q r", ""))),
+    )
+    for fields, query, kept in [
+        ({"max_tokens_per_doc": 2}, "q r", "one two"),
+        ({"max_tokens_per_doc": 2, "max_tokens_per_query": 1}, "q", "one two"),
+        ({"max_tokens_per_doc": 2, "truncation_side": "left"}, "q r", " four five"),
+        ({"truncate_prompt_tokens": frame + 2}, "q r", "one two three"),
+    ]:
+        reply = proxy.ask("/v2/rerank", query="q r", documents=[long, "d"], **fields)
+        cut, whole = sorted(reply["results"], key=lambda result: result["index"])
+        assert (cut["truncated"], whole["truncated"]) == (True, False)
+        assert_probabilities([cut["relevance_score"]], relevance(query, kept))
+    (tei,) = proxy.ask(
+        "/rerank", query="q", texts=[long], truncate=True, truncation_direction="Right"
+    )
+    kept = "one two three" + " word" * (
+        2047 - len(oracle.encode(rerank_prompt("q", "one two three")))
+    )
+    assert_probabilities([tei["score"]], relevance("q", kept))
+
+
+def test_labels_of_text_after_text_ids_and_messages(proxy):
+    names = [" refunds", " refunds and returns", " refund policy", " billing", 9]
+    chat, ids = [{"role": "user", "content": "Team?"}], oracle.encode("Team:")
+    reply = proxy.ask("/scoreproxy/labels", prompts=["Team:", ids, chat], labels=names)
+    rendered = "<|im_start|>user\nTeam?<|im_end|>\n<|im_start|>assistant\n"
+    for result, prompt in zip(reply["results"], ["Team:", "Team:", rendered], strict=True):
+        expected = [*whole_logprobs(prompt, names[:-1]), *logprobs(prompt, [9])]
+        oracle.assert_close(result["logprobs"], expected, 1e-2)
+        chances = np.exp(expected)
+        chances[0] -= chances[1]
+        assert_probabilities(result["probabilities"], chances / chances.sum())
+        assert_probabilities([result["mass"]], [chances.sum()])
+
+
+def test_a_hundred_prompts_decode_their_instruction_once(proxy):
+    instruction = "Sort these tickets. " + STORY * 4
+    prompts = [f"{instruction}\nTicket {n}: {n * 37} bees. Team:" for n in range(100)]
+    before = proxy.status()["tokens_decoded"]
+    proxy.ask("/scoreproxy/labels", prompts=prompts, labels=[" billing", " shipping"])
+    decoded, shared = proxy.status()["tokens_decoded"] - before, len(oracle.encode(instruction))
+    distinct = distinct_prefixes([oracle.encode(prompt) for prompt in prompts])
+    assert distinct - 10 <= decoded < distinct + shared
 
 
 def test_a_document_cannot_close_the_turn(proxy):
@@ -173,11 +237,17 @@ def test_systemone(proxy):
     state = {"message": "I was charged twice."}
     answers = proxy.ask("/v1/systemone", state=state, questions=questions)["answers"]
 
-    def chances(question, labels):
-        user = f"<|im_start|>user\n{json.dumps(state)}\n\n{question}<|im_end|>\n"
-        return np.exp(whole_logprobs(user + "<|im_start|>assistant\n", labels))
+    user, end = f"<|im_start|>user\n{json.dumps(state)}\n\n", "<|im_end|>\n<|im_start|>assistant\n"
 
-    a, b = chances("Who?\n\nA: a (bills)\nB: b\n\nAnswer with the letter of one option only.", "AB")
+    def chances(question, labels):
+        return np.exp(whole_logprobs(user + question + end, labels))
+
+    def choice(*options):
+        listed = "\n".join(f"{letter}: {text}" for letter, text in zip("AB", options, strict=True))
+        found = chances(f"Who?\n\n{listed}\n\nAnswer with the letter of one option only.", "AB")
+        return found / found.sum()
+
+    a, b = choice("a (bills)", "b") + choice("b", "a (bills)")[::-1]
     route = answers["route"]
     assert_probabilities([*route["probabilities"].values()], np.array([a, b]) / (a + b))
     assert route["choice"] == "ab"[int(b > a)]
@@ -194,14 +264,31 @@ def test_systemone(proxy):
     assert urgency["confidence"] == pytest.approx(max(1 - 1.5 * spread, 0), abs=1e-2)
     assert urgency["legend"] == {"0": "x", "1": "y", "2": "z"}
 
-    listed = "\n".join(f"{n}: {name}" for n, name in enumerate(many, 1))
-    asked = f"{listed}\n\nAnswer with the number of one option only."
-    numbers = chances(asked, [str(n) for n in range(1, 28)])
-    numbers[:2] -= numbers[9:19].sum(), numbers[19:].sum()
-    assert_probabilities([*answers["many"]["probabilities"].values()], numbers / numbers.sum())
+    names, expected = sorted(many), np.zeros(27)
+    for turn in (0, 3, 6, 10, 13, 16, 20, 23):
+        listed = "\n".join(f"{n}: {name}" for n, name in enumerate(np.roll(names, -turn), 1))
+        asked = oracle.encode(f"{user}{listed}\n\nAnswer with the number of one option only.{end}")
+        digits = oracle.encode("0123456789")
+        first = np.exp(logprobs(asked, digits))
+        ones, twos = (first[n] * np.exp(logprobs([*asked, digits[n]], digits)) for n in (1, 2))
+        numbers = np.concatenate([first[1:], ones, twos[:8]])
+        numbers[:2] -= ones.sum(), twos[:8].sum()
+        expected += np.roll(numbers / numbers.sum(), turn) / 8
+    assert_probabilities([answers["many"]["probabilities"][name] for name in names], expected)
 
     alone = proxy.ask("/v1/systemone", state=state, questions={"angry": questions["angry"]})
     assert alone["answers"]["angry"] == angry
+
+
+def test_a_choice_does_not_depend_on_the_order_of_its_options(proxy):
+    teams = ["billing", "shipping", "refunds"]
+    questions = {
+        name: {"type": "choice", "instructions": "Who?", "criteria": dict.fromkeys(order)}
+        for name, order in (("given", teams), ("reversed", teams[::-1]))
+    }
+    answers = proxy.ask("/v1/systemone", state="s", questions=questions)["answers"]
+    assert answers["given"] == answers["reversed"]
+    assert [*answers["reversed"]["probabilities"]] == teams[::-1]
 
 
 def test_a_model_that_would_reason_first_gives_no_decision(tmp_path):
@@ -220,9 +307,10 @@ def test_a_model_that_would_reason_first_gives_no_decision(tmp_path):
 
 def test_llama_server_keeps_what_it_can_answer(tiny, reranking):
     body = {"query": QUERY, "documents": ["An owl.", "A trout."]}
-    assert tiny.post("/v1/rerank", body).content == tiny.upstream.post("/v1/rerank", body).content
+    assert_error(tiny.post("/v1/rerank", body), 501, "rerank.template", "classifier head")
     with servers.pair(models.path("bert"), "--reranking", **reranking) as encoder:
-        assert encoder.ask("/v1/rerank", **body) == encoder.upstream.ask("/v1/rerank", **body)
+        theirs = encoder.upstream.ask("/v1/rerank", **body)
+        assert encoder.ask("/v1/rerank", **body) == encoder.ask("/v2/rerank", **body) == theirs
     # A causal model has no head, so llama-server's own numbers for it mean nothing.
     with servers.pair(models.path("tiny"), "--reranking", **reranking) as causal:
         (result,) = causal.ask("/v1/rerank", query=QUERY, documents=["An owl."])["results"]
@@ -260,6 +348,26 @@ MISTAKES = [
     ("/v1/rerank", {"query": "q", "documents": []}, "documents", "empty"),
     ("/v1/rerank", {"query": "q", "texts": ["a", LONG]}, "texts.1", "maximum context length"),
     ("/v1/rerank", {"query": "q", "documents": ["a", {"image": "x"}]}, "documents.1", "images"),
+    *(
+        ("/v1/rerank", {"query": "q", "documents": ["a b"]} | fields, param, phrase)
+        for fields, param, phrase in [
+            ({"task": "qa"}, "task", "not permitted"),
+            ({"chat_template_kwargs": {"mood": "x"}}, "chat_template_kwargs", "never reads 'mood'"),
+            ({"truncate_prompt_tokens": 5}, "documents.0", "no room"),
+            ({"rank_fields": ["title"]}, "rank_fields.0", "text"),
+        ]
+    ),
+    *(
+        ("/scoreproxy/labels", {"prompts": ["a"], "labels": [" b", " c"]} | fields, param, phrase)
+        for fields, param, phrase in [
+            ({"prompts": "a"}, "prompts", "list"),
+            ({"prompts": ["a", LONG]}, "prompts.1", "maximum context length"),
+            ({"prompts": ["a", [{"content": "a"}]]}, "prompts.1", "role"),
+            ({"labels": [" b", " b"]}, "labels", "the same tokens"),
+            ({"labels": [49152]}, "labels", "outside the vocabulary"),
+            ({"labels": [" b", True]}, "labels.1", "expected a string"),
+        ]
+    ),
     ("/v1/systemone", {"state": "s", "questions": {}}, "questions", "empty"),
     ("/v1/systemone", {"state": "s", "questions": {"a": NOUL}, "files": ["x"]}, "files", "images"),
     (
