@@ -85,6 +85,12 @@ class Exchange:
         """Only for requests that generate. A text that is scored must stay as it was sent."""
         self._body = await bodies.without_cut_characters(await self.body(), self._limits)
 
+    async def replace_fields(self, fields: bodies.Json) -> bodies.Json:
+        """From now on, the request is treated as if it had come with these fields."""
+        body = await self.body()
+        self._body = body._replace(raw=await body.compute(bodies.dump, fields), fields=fields)
+        return fields
+
     def mark_gaps(self, contents: list[Content]) -> None:
         if any(content["logprob"] is None for content in contents):
             self.reply_headers[_LOGPROBS_HEADER] = "incomplete"

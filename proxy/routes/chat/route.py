@@ -10,7 +10,7 @@ from proxy.http.errors import ApiError, json_response
 from proxy.http.schemas import ChatRequest, WithMessages
 from proxy.replies import envelope, named
 from proxy.replies.logprobs import ScoredPrompt
-from proxy.routes import unanswered
+from proxy.routes import structured, unanswered
 from proxy.routes.chat import generated, streamed
 from proxy.routes.chat.conversation import Conversation
 from proxy.routes.exchange import Exchange
@@ -20,11 +20,14 @@ from scorer.text import probes, prompts
 from scorer.text.prompts import Prompt, Source
 
 _ABOUT_PROMPT = (*unanswered.PROMPT_FIELDS, "truncate_prompt_tokens")
-_MAY_BE_OURS = any_given("logprobs", "logprob_token_ids", "return_token_ids", *_ABOUT_PROMPT)
+_MAY_BE_OURS = any_given(
+    "logprobs", "logprob_token_ids", "return_token_ids", *_ABOUT_PROMPT, *structured.FIELDS
+)
 
 
 async def chat(exchange: Exchange) -> web.StreamResponse:
     fields = await exchange.routing_fields(_MAY_BE_OURS)
+    fields = await structured.translate(exchange, fields, is_chat=True)
     # post_sampling_probs asks for llama-server's own kind of probabilities, so it passes through.
     wants_scores = fields.get("logprobs") and not fields.get("post_sampling_probs")
     is_ours = wants_scores or fields.get("logprob_token_ids") or fields.get("return_token_ids")

@@ -8,13 +8,14 @@ from aiohttp import web
 from proxy.http.bodies import Json, any_given, is_given
 from proxy.http.errors import FAILURES
 from proxy.http.schemas import CompletionRequest, ModelRequest
-from proxy.routes import unanswered
+from proxy.routes import structured, unanswered
 from proxy.routes.completions import plain, streamed
 from proxy.routes.completions.completion import Completion
 from proxy.routes.exchange import Exchange
 
 _MAY_BE_OURS = any_given(
     *unanswered.SCORE_FIELDS,
+    *structured.FIELDS,
     *("return_token_ids", "truncate_prompt_tokens", "suffix", "best_of"),
     also=r'"add_special_tokens"|"prompt"(?!\s*:\s*["{])',  # a prompt of ids may need a BOS
 )
@@ -22,6 +23,7 @@ _MAY_BE_OURS = any_given(
 
 async def completions(exchange: Exchange) -> web.StreamResponse:
     fields = await exchange.routing_fields(_MAY_BE_OURS)
+    fields = await structured.translate(exchange, fields, is_chat=False)
     if not _is_ours(fields):
         return await exchange.relay(await _missing_bos(exchange, fields))
     if not (fields.get("echo") or unanswered.about_prompt(fields)):
@@ -36,7 +38,8 @@ async def completions_without_v1(exchange: Exchange) -> web.StreamResponse:
     """llama-server's native route, where an OpenAI client lands if its base URL lacks /v1."""
     fields = await exchange.routing_fields(_MAY_BE_OURS)
     is_sdk = "OpenAI/" in exchange.request.headers.get("User-Agent", "")
-    if not (unanswered.by_native_route(fields) or (is_sdk and _is_ours(fields))):
+    is_constrained = any(map(fields.get, structured.FIELDS))
+    if not (unanswered.by_native_route(fields) or (is_sdk and _is_ours(fields)) or is_constrained):
         return await exchange.relay()
     exchange.redirect("/v1/completions")
     return await completions(exchange)
