@@ -80,6 +80,10 @@ def encode(text, **options):
     return _tokenizer().encode(text, add_special_tokens=False, **options)
 
 
+def decode(ids):
+    return _tokenizer().decode(ids, clean_up_tokenization_spaces=False)
+
+
 def rows(name, ids, lora=()):
     """The log-probabilities that follow each id. `lora` holds (seed, scale) pairs."""
     return _log_softmax(_model(name, lora), ids)

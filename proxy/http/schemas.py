@@ -89,6 +89,12 @@ def split_prompts(value: Any) -> list[list[Source]]:
     return [_one_prompt(_with_whole_ids(prompt)) for prompt in (value if several else [value])]
 
 
+_ID_ROWS = PlainValidator(_id_rows, json_schema_input_type=list[int] | list[list[int]])
+_PROMPTS = PlainValidator(
+    split_prompts, json_schema_input_type=str | list[int | str] | list[str | list[int | str]]
+)
+
+
 def _has_media(messages: list[dict[str, Any]]) -> bool:
     lists = (m["content"] for m in messages if isinstance(m.get("content"), list))
     parts = (part for content in lists for part in content if isinstance(part, dict))
@@ -116,7 +122,7 @@ class InputExtra(Fields):
 
 
 class WithFiles(Fields):
-    suffix: str | None = None
+    suffix: str | None = about(None, "The text after the middle that is generated or scored.")
     input_extra: list[InputExtra] = []
 
     @property
@@ -125,8 +131,8 @@ class WithFiles(Fields):
 
 
 class ModelRequest(Fields):
-    model: str | None = None
-    add_special_tokens: bool = True
+    model: str | None = about(None, "A router's name for the model. Other servers ignore it.")
+    add_special_tokens: bool = about(True, "Adds BOS if the model asks for it.")
 
     @property
     def needs_scorer(self) -> bool:
@@ -140,7 +146,7 @@ class WithMessages(Fields):
     messages: Annotated[list[dict[str, Any]], AfterValidator(only_text)] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: dict[str, Any] | None = about(None, "The chat template's variables.")
     tools: list[dict[str, Any]] | None = None
 
     @property
@@ -175,10 +181,12 @@ class DetokenizeRequest(ModelRequest):
 
 
 class ScoringRequest(ModelRequest):
-    cache_prompt: bool = True
-    lora: list[LoraScale] = []
-    truncate_prompt_tokens: Budget | None = None
-    return_tokens_as_token_ids: bool = False
+    cache_prompt: bool = about(True, "False bypasses the scorer's cache.")
+    lora: list[LoraScale] = about([], "The scales of llama-server's adapters.")
+    truncate_prompt_tokens: Budget | None = about(
+        None, "Keeps the last k tokens; -1 keeps what fits."
+    )
+    return_tokens_as_token_ids: bool = about(False, "Calls every token `token_id:N`.")
 
     @field_validator("truncate_prompt_tokens")
     @classmethod
@@ -199,14 +207,21 @@ def _continuation(value: Any) -> Source | dict[str, Any]:
         raise ValueError("expected a string, a list of token ids, or one message") from None
 
 
+_CONTINUATION = PlainValidator(
+    _continuation, json_schema_input_type=str | list[int] | dict[str, Any] | list[dict[str, Any]]
+)
+
+
 class ScoreItem(WithFiles, WithMessages):
     """A context or messages with their continuations, or else a whole text."""
 
     model_config = ConfigDict(extra="forbid")
 
     context: TextOrIds = ""
-    continuations: list[Annotated[Source | dict[str, Any], PlainValidator(_continuation)]] = []
-    text: TextOrIds | None = None
+    continuations: list[Annotated[Source | dict[str, Any], _CONTINUATION]] = about(
+        [], "Texts, lists of ids, or after `messages` replies."
+    )
+    text: TextOrIds | None = about(None, "A text of any length, which is scored whole.")
 
     @model_validator(mode="after")
     def _one_context(self) -> Self:
@@ -235,9 +250,9 @@ class ScoreRequest(ScoringRequest):
 
     items: list[ScoreItem]
     logprobs: Count | None = None
-    moments: bool = False
-    window: Count | None = None
-    stride: Count | None = None
+    moments: bool = about(False, "Adds each position's `entropy` and `variance`.")
+    window: Count | None = about(None, "The tokens of a `text` that are fed at once.")
+    stride: Count | None = about(None, "The tokens that each later window scores.")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -265,18 +280,20 @@ class GeneratingRequest(ScoringRequest):
     max_tokens: Budget | None = None
     n: Annotated[int, Field(ge=1)] = 1
     n_cmpl: Annotated[int, Field(ge=1)] | None = None
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    seed: Annotated[int, Field(ge=-(2**63), le=2**64 - 1)] | None = None
     temperature: Annotated[float, Field(ge=0)] | None = None
     stop: list[str] = []
     stream: bool = False
-    prompt_logprobs: Budget | None = None
-    logprob_token_ids: list[Count] = []
-    prompt_logprob_token_ids: Annotated[NDArray[np.int64], PlainValidator(_id_rows)] | None = None
+    prompt_logprobs: Budget | None = about(None, "Scores the prompt, with this many alternatives.")
+    logprob_token_ids: list[Count] = about([], "Ids to score at each generated position.")
+    prompt_logprob_token_ids: Annotated[NDArray[np.int64], _ID_ROWS] | None = about(
+        None, "Ids to score at each position of the prompt: one list, or a list for each position."
+    )
     prompt_logprob_start: Count = 0
     post_sampling_probs: bool = False
-    return_token_ids: bool = False
+    return_token_ids: bool = about(False, "Adds `prompt_token_ids` and `token_ids`.")
 
-    @field_validator("stop", mode="before")
+    @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
     @classmethod
     def _listed(cls, value: object) -> object:
         return [value] if isinstance(value, str) and value else value
@@ -321,8 +338,8 @@ class GeneratingRequest(ScoringRequest):
 
 
 class CompletionRequest(GeneratingRequest, WithFiles):
-    prompt: Annotated[list[list[Source]], PlainValidator(split_prompts)]
-    echo: bool = False
+    prompt: Annotated[list[list[Source]], _PROMPTS]
+    echo: bool = about(False, "Returns the prompt too, and with `logprobs` its scores.")
     logprobs: Count | None = None
     top_logprobs: Count | None = None  # as on chat
     n_probs: Count | None = None
@@ -377,6 +394,7 @@ class ChatRequest(GeneratingRequest):
     logprobs: bool = False
     top_logprobs: Count = 20  # llama-server's default
     n_probs: Count = 0
+    field_logprobs: bool = about(False, "Scores each value of a JSON answer, and its options.")
     temperature: float | None = None  # llama-server reads one below 0 as 0
 
     @field_validator("logprobs", mode="before")
@@ -395,6 +413,10 @@ class ChatRequest(GeneratingRequest):
         if self.logprob_token_ids and self.has_media:
             raise ValueError("logprob_token_ids cannot be scored after images or audio")
         return self
+
+    @property
+    def needs_scorer(self) -> bool:
+        return super().needs_scorer or self.field_logprobs
 
     @property
     def has_media(self) -> bool:

@@ -8,7 +8,8 @@ from proxy.routes.exchange import Exchange
 
 PROMPT_FIELDS = ("prompt_logprobs", "prompt_logprob_token_ids")
 SCORE_FIELDS = ("echo", "logprobs", "top_logprobs", "logprob_token_ids", *PROMPT_FIELDS)
-_MAY_ASK = any_given(*SCORE_FIELDS, "n_probs")
+ONLY_ON_CHAT = "field_logprobs"
+_MAY_ASK = any_given(*SCORE_FIELDS, "n_probs", ONLY_ON_CHAT)
 
 
 def about_prompt(fields: Json) -> bool:
@@ -28,14 +29,20 @@ def by_native_route(fields: Json) -> str | None:
 
 
 async def native(exchange: Exchange) -> web.StreamResponse:
-    name = by_native_route(await exchange.routing_fields(_MAY_ASK))
-    return await _relay_unless(exchange, name, "/v1/completions")
+    fields = await exchange.routing_fields(_MAY_ASK)
+    await refuse_chat_fields(exchange, fields)
+    return await _relay_unless(exchange, by_native_route(fields), "/v1/completions")
 
 
 async def messages(exchange: Exchange) -> web.StreamResponse:
     fields = await exchange.routing_fields(_MAY_ASK)
-    name = next((name for name in ("logprobs", "n_probs") if fields.get(name)), None)
+    name = next((name for name in ("logprobs", "n_probs", ONLY_ON_CHAT) if fields.get(name)), None)
     return await _relay_unless(exchange, name or by_native_route(fields), "/v1/chat/completions")
+
+
+async def refuse_chat_fields(exchange: Exchange, fields: Json) -> None:
+    if fields.get(ONLY_ON_CHAT):
+        await _relay_unless(exchange, ONLY_ON_CHAT, "/v1/chat/completions")
 
 
 async def _relay_unless(exchange: Exchange, name: str | None, other: str) -> web.StreamResponse:

@@ -118,3 +118,8 @@ def missing(found: tuple[str, str]) -> str:
 
 def ends_in_thinking(text: str) -> bool:
     return any(tag.end() == len(tag.string) for tag in _TAG.finditer(text[-_REACH:].rstrip()))
+
+
+def is_known_to(template: str | None) -> bool:
+    """Whether a template has any word of thinking, so that its model may think."""
+    return bool(re.search("think|reasoning", template or "", re.IGNORECASE))

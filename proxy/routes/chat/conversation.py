@@ -1,5 +1,6 @@
 """A chat request, and the prompt that llama-server makes of it."""
 
+import random
 from functools import partial
 
 from proxy.generation.ending import find_end_token
@@ -24,11 +25,12 @@ class Conversation:
     def __init__(self, exchange: Exchange, request: ChatRequest, fields: Json) -> None:
         self.exchange, self.request = exchange, request
         # llama-server refuses the first two in a stream with tools, so we ask by `n_probs` instead.
-        ours = ("logprobs", "top_logprobs", named.FIELD)
+        ours = ("logprobs", "top_logprobs", "field_logprobs", named.FIELD)
         self.fields = {k: v for k, v in fields.items() if k not in ours}
         is_listed = request.logprobs and not request.logprob_token_ids
         self.top = max(request.top_logprobs, 1) if is_listed else 1
         self.prompt_tokens: int | None = None  # as llama-server counted them, once it has answered
+        self._seed = random.getrandbits(31)
         self._binding: Once[Binding] = Once()
         self._prompt: Once[Prompt] = Once()
 
@@ -44,6 +46,13 @@ class Conversation:
     def asking_for(self, top: int) -> Json:
         """The body that asks llama-server for this chat, with `top` alternatives for each token."""
         return self.fields | {"n_probs": top, "post_sampling_probs": False, "verbose": True}
+
+    async def seed_of(self, sample: int) -> int:
+        """If the client gave none, we choose one, so that a sample can be generated again."""
+        if (seed := self.request.seed_of(sample)) is not None:
+            return seed
+        default = (await self.exchange.admit()).seed
+        return (self._seed if default is None else default) + sample
 
     def take_verbose(self, reply: Json) -> Json:
         """Takes the `VERBOSE` part out of a reply or chunk. It stays if the client asked for it."""

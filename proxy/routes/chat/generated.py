@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import random
 from typing import NamedTuple
 
 from aiohttp import web
@@ -11,6 +10,7 @@ from proxy.generation import alignment
 from proxy.generation.generator import Generator
 from proxy.http.bodies import Json
 from proxy.http.errors import FAILURES, ApiError
+from proxy.routes.chat import fields
 from proxy.routes.chat.conversation import VERBOSE, Conversation
 from proxy.upstream.client import end_to_end
 from proxy.upstream.contents import Content, unscored
@@ -23,7 +23,8 @@ class ChatReply(NamedTuple):
 
 
 async def ask(chat: Conversation) -> ChatReply:
-    if not (chat.request.logprobs or chat.request.return_token_ids):
+    request = chat.request
+    if not (request.logprobs or request.return_token_ids or request.field_logprobs):
         return await _post(chat, chat.fields)
     # Each sample is a request of its own, since llama-server lists the ids of only the first.
     first, *others = await together(_ask_for_sample(chat, n) for n in range(chat.request.n))
@@ -49,25 +50,33 @@ async def _post(chat: Conversation, body: Json) -> ChatReply:
 
 
 async def _ask_for_sample(chat: Conversation, sample: int) -> ChatReply:
-    request, seed = chat.request, chat.request.seed_of(sample)
-    if seed is None:  # we choose one, so that `_recover_ids` can generate the same sample again
-        default = (await chat.exchange.admit()).seed
-        seed = random.getrandbits(31) if default is None else default + sample
-    one = {"n": 1, "n_cmpl": 1, "seed": seed, "return_tokens": True}
-    reply, untouched = await _post(chat, chat.asking_for(chat.top) | one)
-    (choice,), usage, ids = reply["choices"], reply["usage"], chat.take_verbose(reply).get("tokens")
+    request, ((reply, untouched), contents) = chat.request, await draw(chat, sample)
+    (choice,), usage = reply["choices"], reply["usage"]
     given = (choice.get("logprobs") or {}).get("content", [])
-    groups = await _groups(chat, given, ids, len(ids) if ids else usage["completion_tokens"], seed)
-    if request.logprobs:
-        contents = await chat.filler().fill_reply(*groups)
-        chat.exchange.mark_gaps(contents)
-    else:
-        contents = [unscored(token.id, b"") for group in groups for token in group.tokens]
     count = len(contents)  # some builds also count drafted tokens that came after the end
     usage.update(completion_tokens=count, total_tokens=usage["prompt_tokens"] + count)
     chat.describe(choice, contents)
-    same = not request.return_token_ids and choice["logprobs"]["content"] == given
-    return ChatReply(reply, untouched if same else None)
+    if request.logprobs:
+        chat.exchange.mark_gaps(contents)
+    if request.field_logprobs:
+        choice[fields.NAME] = await fields.scored(chat, choice["message"]["content"], contents)
+    adds = request.return_token_ids or request.field_logprobs
+    return ChatReply(reply, None if adds or choice["logprobs"]["content"] != given else untouched)
+
+
+async def draw(
+    chat: Conversation, sample: int, **changes: object
+) -> tuple[ChatReply, list[Content]]:
+    """One sample as llama-server gave it, and an entry for each of its tokens."""
+    seed = await chat.seed_of(sample)
+    one = {"n": 1, "n_cmpl": 1, "seed": seed, "return_tokens": True, **changes}
+    reply, _ = drawn = await _post(chat, chat.asking_for(chat.top) | one)
+    (choice,), usage, ids = reply["choices"], reply["usage"], chat.take_verbose(reply).get("tokens")
+    given = (choice.get("logprobs") or {}).get("content", [])
+    groups = await _groups(chat, given, ids, len(ids) if ids else usage["completion_tokens"], seed)
+    if chat.request.logprobs or chat.request.field_logprobs:
+        return drawn, await chat.filler().fill_reply(*groups)
+    return drawn, [unscored(token.id, b"") for group in groups for token in group.tokens]
 
 
 async def _groups(
@@ -86,10 +95,10 @@ async def _recover_ids(chat: Conversation, given: list[Json], count: int, seed: 
     """For builds that ignore `verbose`: generates the sample again on /completion, for its ids."""
     if not chat.request.has_media:
         request = chat.request.model_copy(update={"seed": seed, "max_tokens": count})
-        binding, fields = await chat.binding(), chat.fields
+        binding, body = await chat.binding(), chat.fields
         if count == 1 and binding.vocabulary.is_recurrent:
-            fields = fields | {"cache_prompt": False}  # build 9222 aborts if all of it is cached
-        generator = Generator(chat.exchange.upstream, binding, request, fields, top=1, fim=False)
+            body = body | {"cache_prompt": False}  # build 9222 aborts if all of it is cached
+        generator = Generator(chat.exchange.upstream, binding, request, body, top=1, fim=False)
         again = await generator.native_reply(await chat.checked_prompt(), 0)
         shown = [(c["id"], c["bytes"]) for c in again.get("completion_probabilities", [])]
         if shown == [(c["id"], c["bytes"]) for c in given] and again["tokens_predicted"] == count:

@@ -11,18 +11,18 @@ from proxy.http.schemas import ChatRequest, WithMessages
 from proxy.replies import envelope, named
 from proxy.replies.logprobs import ScoredPrompt
 from proxy.routes import structured, unanswered
-from proxy.routes.chat import generated, streamed
+from proxy.routes.chat import fields as json_fields
+from proxy.routes.chat import generated, replayed, streamed
 from proxy.routes.chat.conversation import Conversation
 from proxy.routes.exchange import Exchange
 from proxy.routes.rendering import Renderer
 from scorer.tasks import both, together
-from scorer.text import probes, prompts
+from scorer.text import probes, prompts, thinking
 from scorer.text.prompts import Prompt, Source
 
 _ABOUT_PROMPT = (*unanswered.PROMPT_FIELDS, "truncate_prompt_tokens")
-_MAY_BE_OURS = any_given(
-    "logprobs", "logprob_token_ids", "return_token_ids", *_ABOUT_PROMPT, *structured.FIELDS
-)
+_ABOUT_REPLY = ("logprob_token_ids", "return_token_ids", json_fields.NAME)
+_MAY_BE_OURS = any_given("logprobs", *_ABOUT_REPLY, *_ABOUT_PROMPT, *structured.FIELDS)
 
 
 async def chat(exchange: Exchange) -> web.StreamResponse:
@@ -30,7 +30,7 @@ async def chat(exchange: Exchange) -> web.StreamResponse:
     fields = await structured.translate(exchange, fields, is_chat=True)
     # post_sampling_probs asks for llama-server's own kind of probabilities, so it passes through.
     wants_scores = fields.get("logprobs") and not fields.get("post_sampling_probs")
-    is_ours = wants_scores or fields.get("logprob_token_ids") or fields.get("return_token_ids")
+    is_ours = wants_scores or any(map(fields.get, _ABOUT_REPLY))
     is_ours = is_ours or any(is_given(fields, name) for name in _ABOUT_PROMPT)
     if exchange.state.upstream is None or not is_ours:
         return await exchange.relay()
@@ -45,7 +45,11 @@ async def chat(exchange: Exchange) -> web.StreamResponse:
         raise ApiError(400, "truncate_prompt_tokens cannot be streamed on chat", "stream")
     conversation, prompt = Conversation(exchange, request, (await exchange.body()).fields), None
     await conversation.check()
+    if request.field_logprobs:
+        await json_fields.check(conversation)
 
+    if request.stream and request.field_logprobs and await _may_think(conversation):
+        return await replayed.answer(conversation)
     if request.stream:
         return await streamed.answer(conversation)
     if about_prompt:
@@ -59,6 +63,13 @@ async def chat(exchange: Exchange) -> web.StreamResponse:
     if request.return_token_ids and not request.has_media:
         reply["prompt_token_ids"] = (prompt or await conversation.checked_prompt()).sent
     return json_response(reply)
+
+
+async def _may_think(chat: Conversation) -> bool:
+    """A stream hides the tokens that end the reasoning, and no value can be scored without them."""
+    variables = chat.fields.get("chat_template_kwargs")
+    is_off = isinstance(variables, dict) and variables.get("enable_thinking") is False
+    return not is_off and thinking.is_known_to((await chat.binding()).served.props.chat_template)
 
 
 async def _wanted_prompt(chat: Conversation) -> Prompt:
@@ -108,8 +119,8 @@ async def _generate(chat: Conversation, prompt: Prompt) -> Json:
         await chat.checked_prompt()
         return reply
     else:  # the chat route takes no ids, so a prompt that we changed goes to the native one
-        for name in ("tools", "response_format"):
-            if chat.fields.get(name):
+        for name in ("tools", "response_format", json_fields.NAME):
+            if chat.fields.get(name) or getattr(request, name, None):
                 raise ApiError(
                     400, f"{name} cannot be used when the prompt is cut or changed", name
                 )

@@ -16,6 +16,7 @@ from proxy.routes.exchange import Exchange
 _MAY_BE_OURS = any_given(
     *unanswered.SCORE_FIELDS,
     *structured.FIELDS,
+    unanswered.ONLY_ON_CHAT,
     *("return_token_ids", "truncate_prompt_tokens", "suffix", "best_of"),
     also=r'"add_special_tokens"|"prompt"(?!\s*:\s*["{])',  # a prompt of ids may need a BOS
 )
@@ -23,6 +24,7 @@ _MAY_BE_OURS = any_given(
 
 async def completions(exchange: Exchange) -> web.StreamResponse:
     fields = await exchange.routing_fields(_MAY_BE_OURS)
+    await unanswered.refuse_chat_fields(exchange, fields)
     fields = await structured.translate(exchange, fields, is_chat=False)
     if not _is_ours(fields):
         return await exchange.relay(await _missing_bos(exchange, fields))
@@ -37,6 +39,7 @@ async def completions(exchange: Exchange) -> web.StreamResponse:
 async def completions_without_v1(exchange: Exchange) -> web.StreamResponse:
     """llama-server's native route, where an OpenAI client lands if its base URL lacks /v1."""
     fields = await exchange.routing_fields(_MAY_BE_OURS)
+    await unanswered.refuse_chat_fields(exchange, fields)
     is_sdk = "OpenAI/" in exchange.request.headers.get("User-Agent", "")
     is_constrained = any(map(fields.get, structured.FIELDS))
     if not (unanswered.by_native_route(fields) or (is_sdk and _is_ours(fields)) or is_constrained):

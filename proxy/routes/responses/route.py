@@ -7,6 +7,7 @@ from proxy.http.bodies import any_given, is_given
 from proxy.http.errors import FAILURES, ApiError, as_api_error, json_response
 from proxy.http.schemas import ChatRequest
 from proxy.replies.events import EventStream
+from proxy.routes import structured, unanswered
 from proxy.routes.chat import generated
 from proxy.routes.chat.conversation import Conversation
 from proxy.routes.chat.streamed import Relay
@@ -17,11 +18,20 @@ from proxy.routes.responses.streamed import ResponseEvents
 
 _LOGPROBS = "message.output_text.logprobs"
 _ASKING = ("top_logprobs", "logprobs", "n_probs", "logprob_token_ids")
-_MAY_BE_OURS = any_given(*_ASKING, "prompt_logprobs", "include", also='"top_logprobs"')
+_MAY_BE_OURS = any_given(
+    *_ASKING,
+    "prompt_logprobs",
+    "include",
+    unanswered.ONLY_ON_CHAT,
+    *structured.FIELDS,
+    also='"top_logprobs"',
+)
 
 
 async def responses(exchange: Exchange) -> web.StreamResponse:
     fields = await exchange.routing_fields(_MAY_BE_OURS)
+    await unanswered.refuse_chat_fields(exchange, fields)
+    fields = await structured.translate(exchange, fields, is_chat=True)
     include = fields.get("include")
     is_included = _LOGPROBS in include if isinstance(include, list) else include == _LOGPROBS
     is_ours = is_included or any(map(fields.get, _ASKING)) or is_given(fields, "prompt_logprobs")
