@@ -23,13 +23,18 @@ def check_size(exchange: Exchange, field: str, items: int, labels_each: int) -> 
 
 
 @contextmanager
-def naming(exchange: Exchange, field: str, keys: Sequence[str] = ()) -> Iterator[None]:
-    """Words an error about an item as one about `field.INDEX`, or `field.KEY`."""
+def naming(
+    exchange: Exchange, field: str, keys: Sequence[str] = (), cure: str = ""
+) -> Iterator[None]:
+    """Words an error about an item as one about `field.INDEX`, or `field.KEY`.
+
+    `cure` is added for an item that is too long.
+    """
     try:
         yield
     except InputError as error:
         if isinstance(error, TooLong):
-            error.truncation_helps = False
+            error.truncation_helps, error.reason = False, error.reason + cure
         index, error.item = error.item, None
         place = error.field if error.field in _OWN_FIELDS else field
         if index is not None and error.field != "labels":
