@@ -14,7 +14,7 @@ from multidict import CIMultiDict
 
 from proxy.application.stalls import StallWatch
 from proxy.http.errors import FAILURES, ApiError, UpstreamError, as_api_error
-from proxy.routes import monitoring, page, score, tokenizer, unanswered
+from proxy.routes import monitoring, openapi, page, score, tokenizer, unanswered
 from proxy.routes.chat.route import chat
 from proxy.routes.completions.route import completions, completions_without_v1
 from proxy.routes.exchange import Exchange
@@ -53,6 +53,7 @@ _ROUTES: dict[tuple[str, str], Handler] = {
     ("GET", "/v1/health"): monitoring.health,
     ("POST", "/scoreproxy/score"): score.score,
     ("POST", "/scoreproxy/labels"): score_labels,
+    ("GET", "/scoreproxy/openapi.json"): openapi.openapi,
     ("GET", "/scoreproxy/status"): monitoring.status,
     ("GET", "/scoreproxy/metrics"): monitoring.metrics,
     ("GET", "/scoreproxy/"): page.page,

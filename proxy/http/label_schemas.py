@@ -108,7 +108,7 @@ class LabelsRequest(_UncutRequest):
 class ItemsRequest(_UncutRequest):
     query: TextOrIds = ""
     items: Annotated[list[TextOrIds], NotEmpty]
-    item_first: bool = False
+    item_first: bool = about(False, "Puts each item before the query.")
 
     @field_validator("items", mode="before")
     @classmethod

@@ -69,6 +69,8 @@ def test_vllm_and_sglang(proxy, item_first, among):
         assert vllm["data"][index]["index"] == index
         assert_probabilities([vllm["data"][index]["score"]], scale(logprobs(apart))[:1])
         assert_probabilities(sglang["scores"][index], scale(logprobs(first + second)))
+        masses = [vllm["data"][index]["label_mass"], sglang["label_mass"][index]]
+        assert_probabilities(masses, [np.exp(logprobs(p)).sum() for p in (apart, first + second)])
         tokens += len(apart)
     assert vllm["usage"]["prompt_tokens"] == tokens
     assert (vllm["object"], sglang["object"]) == ("list", "scoring")

@@ -34,7 +34,12 @@ async def generative_scoring(exchange: Exchange) -> web.Response:
     distinct = list(dict.fromkeys(request.label_token_ids))  # vLLM counts a repeated id once
     plans, answers = await _answer(exchange, binding, request, [distinct], joins_text=False)
     data = [
-        {"index": index, "object": "score", "score": _scores(answer, request.apply_softmax)[0]}
+        {
+            "index": index,
+            "object": "score",
+            "label_mass": answer.mass,
+            "score": _scores(answer, request.apply_softmax)[0],
+        }
         async for index, answer in paced(enumerate(answers))
     ]
     head = await envelope.head(binding, "generative-scoring", "list")
@@ -59,6 +64,7 @@ async def sglang_score(exchange: Exchange) -> web.Response:
         "object": "scoring",
         "scores": [_scores(answer, softmax, temperature) async for answer in paced(answers)],
         "token_logprobs": logprobs,
+        "label_mass": [answer.mass async for answer in paced(answers)],
         "usage": answering.usage(plans),
     }
     return json_response(await binding.identity() | reply)

@@ -84,7 +84,7 @@ class ResponsesRequest(Fields):
     text: Json = Field({})
     extra_params: Json = Field({})
 
-    @field_validator("input", mode="before")
+    @field_validator("input", mode="before", json_schema_input_type=str | list[InputItem])
     @classmethod
     def _listed(cls, value: object) -> object:
         return [{"role": "user", "content": value}] if isinstance(value, str) else value
