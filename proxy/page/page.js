@@ -5,7 +5,10 @@ const ALTERNATIVES = 5;
 const FULL_SURPRISE = 10; // a token with a log-probability of -10 or less gets the strongest colour
 const $ = (selector, root = document) => root.querySelector(selector);
 const percent = (share) => share < 0.0005 ? "<0.1%" : `${(100 * share).toFixed(1)}%`;
-const showSpaces = (text) => text.replaceAll(" ", "·").replaceAll("\n", "↵").replaceAll("\t", "⇥");
+const INVISIBLE = /(?![ \n])[\p{Z}\p{Cc}\p{Default_Ignorable_Code_Point}]/gu;
+const codePoint = (character) => `‹U+${character.codePointAt(0).toString(16).toUpperCase().padStart(4, "0")}›`;
+const showInvisible = (text) => text.replaceAll("\t", "⇥").replace(INVISIBLE, codePoint);
+const showSpaces = (text) => showInvisible(text).replaceAll(" ", "·").replaceAll("\n", "↵");
 
 function element(tag, className, ...children) {
   const made = Object.assign(document.createElement(tag), { className });
@@ -22,7 +25,7 @@ function shareRow(name, share, ...more) {
 
 // Requests
 
-const LABELS = { max_tokens: "Tokens", temperature: "Temperature", items: "Choices", prompt: "The text" };
+const LABELS = { max_tokens: "Tokens", temperature: "Temperature", labels: "Choices", prompt: "The text" };
 
 /** Rewords an API error for the page, whose user cannot set the fields that the API's advice names. */
 function explain({ message, param }) {
@@ -30,7 +33,7 @@ function explain({ message, param }) {
   if (limit) return `This is too long: it needs ${needed} tokens, and the context holds ${limit}.`;
   if (message.includes("without an upstream")) return "Generating needs llama-server, and scoreproxy was started without one.";
   if (param === "model") return "Choose a model by opening /scoreproxy/models/NAME/scoreproxy/.";
-  return message.replace(/^item \d+: /, "").replace(/^\w+/, (word) => word === param && LABELS[word] || word);
+  return message.replace(/^(item |prompts\.)\d+: /, "").replace(/^\w+/, (word) => word === param && LABELS[word] || word);
 }
 
 /** If scoreproxy or llama-server refuses the request, the error's `cause` is the HTTP status. */
@@ -199,33 +202,36 @@ async function score(form, signal) {
   new ScoredText(form, "Perplexity ").add(reply.choices[0]);
 }
 
+// Zero-width characters and direction marks come along when text is copied. `trim` leaves those.
+const STRAY = /[\s\u00ad\u180e\u200b-\u200f\u202a-\u202e\u2060-\u2069]/u;
+const UNSPACED = /[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{sc=Thai}\p{sc=Lao}\p{sc=Khmer}\p{sc=Myanmar}\uff01-\uff65]/u;
+
+function trimmed(text) {
+  const characters = [...text];
+  const isText = (character) => !STRAY.test(character);
+  return characters.slice(characters.findIndex(isText), characters.findLastIndex(isText) + 1).join("");
+}
+
 async function rank(form, signal) {
-  const question = $("#question").value;
-  const choices = [...new Set($("#choices").value.split("\n"))].filter((line) => line.trim());
+  const question = trimmed($("#question").value);
+  const choices = [...new Set($("#choices").value.split("\n").map(trimmed))].filter(Boolean);
   if (!choices.length) throw new Error("Write at least one choice.");
-  const tokenize = async (prompt) => (await ask("tokenize", { prompt }, signal)).tokens;
-  const [alone, joined] = [await tokenize(question), []];
-  for (const choice of choices) {
-    joined.push(await tokenize(question + choice));
-    const isDropped = joined.at(-1).join() === alone.join();
-    if (isDropped) throw new Error(`The model has no tokens for the choice ${JSON.stringify(choice)}.`);
-  }
-  // Shares mean something only if all choices are scored after the same tokens. "is" + "land" is the
-  // one token "island", so then "is" leaves the context and is scored as part of every choice.
-  const merged = alone.findIndex((token, index) => joined.some((tokens) => tokens[index] !== token));
-  const context = merged < 0 ? alone : alone.slice(0, merged);
-  const items = [{ context, continuations: joined.map((tokens) => tokens.slice(context.length)) }];
-  const [results] = (await ask("scoreproxy/score", { items }, signal)).results;
-  const ranked = results.map((result, index) => ({ ...result, choice: choices[index] }));
-  ranked.sort((a, b) => b.logprob - a.logprob);
-  const weight = (result) => Math.exp(result.logprob - ranked[0].logprob);
-  const total = ranked.reduce((sum, result) => sum + weight(result), 0);
-  const end = showSpaces(question.replace(/^.+(.{8})$/su, "…$1"));
-  $("tbody", form).replaceChildren(...ranked.map((result) => {
-    const text = [element("span", "given", end), showSpaces(result.choice)];
-    return shareRow(text, weight(result) / total, result.logprob.toFixed(3), result.n_tokens);
+  let joint = question && $("#joint").value;
+  if (joint === "auto") joint = UNSPACED.test([...question].at(-1)) ? "" : " ";
+  const start = question ? {} : await ask("tokenizer_info", undefined, signal);
+  const body = { prompts: [question || start.bos_token || start.eos_token], labels: choices.map((choice) => joint + choice) };
+  const { results: [{ logprobs, probabilities, mass }] } = await ask("scoreproxy/labels", body, signal).catch((error) => {
+    error.message = error.message.replace(/label (\d+) has no tokens/, (_, index) => `the model has no tokens for ${showSpaces(choices[index])}`);
+    throw error;
+  });
+  const order = [...choices.keys()].sort((a, b) => probabilities[b] - probabilities[a]);
+  $("tbody", form).replaceChildren(...order.map((index) => {
+    const text = [element("span", "given", showSpaces(joint)), showSpaces(choices[index])];
+    return shareRow(text, probabilities[index], logprobs[index].toFixed(3));
   }));
-  $("#merged").hidden = merged < 0;
+  // Of the question's spaces, only those that could go unnoticed are marked.
+  $("#asked").textContent = showInvisible(question).replace(/ {2,}|^ | $/gm, showSpaces).replaceAll("\n", "↵\n");
+  $("#mass").textContent = `Together these choices have ${percent(mass)} of the model's probability.`;
   showResult(form);
 }
 

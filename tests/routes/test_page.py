@@ -121,45 +121,60 @@ def test_scoring_by_keyboard_shows_markup_as_text(page, tiny):
     assert all(url.startswith(tiny.url) for url in fetched)
 
 
-def test_ranking_by_keyboard_shows_how_each_choice_joins_the_question(page, smol):
-    page.goto(f"{smol.url}/scoreproxy/")
+def shares(page):
+    rows = (row.locator("td").all_text_contents() for row in page.locator("#rank tbody tr").all())
+    return {text: float(share.strip("<%")) for text, _, share, _ in rows}
+
+
+def test_ranking_by_keyboard_shows_what_is_scored(page, tiny):
+    page.goto(f"{tiny.url}/scoreproxy/")
     page.focus("#tab-score")
     page.keyboard.press("ArrowRight")
-    page.fill("#question", "The capital of France is")
-    page.fill("#choices", " Rome\n Paris\n\n<b>fish</b> \n Paris")
+    page.fill("#question", "The\u00a0capital  of \nFrance is")
+    page.fill("#choices", " Rome\n\n<b>fish</b> \nRome\nNew\u200b York")
     page.keyboard.press("Control+Enter")
-    rows = ["…rance·is·Paris", "…rance·is·Rome", "…rance·is<b>fish</b>·"]
-    expect(page.locator("#rank td:first-child")).to_have_text(rows)
+    expect(page.locator("#rank tbody tr")).to_have_count(3)
+    assert shares(page).keys() == {"·Rome", "·<b>fish</b>", "·New‹U+200B›·York"}
+    assert page.text_content("#asked") == "The‹U+00A0›capital··of·↵\nFrance is"
+
+
+def test_stray_white_space_changes_no_ranking(page, smol):
+    for space in ("", " ", "\u00a0", "\u200b", "\u3000", "\t"):
+        choices = f"{space}Paris{space}\n London"
+        submit(page, smol, "rank", question=f"The capital of France is{space}", choices=choices)
+        assert shares(page) == {"·Paris": 99.8, "·London": 0.2}
 
 
 @pytest.mark.parametrize(
-    ("question", "choices", "merges"),
+    ("question", "choices", "joint", "between"),
     [
-        ("日本で一番大きい都市は", ["東京", "大阪", "京都"], False),
-        ('print("Hello, world', ['")', "s", " again"], True),
-        ("The sky is ", ["blue", " blue", "blue "], True),
-        ("They sailed to the is", ["land", "thmus", " land"], True),
+        ("日本で一番大きい都市は", ["東京", "大阪", "京都"], "auto", ""),
+        ('print("Hello, world', ['")', "s", "!"], "", ""),
+        ("They sailed to the is", ["land", "thmus", "le"], "", ""),
+        ("1. One\n2. Two", ["3", "4"], "\n", "\n"),
     ],
-    ids=["japanese", "code", "spaces", "inside a word"],
+    ids=["japanese", "code", "inside a word", "line break"],
 )
-def test_a_share_is_that_of_the_whole_text_as_typed(page, smol, question, choices, merges):
+def test_a_share_is_that_of_the_whole_text(page, smol, question, choices, joint, between):
+    page.goto(f"{smol.url}/scoreproxy/")
+    page.click("#tab-rank")
+    page.select_option("#joint", joint)
     submit(page, smol, "rank", question=question, choices="\n".join(choices))
-    texts = [oracle.encode(question + choice) for choice in choices]
+    texts = [oracle.encode(question + between + choice) for choice in choices]
     weights = np.exp([oracle.scores("smol", ids).sum(dtype=float) for ids in texts])
-    expected = sorted(zip(100 * weights / weights.sum(), choices, strict=True), reverse=True)
-    for row, (share, choice) in zip(page.locator("#rank tbody tr").all(), expected, strict=True):
-        text, _, shown, *_ = row.locator("td").all_text_contents()
-        assert text.replace("·", " ").endswith(question[-8:] + choice)
-        assert float(shown.strip("<%")) == pytest.approx(share, abs=0.5)
-    expect(page.locator("#merged")).to_be_visible(visible=merges)
+    shown = ["↵" * len(between) + choice for choice in choices]
+    expected = dict(zip(shown, 100 * weights / weights.sum(), strict=True))
+    assert shares(page) == pytest.approx(expected, abs=0.5)
+    assert [*shares(page).values()] == sorted(shares(page).values(), reverse=True)
 
 
 def test_a_choice_without_tokens_is_refused_and_an_empty_question_is_not(page, tiny):
     submit(page, tiny, "rank", question="", choices="Owls")
     (expected,) = tiny.score("", ["Owls"])
     expect(page.locator("#rank tbody")).to_contain_text(f"{expected['logprob']:.2f}"[:-1])
-    submit(page, tiny, "rank", question="The sky is ", choices="blue\n\x04")
-    expect(page.locator("#rank .error")).to_contain_text('no tokens for the choice "\\u0004"')
+    page.select_option("#joint", "")
+    submit(page, tiny, "rank", question="The sky is", choices="blue\n\x04")
+    expect(page.locator("#rank .error")).to_contain_text("no tokens for ‹U+0004›")
     expect(page.locator("#rank table")).to_be_hidden()
 
 
@@ -188,7 +203,7 @@ def test_an_old_result_never_passes_for_a_new_one(page, tiny, form, field, activ
     page.fill(f"#{field}", "Another text")
     expect(result).to_have_css("opacity", "0.4")
 
-    page.route(re.compile("/(completions|score)$"), lambda route: None)  # never answers
+    page.route(re.compile("/(completions|labels)$"), lambda route: None)  # never answers
     start(page, tiny, form)
     expect(page.get_by_text(activity)).to_be_visible()
     expect(result).to_have_css("opacity", "0.4")
