@@ -77,6 +77,8 @@ async function* events(response) {
 
 // Tokens
 
+const GRAPHEMES = new Intl.Segmenter();
+const NO_WIDTH = /^(?![\n\t])[\p{Cc}\p{Default_Ignorable_Code_Point}]+$/u;
 const entriesOf = new WeakMap();
 const continuesCharacter = ({ token }) => /^bytes:\\x[89ab]/.test(token);
 
@@ -90,6 +92,7 @@ class ScoredText {
     this.characters = []; // an array, because the API's offsets count code points and a string does not
     this.boxed = 0; // how many of the characters are in boxes
     this.open = []; // the tokens of the next box, which is drawn once we know where its text ends
+    this.sign = ""; // the last grapheme so far, which the next box may go on with
     this.counts = { scored: 0, unscored: 0, nats: 0 };
     this.waiting = element("span", "given");
     $(".tokens", form).replaceChildren(...given, this.waiting);
@@ -116,7 +119,13 @@ class ScoredText {
   closeBox(end) {
     if (!this.open.length) return;
     const text = this.characters.slice(this.boxed, end).join("");
-    const box = element("span", "token", text.replaceAll("\n", "↵\n") || "∎");
+    this.isCut = !text && this.open.every(({ token }) => !token || token.startsWith("bytes:"));
+    const box = element("span", "token", text.replaceAll("\n", "↵\n") || (this.isCut ? "⋯" : "∎"));
+    // A browser draws a flag or a family as one sign, in its first box, and the others have no width.
+    const signs = [...GRAPHEMES.segment(this.sign + text)];
+    const isInside = signs.every(({ index }) => index < this.sign.length) && text;
+    box.classList.toggle("apart", Boolean(isInside) || NO_WIDTH.test(text));
+    this.sign = signs.at(-1)?.segment.slice(-64) ?? "";
     const nats = -this.open.reduce((sum, entry) => sum + entry.logprob, 0);
     box.style.setProperty("--surprise", Math.min(nats / FULL_SURPRISE, 1));
     box.classList.toggle("unscored", this.open.some((entry) => entry.logprob === null));
@@ -131,7 +140,7 @@ class ScoredText {
     const perplexity = element("b", "", scored ? Math.exp(nats / scored).toFixed(2) : "–");
     const missing = unscored ? ` · ${unscored} without a score` : "";
     const bits = scored ? ` · ${(nats / scored / Math.LN2).toFixed(2)} bits per token` : "";
-    $(".summary", this.form).replaceChildren(this.label, perplexity, ` · ${scored} tokens scored${missing}${bits}`);
+    $(".summary", this.form).replaceChildren(this.label, perplexity, ` · ${scored} token${scored === 1 ? "" : "s"} scored${missing}${bits}`);
   }
 }
 
@@ -248,7 +257,8 @@ async function generate(form, signal) {
       stop: "the model wrote its end token, shown as ∎, or a stop string",
       length: timings?.predicted_n < max_tokens ? "the context is full" : "it has as many tokens as you asked for",
     }[choice.finish_reason];
-    if (reason) $("#ending").textContent = `It ended because ${reason}.`;
+    const cut = text.isCut ? " ⋯ is the start of a character that was cut off." : "";
+    if (reason) $("#ending").textContent = `It ended because ${reason}.${cut}`;
   }
 }
 
@@ -282,11 +292,23 @@ for (const [name, action] of Object.entries({ score, rank, generate })) {
   };
 }
 
+// What is typed outlasts a reload, but not its tab, since it may be private.
+for (const field of document.querySelectorAll("[role=tabpanel] :is(textarea, input, select)")) {
+  field.value = sessionStorage.getItem(`field ${field.id}`) ?? field.value;
+  field.addEventListener("input", () => {
+    sessionStorage.removeItem(`field ${field.id}`); // so that an older text does not come back if this one is too large
+    try {
+      sessionStorage.setItem(`field ${field.id}`, field.value);
+    } catch {}
+  });
+}
+
 // Tabs and keys
 
 const tabs = [...document.querySelectorAll("[role=tab]")];
 for (const chosen of tabs) {
   chosen.onclick = chosen.onfocus = () => {
+    history.replaceState(null, "", `#${chosen.id.replace("tab-", "/")}`);
     for (const tab of tabs) {
       tab.ariaSelected = String(tab === chosen);
       tab.tabIndex = tab === chosen ? 0 : -1;
@@ -294,6 +316,7 @@ for (const chosen of tabs) {
     }
   };
 }
+tabs.find((tab) => location.hash === tab.id.replace("tab-", "#/"))?.click();
 
 document.addEventListener("keydown", (event) => {
   const { target, key } = event;

@@ -139,10 +139,13 @@ def test_ranking_by_keyboard_shows_what_is_scored(page, tiny):
 
 
 def test_stray_white_space_changes_no_ranking(page, smol):
+    row = oracle.rows("smol", oracle.encode("The capital of France is"))[-1]
+    weights = np.exp(row[oracle.encode(" Paris London")])
+    expected = dict(zip(("·Paris", "·London"), 100 * weights / weights.sum(), strict=True))
     for space in ("", " ", "\u00a0", "\u200b", "\u3000", "\t"):
         choices = f"{space}Paris{space}\n London"
         submit(page, smol, "rank", question=f"The capital of France is{space}", choices=choices)
-        assert shares(page) == {"·Paris": 99.8, "·London": 0.2}
+        assert shares(page) == pytest.approx(expected, abs=0.06)
 
 
 @pytest.mark.parametrize(
@@ -330,6 +333,30 @@ def test_generate_colours_and_counts_split_characters_as_score_does(page, smol):
     expect(page.locator("#generate .summary")).to_contain_text("21 tokens scored")
     expected = math.exp(-oracle.scores("smol", oracle.encode("😀" * 15))[-21:].mean())
     assert float(page.text_content("#generate .summary b")) == pytest.approx(expected, abs=0.015)
+
+
+def test_each_token_of_a_flag_or_a_family_can_be_reached(page, tiny):
+    submit(page, tiny, "score", text="a 🇫🇷🇩🇪 👨\u200d👩\u200d👧 👍🏽 e\u0301 b\u200bc")
+    for token in page.locator("#score .token").all():
+        assert token.bounding_box()["width"] > 5, ascii(token.text_content())
+        token.hover()
+        expect(token).to_have_attribute("aria-describedby", "alternatives")
+
+
+def test_a_cut_character_has_its_own_sign_and_generate_says_how_it_rounds(page, smol):
+    submit(page, smol, "generate", prompt="😀" * 8, temperature="0", length="4")
+    expect(page.locator("#generate .token")).to_have_text(["😀", "⋯"])
+    expect(page.locator("#ending")).to_contain_text("⋯ is the start of a character")
+    expect(page.locator("#rounding")).to_be_visible()
+
+
+def test_one_token_is_singular_and_a_reload_keeps_the_text(page, tiny):
+    submit(page, tiny, "score", text="Hi there")
+    expect(page.locator("#score .summary")).to_contain_text("· 1 token scored")
+    submit(page, tiny, "rank", choices="a\nb")
+    page.reload()
+    expect(page.locator("#choices")).to_be_visible()
+    assert (page.input_value("#text"), page.input_value("#choices")) == ("Hi there", "a\nb")
 
 
 def test_scores_that_arrive_late_colour_their_text_and_a_null_is_marked(page, tiny):
