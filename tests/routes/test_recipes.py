@@ -54,7 +54,6 @@ def test_a_confidence_display_joins_a_character_and_marks_a_null(printed):
     assert re.fullmatch(r" *\d+% '🦔'", first) and "   ? ''" in others
 
 
-def test_a_thinking_model_is_scored_with_and_without_thinking(printed):
-    scores, answer = printed(THINKING)
-    assert scores.count("logprob") == 2
+def test_a_thinking_models_answer_is_scored_after_its_reasoning(printed):
+    (answer,) = printed(THINKING)
     assert "".join(re.findall(r"\('(\w*)', -\d", answer)) == "No"
