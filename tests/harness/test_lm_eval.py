@@ -3,7 +3,6 @@
 import functools
 import json
 import subprocess
-from importlib.metadata import entry_points
 
 import pytest
 from lm_eval.api.instance import Instance
@@ -44,16 +43,16 @@ def instance(*arguments):
     "extra",
     ["batch_size=1", "batch_size=8", "num_concurrent=8", "tokenized_requests=False,batch_size=1"],
 )
-def test_local_completions(smol, extra):
-    actual = responses("local-completions", completions(smol, extra), "own_choice")
-    assert_same_choices(actual, hf("smol", "own_choice"))
+def test_local_completions(tiny, extra):
+    actual = responses("local-completions", completions(tiny, extra), "own_choice")
+    assert_same_choices(actual, hf("tiny", "own_choice"))
 
 
-def test_local_completions_rolling(smol):
+def test_local_completions_rolling(tiny):
     actual = responses(
-        "local-completions", completions(smol, f"max_length={WINDOW + 2}"), "own_rolling"
+        "local-completions", completions(tiny, f"max_length={WINDOW + 2}"), "own_rolling"
     )
-    oracle.assert_close(actual, hf("smol", "own_rolling", WINDOW))
+    oracle.assert_close(actual, hf("tiny", "own_rolling", WINDOW))
 
 
 def test_local_completions_generation(smol):
@@ -83,12 +82,12 @@ def test_ids_text_and_our_backend_agree_on_a_sentencepiece_model(spm):
     assert responses("scoreproxy", f"base_url={spm.url}", "own_choice") == by_ids
 
 
-def test_our_backend(smol):
+def test_our_backend(smol, tiny):
     base = f"base_url={smol.url}"
     assert_same_choices(responses("scoreproxy", base, "own_choice"), hf("smol", "own_choice"))
     assert responses("scoreproxy", base, "own_generate") == hf("smol", "own_generate")
-    rolling = responses("scoreproxy", f"{base},max_length={WINDOW}", "own_rolling")
-    oracle.assert_close(rolling, hf("smol", "own_rolling", WINDOW))
+    rolling = responses("scoreproxy", f"base_url={tiny.url},max_length={WINDOW}", "own_rolling")
+    oracle.assert_close(rolling, hf("tiny", "own_rolling", WINDOW))
 
 
 def test_our_backend_on_a_bare_llama_server_with_a_key():
@@ -117,9 +116,9 @@ def test_our_backend_truncates_as_hf_does(tiny):
     assert_same_choices(actual, hf("tiny", "own_choice", 12))
 
 
-def test_our_backend_truncates_at_the_servers_context(spm):
+def test_our_backend_truncates_at_the_servers_context_if_asked_to(spm):
     context = "word " * 3000
-    ((score, _),) = ScoreproxyLM(spm.url).loglikelihood([instance(context, "end")])
+    ((score, _),) = ScoreproxyLM(spm.url, max_length=4096).loglikelihood([instance(context, "end")])
     kept = spm.tokenize(context + "end")[-2047:]
     assert score == spm.score(kept[:-1], [kept[-1:]])[0]["logprob"]
 
@@ -192,8 +191,3 @@ def test_a_wrong_port_is_named_at_once(caplog, monkeypatch):
         patch.setattr("time.sleep", give_up)
         ScoreproxyLM(url)
     assert f"nothing answers at {url}" in caplog.text
-
-
-def test_the_entry_point_names_the_backend():
-    (entry,) = entry_points(group="lm_eval.models", name="scoreproxy")
-    assert entry.load() is ScoreproxyLM

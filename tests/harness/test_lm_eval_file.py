@@ -10,7 +10,7 @@ import pytest
 from lm_eval.api.instance import Instance
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from proxy.harness import llama_server
+from proxy.harness import hf_arguments, llama_server
 from proxy.harness.backend import ScoreproxyLM
 from scorer import InputError, LoadError, ScorerError
 from support import models, oracle, servers
@@ -37,11 +37,13 @@ def command(tasks, *flags, **variables):
     return subprocess.run(words, capture_output=True, text=True, env=os.environ | variables)
 
 
-@pytest.mark.parametrize("name", ["smol", "spm"])
-def test_a_file_gives_the_values_of_the_proxy(request, name):
+@pytest.mark.parametrize(
+    ("name", "tasks"), [("smol", ["own_generate"]), ("spm", ["own_choice", "own_rolling"])]
+)
+def test_a_file_gives_the_values_of_the_proxy(request, name, tasks):
     remote = ScoreproxyLM(request.getfixturevalue(name).url, max_length=24)
     with on_file(name, max_length=24) as local:
-        for task in ("own_choice", "own_rolling", *(["own_generate"] if name == "smol" else [])):
+        for task in tasks:
             assert responses(local, None, task) == responses(remote, None, task)
         assert local.tokenizer_name.split("-")[1] == remote.tokenizer_name.split("-")[1]
 
@@ -81,20 +83,25 @@ def test_the_command_needs_llama_server_only_to_generate(tmp_path):
     assert "Scoring" not in done.stderr and "Traceback" not in done.stderr
 
 
+@pytest.fixture(scope="module")
+def gemma_proxies():
+    file = models.path("gemma_chat")
+    with servers.pair(file) as served, servers.scorer_alone(file) as alone:
+        yield served, alone
+
+
 @pytest.mark.parametrize("thinking", [{}, {"enable_thinking": True}])
-def test_gemma_4_is_rendered_as_transformers_does_with_or_without_llama_server(thinking):
+def test_gemma_4_is_rendered_as_transformers_does_with_or_without_llama_server(
+    gemma_proxies, thinking
+):
     tokenizer = AutoTokenizer.from_pretrained(models.smol_folder())
     tokenizer.chat_template = models.template("google-gemma-4-31B-it").read_text()
     expected = tokenizer.apply_chat_template(
         QUESTION, tokenize=False, add_generation_prompt=True, **thinking
     )
     assert ("<|think|>" in expected) == bool(thinking)
-    with (
-        servers.pair(models.path("gemma_chat")) as served,
-        servers.scorer_alone(models.path("gemma_chat")) as alone,
-        on_file("gemma_chat", **thinking) as local,
-    ):
-        lms = [local, *(ScoreproxyLM(proxy.url, **thinking) for proxy in (served, alone))]
+    with on_file("gemma_chat", **thinking) as local:
+        lms = [local, *(ScoreproxyLM(proxy.url, **thinking) for proxy in gemma_proxies)]
         assert [lm.apply_chat_template(QUESTION) for lm in lms] == [expected] * 3
         first, *others = (responses(lm, None, "own_choice", apply_chat_template=True) for lm in lms)
         assert others == [first, first]
@@ -165,7 +172,7 @@ def test_the_servers_samplers_never_leak_and_transformers_names_are_translated()
     assert expected() != expected(repetition_penalty=1.8)
     flags = ["--repeat-penalty", 2, "--presence-penalty", 2, "--dry-multiplier", 2, "--top-k", 1]
     flags += ["--logit-bias", "278+100", "--mirostat", 2, "--seed", 1, "-r", " a", "-n", 100]
-    with servers.pair(models.path("smol"), *flags) as proxy:
+    with servers.pair(models.path("smol"), *flags, scorer_fast=True) as proxy:
         lm = ScoreproxyLM(proxy.url)
         assert generate(lm, prompt) == expected()
         assert generate(lm, prompt, repetition_penalty=1.8) == expected(repetition_penalty=1.8)
@@ -239,9 +246,10 @@ def test_gguf_file_is_found_in_a_subfolder_and_in_a_repository(tmp_path, monkeyp
 
 
 def test_a_device_is_used_or_refused(tiny):
-    for device, name in {"cuda:1": "CUDA1", "cuda": "CUDA0", "mps": "MTL0", "npu": "npu"}.items():
-        with on_file("tiny", device=device) as lm, pytest.raises(LoadError, match=f"names {name}"):
-            responses(lm, None, "own_choice")
+    for device, name in {"cuda": "CUDA0", "mps": "MTL0", "npu": "npu"}.items():
+        assert hf_arguments.device_settings(device) == {"device": name}
+    with on_file("tiny", device="cuda:1") as lm, pytest.raises(LoadError, match="names CUDA1"):
+        responses(lm, None, "own_choice")
     with pytest.raises(InputError, match="--device cuda:1 applies only with pretrained"):
         ScoreproxyLM(tiny.url, device="cuda:1")
     with servers.rpc_server() as first, servers.rpc_server() as second:

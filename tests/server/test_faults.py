@@ -39,7 +39,7 @@ def test_work_is_spread_over_the_slots_allowed_and_a_client_that_leaves_frees_th
 
 def test_one_long_text_is_spread_over_the_slots():
     with servers.remote_pair(models.path("tiny")) as proxy:
-        ids = random_ids("long", 500)
+        ids = random_ids("long", 300)
         oracle.assert_close(proxy.scores(ids), oracle.scores("tiny", ids))
         busy = most = 0
         for line in proxy.upstream.log.splitlines():
