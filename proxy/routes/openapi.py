@@ -114,9 +114,9 @@ _ERRORS = {
     "413": "The body is past a limit.",
     "429": "The queue is full. See `Retry-After`.",
     "500": "The model computed NaN, or llama-server failed.",
-    "501": "This model, or the way in which it is served, lacks what was asked for.",
+    "501": "The model cannot be scored, a setting cannot be mirrored, or there is no upstream.",
     "502": "llama-server does not answer.",
-    "503": "The model cannot be loaded, or a process died. See `Retry-After`.",
+    "503": "The GGUF cannot be loaded or was written to, or a process died. See `Retry-After`.",
     "504": "llama-server took longer than a limit allows. See `Retry-After`.",
     "default": "An error of llama-server's own, unchanged.",
 }

@@ -1,16 +1,20 @@
 """Runs the Python examples of docs/recipes.md unchanged."""
 
+import ast
 import math
 import re
 from pathlib import Path
 
 import pytest
+from scipy.special import softmax
 
 from support import models, oracle, servers
 from support.chats import thinking
 
 _PAGE = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text(encoding="utf-8")
-JUDGE, NAMED_JUDGE, CONFIDENCE, THINKING = re.findall(r"```python\n(.*?)```", _PAGE, re.S)
+CLASSIFIER, FIELDS, JUDGE, NAMED_JUDGE, CONFIDENCE, THINKING = re.findall(
+    r"```python\n(.*?)```", _PAGE, re.S
+)
 CHAT = [{"role": "user", "content": "Is ice cold? Answer Yes or No."}]
 
 
@@ -35,6 +39,26 @@ def share_of_yes(prompt):
     row = oracle.rows("tiny", prompt)[-1]
     yes, no = (math.exp(row[token]) for word in ("Yes", "No") for token in oracle.encode(word))
     return pytest.approx(yes / (yes + no), abs=0.005)
+
+
+def test_a_classifier_prints_the_likeliest_team(tiny, capsys):
+    exec(CLASSIFIER.replace("http://127.0.0.1:8081", tiny.url), names := {})
+    prompt = tiny.ask("/tokenize", messages=names["prompts"][0])["tokens"]
+    wholes = (prompt + oracle.encode(team) for team in names["teams"])
+    shares = softmax([oracle.scores("tiny", ids)[len(prompt) - 1 :].sum() for ids in wholes])
+    share, team, *_ = capsys.readouterr().out.split()
+    assert (float(share), team) == (
+        pytest.approx(max(shares), abs=0.005),
+        names["teams"][shares.argmax()] + ",",
+    )
+
+
+def test_a_json_field_prints_the_share_of_each_option(tiny, capsys):
+    exec(FIELDS.replace("http://127.0.0.1:8081", tiny.url), {"__name__": "recipe"})
+    lines = dict(line.split(" ", 1) for line in capsys.readouterr().out.splitlines())
+    team, urgent = (ast.literal_eval(lines[path]) for path in ("/team", "/urgent"))
+    assert ([*team], [*urgent]) == (["billing", "shipping", "refunds"], [True, False])
+    assert [sum(team.values()), sum(urgent.values())] == pytest.approx([1, 1])
 
 
 def test_a_judge_prints_the_share_of_yes(proxy, printed):
