@@ -5,14 +5,17 @@ import random
 import subprocess
 import sys
 import tempfile
+from itertools import product
 from pathlib import Path
 
 import psutil
 
 from bench.common import arguments, print_table, sampling, timed, with_spread
 from scorer import Scorer
+from support.containers import CONTAINERS
 from support.texts import STORY
 
+STREAMED = ("rows.jsonl.gz", "indented.json", "rows.csv", "rows.tsv", "rows.parquet", "data.arrow")
 ONE_CALL = """
 import json, sys
 from scorer import Scorer
@@ -36,9 +39,18 @@ def save_pairs(path, count):
     return path
 
 
+def save_padded(path, count):
+    """Short pairs beside a long column, so that a row which is held shows, and scoring is quick."""
+    pair = {"context": "The sky is", "continuation": " blue"}
+    rows = [pair | {"source": f"{n} {STORY[:2000]}"} for n in range(count)]
+    path.write_bytes(CONTAINERS[path.name](rows))
+    return path
+
+
 def command(model, source):
-    output = tempfile.mkdtemp(dir=source.parent)
-    return [sys.executable, "-m", "scorer.dataset", model, source, "-o", f"{output}/out.jsonl"]
+    suffix = source.suffix if source.suffix in (".csv", ".parquet") else ".jsonl"
+    output = Path(tempfile.mkdtemp(dir=source.parent), f"out{suffix}")
+    return [sys.executable, "-m", "scorer.dataset", model, source, "-o", output]
 
 
 def run(words):
@@ -79,7 +91,7 @@ def peak_megabytes(words):
             except psutil.NoSuchProcess:
                 return 0, 0
 
-        with sampling(measure, 0.5) as samples:
+        with sampling(measure, 0.1) as samples:
             assert process.wait() == 0
     return dict(
         zip(
@@ -96,16 +108,16 @@ def main():
         "--memory",
         type=int,
         metavar="ROWS",
-        help="only the peak memory, for this many pairs and ten times as many",
+        help="only the peak memory, for this many rows and ten times as many, in each container",
     )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "pairs.jsonl")
         if options.memory:
-            peaks = {
-                f"{count:,}": peak_megabytes(command(options.model, save_pairs(source, count)))
-                for count in (options.memory, 10 * options.memory)
-            }
+            peaks = {}
+            for name, count in product(STREAMED, (options.memory, 10 * options.memory)):
+                path = save_padded(Path(folder, name), count)
+                peaks[f"{name}, {count:,}"] = peak_megabytes(command(options.model, path))
             return print_table("Rows", peaks)
         save_pairs(source, options.pairs)
         rows = {"`moments=True`": moments(options.model, options.rounds + 2)}

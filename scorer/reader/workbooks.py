@@ -44,15 +44,24 @@ def _first_sheet(file: InputFile, stream: io.BufferedReader) -> list[list[Any]]:
     data.seek(0)
     with CalamineWorkbook.from_filelike(data) as book:
         shown = (SheetTypeEnum.WorkSheet, SheetVisibleEnum.Visible)
-        name = next((s.name for s in book.sheets_metadata if (s.typ, s.visible) == shown), None)
-        if name is None:
-            return []
-        sheet = book.get_sheet_by_name(name, load_merged_cells=file.suffix != ".ods")
-        table = [list(map(_value, row)) for row in sheet.to_python(skip_empty_area=False)]
-        # A context that is merged down several rows is that of each, but only the first stores it.
-        for (top, left), (bottom, _) in sheet.merged_cell_ranges if file.suffix != ".ods" else ():
-            for row in table[top + 1 : bottom + 1]:
-                row[left : left + 1] = table[top][left : left + 1]
+        names = [own.name for own in book.sheets_metadata if (own.typ, own.visible) == shown]
+        sheets = (_cells(book, name, has_merges=file.suffix != ".ods") for name in names)
+        first, named = next(sheets, []), file.layout.named
+        if not file.layout.no_header and headers.wanted_among(first, named) is None:
+            for name, table in zip(names[1:], sheets, strict=True):
+                if headers.wanted_among(table, named) is not None:
+                    reason = f'only the first sheet is read, and the columns are in "{name}"'
+                    raise InputError(f"{file.path}: {reason}; move that sheet to the front")
+    return first
+
+
+def _cells(book: CalamineWorkbook, name: str, has_merges: bool) -> list[list[Any]]:
+    sheet = book.get_sheet_by_name(name, load_merged_cells=has_merges)
+    table = [list(map(_value, row)) for row in sheet.to_python(skip_empty_area=False)]
+    # A context that is merged down several rows is that of each, but only the first stores it.
+    for (top, left), (bottom, _) in sheet.merged_cell_ranges if has_merges else ():
+        for row in table[top + 1 : bottom + 1]:
+            row[left : left + 1] = table[top][left : left + 1]
     return table
 
 

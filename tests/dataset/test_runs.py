@@ -1,13 +1,15 @@
 """A run can be trusted: whatever happens during it, it ends in the right scores or in an error."""
 
 import json
+import resource
 import shutil
 import sqlite3
 from contextlib import closing
 
 import pytest
 
-from scorer import InputError
+from scorer import InputError, ScorerError
+from scorer.commands import journal
 from scorer.dataset import command, reading, scoring
 from scorer.errors import Crashed
 from support import small_models
@@ -99,3 +101,18 @@ def test_a_score_of_version_1_is_dropped_if_its_row_is_now_read_in_another_way(
     score(*words)
     assert [row["logprob"] == -1 for row in load(output)] == [True, False, True]
     assert all(row["bits_per_byte"] > 0 for row in load(output))
+
+
+def test_a_sound_state_on_a_full_disk_is_not_to_be_deleted(tmp_path):
+    with journal.opened(path := tmp_path / "state") as saved:
+        saved.add(0, "score")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(ScorerError, match="free some space and run the same command") as raised:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+        try:
+            with journal.opened(path) as saved:
+                saved.add(1, "score")
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with journal.opened(path) as saved:
+        assert saved.get(0) == "score" and "delete" not in str(raised.value)

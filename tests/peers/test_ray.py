@@ -1,5 +1,6 @@
 """The command and the mapper on a real Ray cluster of two nodes, against one process."""
 
+import json
 import os
 import subprocess
 import tempfile
@@ -99,7 +100,7 @@ def test_the_manuals_mapper_gives_the_same_rows(cluster, alone, tmp_path, kills)
     done = run(cluster, "python program.py", tmp_path, kills)
     assert done.returncode == 0, done.stdout
     rows = sorted(parquet.read_table(tmp_path / "scored").to_pylist(), key=lambda row: row["id"])
-    assert rows == [{"error": None} | row for row in load(alone[1])]
+    assert rows == [{"caveat": None, "error": None} | row for row in load(alone[1])]
 
 
 def test_a_model_that_a_node_cannot_load_ends_the_run_with_its_cause(cluster, alone, tmp_path):
@@ -115,3 +116,25 @@ def test_the_cluster_listens_only_on_loopback(cluster):
     sockets = (one for process in family for one in process.net_connections())
     hosts = {one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN}
     assert hosts and hosts <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+MIXED = """
+import json, sys, pyarrow as pa, ray
+from scorer.dataset.ray import score_dataset
+blocks = [pa.table({"id": [0], "text": ["Owls hunt"]})]
+blocks.append(pa.table({"id": [1], "context": ["Owls"], "continuation": [" hunt"]}))
+rows = score_dataset(
+    ray.data.from_arrow(blocks), sys.argv[1], per="word", batch_size=1
+)
+json.dump(rows.take_all(), open("rows.json", "w"))
+"""
+
+
+def test_blocks_whose_columns_differ_get_one_shape(cluster, tmp_path):
+    (tmp_path / "program.py").write_text(MIXED)
+    peers.run("ray", f"python program.py '{MODEL}'", tmp_path, **cluster.variables)
+    rows = json.loads((tmp_path / "rows.json").read_text())
+    assert {(row["id"], row["word"], row["error"]) for row in rows} == {
+        (0, None, '"continuation" is empty or missing'),
+        (1, "hunt", None),
+    }

@@ -206,6 +206,10 @@ def test_the_first_visible_sheet_of_a_workbook(tmp_path):
         {"Text": "", "n": None, "day": day},
         *({"Text": "Rain", "n": n, "day": None} for n in (1, 2)),
     ]
+    book.create_sheet("Notes", 0).append(["Read me"])
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(InputError, match="only the first sheet is read"):
+        rows_of(tmp_path / "a.xlsx")
 
 
 @pytest.mark.parametrize("orient", ["records", "columns", "index", "split", "table"])
