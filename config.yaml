@@ -83,6 +83,8 @@ limits:
   json_values: 1000000       # in one body, not counting token ids
   text_length: 16000000      # characters of a text that is tokenized or detokenized whole
   prompts: 16384             # prompts x samples, or continuations, in one request
+  images: 256                # different ones in one request
+  image_pixels: 33554432     # of one image; at most twice this
   samples: 128               # n and best_of
   logprobs: 256              # alternatives for each token
   reply_entries: 20000000    # tokens x (alternatives + 1) in one reply

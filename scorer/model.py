@@ -76,6 +76,10 @@ class Model(Protocol):
         """The seed is fixed."""
         raise Unsupported("a llama-server cannot sample a text to measure on")
 
+    async def projector(self) -> str:
+        """Names what scores after an image also depend on. Raises if the model cannot see."""
+        raise Unsupported("this engine cannot score a prompt with an image", "messages")
+
     async def load(self) -> ScorerInfo: ...
 
     async def close(self) -> None:

@@ -1,7 +1,7 @@
 """What the engine is asked, and what it answers."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +21,11 @@ class Draws(NamedTuple):
     temperature: float
     uniforms: tuple[float, ...]
     banned: tuple[int, ...] = ()
+
+
+class Image(NamedTuple):
+    data: bytes  # a file that llama.cpp can read
+    digest: str
 
 
 class Span(NamedTuple):
@@ -65,6 +70,8 @@ class Work:
     bulk: bool = False  # part of a long run, so throughput matters more than latency
     ranks: bool = True  # if False, a rank other than 1 may be left unknown, which saves time
     exclusive: bool = False  # its spans share batches with each other, and with no other work
+    # By image token. If there are any, every span has one, before the token at `first - 1`.
+    images: Mapping[int, Image] = field(default_factory=dict)
 
 
 class Trial(NamedTuple):
@@ -91,6 +98,7 @@ class Scored(NamedTuple):
     cached_tokens: int
     named: Floats  # the score of each of `Span.named`
     row_values: list[object]  # what `Span.reader` made of each row
+    added_positions: int = 0  # how much longer the span was with its image tokens expanded
 
 
 # Receives the results of some spans, by index, before the whole work is done.

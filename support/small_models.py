@@ -17,7 +17,7 @@ _LETTERS = ["▁", *ascii_lowercase]
 _WORDS = _LETTERS + [first + second for first in _LETTERS for second in ascii_lowercase]
 _TOKENS = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *_WORDS]
 _TYPES = ["UNKNOWN", "CONTROL", "CONTROL", *["BYTE"] * 256, *["NORMAL"] * len(_WORDS)]
-_METADATA = {
+METADATA = {
     "llama.block_count": 2,
     "llama.context_length": 512,
     "llama.embedding_length": _WIDTH,
@@ -40,23 +40,23 @@ def _uniform(seed, *shape):
     return np.frombuffer(data, np.int8).reshape(shape).astype("f4") / 512
 
 
-def _write_model(path, noise):
+def tensors(seed, noise):
     def weights(name, rows):
-        return _uniform(name, rows, _WIDTH) + noise * _uniform(path.name + name, rows, _WIDTH)
+        return _uniform(name, rows, _WIDTH) + noise * _uniform(seed + name, rows, _WIDTH)
 
-    tensors = {name: 2 * weights(name, len(_TOKENS)) for name in ("token_embd", "output")}
-    tensors["output_norm"] = np.ones(_WIDTH, "f4")
+    made = {name: 2 * weights(name, len(_TOKENS)) for name in ("token_embd", "output")}
+    made["output_norm"] = np.ones(_WIDTH, "f4")
     for block in ("blk.0", "blk.1"):
-        tensors |= {f"{block}.{part}_norm": np.ones(_WIDTH, "f4") for part in ("attn", "ffn")}
+        made |= {f"{block}.{part}_norm": np.ones(_WIDTH, "f4") for part in ("attn", "ffn")}
         for part in ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"):
-            tensors[f"{block}.{part}"] = weights(f"{block}.{part}", _WIDTH)
-    smollm2.write_gguf(path, _METADATA, {f"{name}.weight": t for name, t in tensors.items()})
+            made[f"{block}.{part}"] = weights(f"{block}.{part}", _WIDTH)
+    return {f"{name}.weight": values for name, values in made.items()}
 
 
 def write(folder):
     """Writes base.gguf, near.gguf and far.gguf, and lora.gguf and control.gguf for them."""
     for name, noise in (("base", 0), ("near", 1 / 16), ("far", 1 / 4)):
-        _write_model(folder / f"{name}.gguf", noise)
+        smollm2.write_gguf(folder / f"{name}.gguf", METADATA, tensors(f"{name}.gguf", noise))
     factors = {"a": _uniform("a", 4, _WIDTH), "b": _uniform("b", _WIDTH, 4)}
     smollm2.write_gguf(
         folder / "lora.gguf",

@@ -19,6 +19,7 @@ from pydantic import (
 )
 
 from scorer.addresses import Address, parse_address
+from scorer.images.decoding import MOST_PIXELS
 from scorer.options import ScorerSettings, Section, Size, comma_separated
 from scorer.text import templates
 
@@ -97,6 +98,8 @@ class Limits(Section):
     json_values: PositiveInt = 1_000_000
     text_length: PositiveInt = 16_000_000
     prompts: PositiveInt = 16384
+    images: NonNegativeInt = 256
+    image_pixels: int = Field(2**25, gt=0, le=MOST_PIXELS)
     samples: PositiveInt = 128
     logprobs: NonNegativeInt = 256
     reply_entries: PositiveInt = 20_000_000

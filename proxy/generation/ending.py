@@ -21,19 +21,23 @@ _ONE_END_TOKEN = {"n_predict": 1, "temperature": 0, "grammar": 'root ::= ""', "c
 
 
 async def find_end_token(
-    upstream: Upstream, fields: Json, top: int, binding: Binding, ids: list[int]
+    upstream: Upstream, fields: Json, top: int, binding: Binding, prompt: object, length: int
 ) -> Content | None:
-    """`fields` are the chat's. Its penalties and biases helped to decide which token ended it."""
+    """`fields` are the chat's. Its penalties and biases helped to decide which token ended it.
+
+    `prompt` is the chat with its reply, which llama-server must read as `length` tokens.
+    """
     if binding.vocabulary.is_recurrent:
         # Its state cannot go back a token: build 9222 aborts, and later ones decode it all again.
         return None
     body = native_fields(fields) | _ONE_END_TOKEN
-    body |= {"prompt": ids, "n_probs": max(top, _TOP_K), "stream": False}
+    body |= {"prompt": prompt, "n_probs": max(top, _TOP_K), "stream": False}
     body.pop("json_schema", None)
     content: Content | None = None
     with contextlib.suppress(TimeoutError):
         reply = await asyncio.wait_for(upstream.json("/completion", binding.caller, body), _SECONDS)
-        content = next(iter(reply.get("completion_probabilities", ())), None)
+        if reply.get("tokens_evaluated", length) == length:
+            content = next(iter(reply.get("completion_probabilities", ())), None)
     end_tokens, temperature = binding.vocabulary.end_tokens, fields.get("temperature")
     if not (content and is_real(content) and content["id"] in end_tokens):
         return None

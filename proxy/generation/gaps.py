@@ -37,7 +37,7 @@ class GapFiller:
     def __init__(
         self,
         binding: Binding | Callable[[], Awaitable[Binding]],
-        prompt: Prompt | Callable[[], Awaitable[Prompt]] | None,  # None if it holds media
+        prompt: Prompt | Callable[[], Awaitable[Prompt]] | None,  # None after audio or video
         request: GeneratingRequest,
         top: int,
         end_token: Callable[[Binding, list[int]], Awaitable[Content | None]] | None = None,

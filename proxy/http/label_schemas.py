@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from proxy.http.schemas import Fields, ScoringRequest, TextOrIds, about, only_text, source
+from proxy.http.schemas import Fields, ScoringRequest, TextOrIds, about, source, text_and_images
 from scorer.text.prompts import Source
 from scorer.text.templates import Chat
 
@@ -47,7 +47,7 @@ def _label_id(value: Any) -> int:
 
 def _prompt(value: Any) -> Source | Chat:
     if isinstance(value, list) and value and all(isinstance(one, dict) for one in value):
-        return Chat(only_text(value))
+        return Chat(text_and_images(value))
     try:
         return source(value)
     except ValueError:

@@ -79,7 +79,7 @@ def _one_prompt(value: Any) -> list[Source]:
     if isinstance(value, list) and set(map(type, value)) <= {int, str}:
         return [part if isinstance(part, str) else [part] for part in value]
     if isinstance(value, dict) and "multimodal_data" in value:
-        raise ValueError("images and audio cannot be scored")
+        raise ValueError("images can be scored only in a chat's messages")
     raise ValueError(_PROMPT_FORMS)
 
 
@@ -95,15 +95,15 @@ _PROMPTS = PlainValidator(
 )
 
 
-def _has_media(messages: list[dict[str, Any]]) -> bool:
+def _has_media(messages: list[dict[str, Any]], but: tuple[str, ...] = ()) -> bool:
     lists = (m["content"] for m in messages if isinstance(m.get("content"), list))
     parts = (part for content in lists for part in content if isinstance(part, dict))
-    return any(part.get("type", "text") != "text" for part in parts)
+    return any(part.get("type", "text") not in ("text", *but) for part in parts)
 
 
-def only_text(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    if _has_media(messages):
-        raise ValueError("images and audio cannot be scored or tokenized")
+def text_and_images(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    if _has_media(messages, but=("image_url",)):
+        raise ValueError("only text and image_url parts can be scored, and no audio or video")
     return messages
 
 
@@ -143,7 +143,7 @@ class ModelRequest(Fields):
 class WithMessages(Fields):
     """The fields with which a request gives a chat in place of a text."""
 
-    messages: Annotated[list[dict[str, Any]], AfterValidator(only_text)] | None = None
+    messages: Annotated[list[dict[str, Any]], AfterValidator(text_and_images)] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = about(None, "The chat template's variables.")
@@ -168,6 +168,8 @@ class TokenizeRequest(ModelRequest, WithMessages):
     def _one_text(self) -> Self:
         if (self.prompt is None) == (self.messages is None):
             raise ValueError("give either prompt or messages")
+        if _has_media(self.messages or []):
+            raise ValueError("images and audio have no token ids")
         return self
 
 
@@ -410,8 +412,10 @@ class ChatRequest(GeneratingRequest):
             self.top_logprobs = self.n_probs
         is_counted = "top_logprobs" in self.model_fields_set and self.top_logprobs > 0
         self.logprobs = self.logprobs or is_counted or bool(self.logprob_token_ids)
-        if self.logprob_token_ids and self.has_media:
-            raise ValueError("logprob_token_ids cannot be scored after images or audio")
+        if self.needs_scorer or self.truncate_prompt_tokens is not None:
+            text_and_images(self.messages)
+        if self.has_media and self.prompt_logprob_token_ids is not None:
+            raise ValueError("prompt_logprob_token_ids cannot be combined with images")
         return self
 
     @property
@@ -421,3 +425,7 @@ class ChatRequest(GeneratingRequest):
     @property
     def has_media(self) -> bool:
         return _has_media(self.messages)
+
+    @property
+    def has_audio_or_video(self) -> bool:
+        return _has_media(self.messages, but=("image_url",))

@@ -94,9 +94,9 @@ class ScoredPrompt:
         yield from scored_arrays(self._scores, self.offsets[1 - self.prompt.added :], key, top)
 
     async def prompt_logprobs(self, top: int) -> orjson.Fragment:
-        return (await joined({"rows": rows} for rows in self._rows(top)))["rows"]
+        return (await joined({"rows": rows} for rows in self.rows(top)))["rows"]
 
-    def _rows(self, top: int) -> Iterator[list[Any]]:
+    def rows(self, top: int) -> Iterator[list[Any]]:
         assert self._scores is not None
         decoder, pieces = codecs.getincrementaldecoder("utf-8")("replace"), self._vocabulary.pieces
         sent = iter(self._vocabulary.prompt_pieces(self.prompt.sent))

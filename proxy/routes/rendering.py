@@ -5,6 +5,7 @@ import orjson
 from proxy.http.errors import UpstreamError
 from proxy.models.binding import Binding
 from proxy.routes.exchange import Exchange
+from proxy.routes.images import ImageReader
 from scorer.errors import InputError
 from scorer.text import templates, thinking
 from scorer.text.probes import Probe
@@ -20,6 +21,11 @@ class Renderer:
         self._template = binding.served.chat_template(binding.vocabulary)
         self._lost: dict[bytes, list[str]] = {}  # by probe
         self._headers: dict[bytes, tuple[str, str]] = {}  # by the template's variables
+        self._images = ImageReader(exchange, binding)
+
+    async def marked(self, chat: Chat) -> Chat:
+        """The chat with a marker in place of each image, which the other methods need."""
+        return chat._replace(messages=await self._images.marked(chat.messages))
 
     async def up_to_answer(self, chat: Chat) -> str:
         """The prompt after which choices are scored, with thinking off."""

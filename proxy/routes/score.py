@@ -37,13 +37,14 @@ async def score(exchange: Exchange) -> web.Response:
     limits.check(bounds, "prompts", count, "items")
     limits.check(bounds, "logprobs", request.logprobs, "logprobs")
     binding = await exchange.bind(request)
-    identity, vocabulary = await binding.identity(), binding.vocabulary
+    vocabulary = binding.vocabulary
     if request.moments:
         binding.model.describe().require_whole_rows("moments")
 
     asked, renderer = [], Renderer(exchange, binding)
     async for index, item in paced(enumerate(request.items)):
         asked.append(await _asked(renderer, request, index, item))
+    identity = await binding.identity()
     plan = await binding.model.apply(items.plan, binding.framing, asked)
     reader = StatisticsReader(moments=True) if request.moments else None
     spans = [span._replace(reader=reader) if reader else span for span, _ in plan.prepared]
@@ -78,12 +79,13 @@ async def _asked(
         return Whole(item.text, inputs.window_size(binding.framing, request.window, request.stride))
     context, kinds = item.context, set(map(type, item.continuations))
     with about_item(index):
+        chat = await renderer.marked(item.chat)
         if item.messages is not None and kinds != {dict}:
-            context = await renderer.up_to_answer(item.chat)
+            context = await renderer.up_to_answer(chat)
         if dict in kinds:  # llama-server cannot render a closed reply, so we run its template
             template = binding.served.chat_template(binding.vocabulary)
             templates.require(binding.served.props.chat_template or template)
-            return Dialogue(item.chat, template, context, item.continuations)
+            return Dialogue(chat, template, context, item.continuations)
     continuations = cast(list[Source], item.continuations)
     return Item(context, continuations, await exchange.infill(binding, item))
 

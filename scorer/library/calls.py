@@ -71,7 +71,7 @@ def score(
     pipeline.ranks = with_tokens = moments or top is not None
     pipeline.keeps_going, pipeline.refuses_omissions = return_exceptions, True
     pipeline.cure = "Shorten it, or pass truncate=True, which cuts a context from the left."
-    given = inputs.pairs(pipeline.vocabulary, pairs, chat_template_args or {}, pipeline.failed)
+    given = _pairs(pipeline, pairs, chat_template_args)
 
     def convert(result: Result) -> Score | ScorerError:
         if isinstance(result, ScorerError):
@@ -98,7 +98,7 @@ def score_labels(
         raise InputError("prompts must be a list; put a single prompt in one", "prompts")
     pipeline.ranks = False
     read, pairs = inputs.labels(pipeline.vocabulary, labels), ((p, "") for p in prompts)
-    given = inputs.pairs(pipeline.vocabulary, pairs, chat_template_args or {}, pipeline.failed)
+    given = _pairs(pipeline, pairs, chat_template_args)
 
     async def start() -> Call[list[LabelScores]]:
         stream = await pipeline.score_labels(given, read)
@@ -242,6 +242,14 @@ def configure(
         pipeline.model.describe().require_whole_rows("moments" if moments else "bow_correction")
         starts = words.starting_tokens(pipeline.vocabulary) if bow_correction else None
         pipeline.reader = StatisticsReader(moments, starts)
+
+
+def _pairs(
+    pipeline: Pipeline, pairs: Iterable[Any], variables: Variables | None
+) -> list[inputs.Given | ScorerError]:
+    return inputs.pairs(
+        pipeline.vocabulary, pairs, variables or {}, pipeline.failed, pipeline.marked
+    )
 
 
 def _in_windows(

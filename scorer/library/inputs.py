@@ -14,6 +14,7 @@ from scorer.text.vocabulary import Vocabulary
 Text = str | Sequence[int]
 Context = Text | Sequence[Message]
 Continuation = Text | Message | Sequence[Message]
+Mark = Callable[[Sequence[Any]], Sequence[Any]]  # puts markers in place of a chat's images
 Given = tuple[Source | Chat, Source] | ChatReply  # a pair that has been checked
 
 
@@ -63,9 +64,11 @@ def _is_whole(kind: type) -> bool:
     return kind is not bool and issubclass(kind, Integral)
 
 
-def context(vocabulary: Vocabulary, value: Any, variables: Mapping[str, Any]) -> Source | Chat:
+def context(
+    vocabulary: Vocabulary, value: Any, variables: Mapping[str, Any], mark: Mark = list
+) -> Source | Chat:
     if _is_chat(value):
-        return Chat(templates.copy_as_json(value), variables=variables)
+        return Chat(templates.copy_as_json(mark(value)), variables=variables)
     return source(vocabulary, value, "context")
 
 
@@ -93,6 +96,7 @@ def pairs(
     given: Iterable[Any],
     variables: Mapping[str, Any],
     on_error: Callable[[int, InputError], ScorerError],
+    mark: Mark = list,
 ) -> list[Given | ScorerError]:
     """Copies each pair as it is yielded, since a generator may change a list and yield it again."""
     copies: dict[int, Source | Chat] = {}
@@ -101,7 +105,7 @@ def pairs(
         if not isinstance(pair, list | tuple) or len(pair) != 2:
             raise InputError("expected a pair: (context, continuation)")
         # Pairs that share a context share one copy, for as long as it stays the same.
-        copy = context(vocabulary, pair[0], variables)
+        copy = context(vocabulary, pair[0], variables, mark)
         if copies.get(id(pair[0])) != copy:
             copies[id(pair[0])] = copy
         if isinstance(pair[1], Mapping) or _is_chat(pair[1]):

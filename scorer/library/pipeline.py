@@ -9,6 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from scorer.errors import Crashed, InputError, LoadError, ScorerError, TooLong, Unavailable
 from scorer.identity import Adapter
+from scorer.images import parts
+from scorer.images.album import Album
+from scorer.images.model import ModelWithImages, refuse_truncation
 from scorer.library.inputs import Given
 from scorer.library.streams import Job, Report, Stream
 from scorer.model import Model
@@ -57,8 +60,21 @@ class Pipeline:
     refuses_omissions: bool = False  # if not, the caller must show `omissions` to the user
     omissions: dict[int, list[str]] = field(default_factory=dict)  # by the template, for each item
 
+    def marker(self, image: Any) -> str:
+        """Reads an image, and returns the text that stands for it in this call."""
+        refuse_truncation(self.framing)
+        model = self.model
+        seeing = model if isinstance(model, ModelWithImages) else ModelWithImages(model, Album())
+        marker = seeing.album.add(image)
+        self.model = seeing
+        return marker
+
+    def marked(self, messages: Sequence[Any]) -> Sequence[Any]:
+        return parts.with_markers(messages, self.marker)
+
     async def score(self, given: Sequence[Given | ScorerError]) -> Stream[Result]:
         """A pair that is too long, or cannot be rendered, fails before any is scored."""
+        await self._require_projector()
         rendered = await self._render(given)
         errors = {n: pair for n, pair in enumerate(rendered) if isinstance(pair, ScorerError)}
         pairs = {n: pair for n, pair in enumerate(rendered) if not isinstance(pair, ScorerError)}
@@ -101,6 +117,7 @@ class Pipeline:
         )
 
     async def _ask(self, given: Sequence[Question | ScorerError]) -> Stream[Answer | ScorerError]:
+        await self._require_projector()
         errors = {n: one for n, one in enumerate(given) if isinstance(one, ScorerError)}
         asked = {n: one for n, one in enumerate(given) if not isinstance(one, ScorerError)}
 
@@ -129,7 +146,15 @@ class Pipeline:
                 if all(n in known for n in own):
                     report(indices[place], plans[place].answer([known[n] for n in own]))
 
-            return await self._run(labelling.spans_of(plans), take)
+            try:
+                return await self._run(labelling.spans_of(plans), take)
+            except InputError as error:  # only an engine knows how long an image is
+                if len(indices) == 1:
+                    return report(indices[0], self.failed(indices[0], error))
+            for place, index in enumerate(indices):
+                if not all(n in known for n in range(starts[place], starts[place + 1])):
+                    await job([index], report)
+            return None
 
         pairs = {n: (one.prompt[0], max(one.labels, key=_most_tokens)) for n, one in asked.items()}
         errors |= await check(n for n, pair in pairs.items() if self._may_not_fit(*pair))
@@ -251,6 +276,10 @@ class Pipeline:
             spans = [span._replace(reader=self.reader) for span in spans]
         work = Work(spans, self.top, adapters=self.adapters, bulk=True, ranks=self.ranks)
         take(dict(enumerate(await self.model.score(work, take))))
+
+    async def _require_projector(self) -> None:
+        if isinstance(self.model, ModelWithImages):
+            await self.model.projector()
 
     async def _require_working_model(self) -> None:
         """A model that can score nothing must end the call, and not fail each item in turn."""

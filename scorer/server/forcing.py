@@ -30,6 +30,7 @@ from scorer.errors import ScorerError, Unsupported
 from scorer.scores import LOWEST_LOGPROB, Ids
 from scorer.server.api import Api, Json, Refusal
 from scorer.server.chain import Chain
+from scorer.server.images import ImagePrompts, cannot_spell
 
 LONGEST_RUN = 32
 _BIAS_STEP = 512  # more than any two logits differ by
@@ -93,6 +94,7 @@ class Forcer:
     fields: Json  # for every request, such as `lora`
     on_reply: Callable[[Json], None] = lambda timings: None
     chain: Chain | None = None
+    images: ImagePrompts | None = None  # is then the `api` too
 
     @property
     def _spare_steps(self) -> int:
@@ -113,6 +115,12 @@ class Forcer:
 
     async def force(self, prompt: Ids, run: list[int], rows: Sequence[Row], top: int) -> Json:
         """Fills the rows for as long as llama-server follows the run. Returns its timings."""
+        is_single = len(run) == 1
+        if lead := await self._lead(prompt):
+            prompt, run = prompt[: -len(lead)], self.forceable([*lead, *run])
+            if run[: len(lead)] != lead or len(run) == len(lead):
+                raise cannot_spell()
+            rows = [*(Row() for _ in lead), *rows]
         # The anchor comes last, in case the model's GGUF bans all of the run's tokens.
         order = list(dict.fromkeys([*run, self.anchor]))
         # The penalty also counts the prompt's tokens, so the biases make up for those.
@@ -126,7 +134,7 @@ class Forcer:
             "frequency_penalty": _PENALTY,
             "repeat_last_n": len(prompt) + len(run),
         }
-        if len(run) == 1:  # this is the fall-back, so it must not depend on the penalty
+        if is_single and not lead:  # this is the fall-back, so it must not depend on the penalty
             sampling = {}
             biases = [[token, (2 - step) * _BIAS_STEP] for step, token in enumerate(order)]
         # After these runs, the slot would hold just what the next request for that position sends.
@@ -134,6 +142,8 @@ class Forcer:
         reply = await self._ask(
             prompt, sampling | {"logit_bias": biases, "n_predict": length, "n_probs": top}
         )
+        if reply["tokens"][: len(lead)] != lead:
+            raise cannot_spell()
         entries = reply.get("completion_probabilities", ())
         for row, wanted, sampled, entry in zip(rows, run, reply["tokens"], entries, strict=False):
             if entry["id"] == sampled:
@@ -148,7 +158,7 @@ class Forcer:
             t for t in (*row.top, *row.others) if t not in tokens and row.logprob(t) is not None
         ]
         base = next((t for t in known if is_whole_text(self.pieces[t])), None)
-        if base is None or (score := row.logprob(base)) is None:
+        if base is None or (score := row.logprob(base)) is None or await self._lead(prompt):
             return
         ceiling = max(min(row.top.values()), _UNDERFLOW)
         lead = _ODDS_LEAD + ceiling - score
@@ -190,6 +200,13 @@ class Forcer:
         logits = np.array([top[token] for token in parts]) / temperature
         noise = np.random.default_rng(seed).gumbel(size=len(parts))
         return parts[int(np.argmax(logits + noise))]
+
+    async def _lead(self, prompt: Ids) -> list[int]:
+        """The prompt's last tokens, if they cannot be sent and must be forced first."""
+        lead = await self.images.lead(prompt) if self.images else []
+        if lead is None:
+            raise cannot_spell()
+        return lead
 
     async def _whole_row(self, prompt: Ids) -> Row:
         await self.force(prompt, [self.anchor], [row := Row()], len(self.pieces))

@@ -74,8 +74,10 @@ class Job:
 
     def _result(self, index: int) -> Scored:
         span = self.work.spans[index]
-        cached = len(span.tokens) - (not span.draws) - self._decoded[index]
-        return self._results[index]._replace(cached_tokens=max(cached, 0))
+        images = self.forcer.images
+        added = images.added_positions(span.tokens.tolist()) if images else 0
+        cached = len(span.tokens) + added - (not span.draws) - self._decoded[index]
+        return self._results[index]._replace(cached_tokens=max(cached, 0), added_positions=added)
 
     async def _report(self, piece: Piece) -> None:
         """Passes on the spans that this piece has finished."""
@@ -99,7 +101,9 @@ class Job:
     async def _work_through(self, part: range) -> None:
         """Scores these pieces in order on one slot, and hands half to any slot that falls free."""
         while part:
-            async with self.slots.hold(self._plan.size(part), self._prompt(part[0])) as slot:
+            # An image's size is not known, and a second slot would encode it again.
+            size = self.slots.share if self.work.images else self._plan.size(part)
+            async with self.slots.hold(size, self._prompt(part[0])) as slot:
                 started, turn, forcer = time.monotonic(), None, self._forcer()
                 while part:
                     while half := self._worth_sharing(part):
@@ -132,12 +136,16 @@ class Job:
         if self._rows(piece)[0].top:  # it is cached, and so most often are its forks
             return
         for fork in self._plan.forks(index):
-            timings = await forcer.force(self._prompt(index)[:fork], [forcer.anchor], [Row()], 0)
+            stem = self._prompt(index)[:fork]
+            if forcer.images and await forcer.images.lead(stem) != []:
+                continue
+            timings = await forcer.force(stem, [forcer.anchor], [Row()], 0)
             self._decoded[piece.span] += decoded_tokens(timings)
 
     def _rows(self, piece: Piece) -> list[Row]:
         tokens = self.work.spans[piece.span].tokens
-        return self.cache.rows(self.work.adapters, tokens, piece.start, piece.stop, self._top)
+        key = self.work.adapters, self.forcer.images and self.forcer.images.digests(tokens.tolist())
+        return self.cache.rows(key, tokens, piece.start, piece.stop, self._top)
 
     def _worth_sharing(self, part: range) -> range | None:
         """Steps in two slots are batched, but the second slot must decode its own prompt."""

@@ -22,6 +22,7 @@ from scorer.options import ScorerInfo, ScorerOptions
 from scorer.server import check, discovery
 from scorer.server.api import Api, Json, Refusal
 from scorer.server.forcing import Forcer, Row
+from scorer.server.images import ImagePrompts
 from scorer.server.job import Job, decoded_tokens
 from scorer.server.props import Props, listed_model
 from scorer.server.rows import RowCache
@@ -37,6 +38,7 @@ T = TypeVar("T")
 _SHORTEST_SLEEP = 1.0  # seconds; the least value of --sleep-idle-seconds
 # Some BPE tokenizers run a recursive std::regex, and a long match overflows the server's stack.
 _LONGEST_WORD = 4096
+_MOST_IMAGES = 2**16  # whose rows are cached
 _CLASSES = (r"[^\s\d.,;:!?\"'()/+_，。、-]", r"[\W_]", r"\d")
 _UNBROKEN = re.compile("|".join(f"(?<!{c}){c}{{{_LONGEST_WORD + 1}}}" for c in _CLASSES))
 _reloads: Counter[str] = Counter()  # of another model, by each llama-server process's marker
@@ -137,7 +139,12 @@ class ServerModel(Model):
         forcer.on_reply = self._count
         async with self._checking:
             await self._notice_a_reload(opened)
+        if len(self._cache.added_positions) > _MOST_IMAGES:  # no row may outlive its entry there
+            await self.close()
         cache = self._cache if work.use_cache else RowCache(self._options.settings.cache_size)
+        if work.images:
+            seen = opened.found.vocabulary, work.images, cache.added_positions
+            forcer.api = forcer.images = ImagePrompts(self._ask, self._props, *seen)
 
         async def pass_on(part: dict[int, Scored]) -> None:
             await self._require_same_server()
@@ -170,6 +177,12 @@ class ServerModel(Model):
         run = self._start, next(iter(opened.reference.top))
         settings = [*adapters], self.effective_settings(vocabulary)
         return f"sp-server-{_digest(model)}-{_digest((run, settings))}"
+
+    async def projector(self) -> str:
+        if not (self._props.has_vision and self._props.marker):
+            cure = "start a current build of it with --mmproj"
+            raise Unsupported(f"llama-server takes no images; {cure}", "messages")
+        return ""  # the fingerprint names this start of llama-server
 
     def effective_settings(self, vocabulary: Vocabulary) -> dict[str, object]:
         add_bos = self._options.add_bos

@@ -31,6 +31,7 @@ class Props:
     seed: int | None = None  # of --seed
     bos_text: str = ""
     eos_text: str = ""
+    has_vision: bool = False
     sleeping: bool = field(default=False, compare=False)
 
     @classmethod
@@ -50,6 +51,7 @@ class Props:
                 seed=None if seed == _NO_SEED else seed,
                 bos_text=data.get("bos_token", ""),
                 eos_text=data.get("eos_token", ""),
+                has_vision=bool((data.get("modalities") or {}).get("vision")),
                 sleeping=data.get("is_sleeping", False),
             )
         except (AttributeError, KeyError, TypeError):

@@ -18,6 +18,7 @@ class RowCache:
 
     def __init__(self, size: int) -> None:
         self._rows: OrderedDict[object, Row] = OrderedDict()
+        self.added_positions: dict[str, int] = {}  # for `ImagePrompts`
         self._size = size
         self._row_bytes = _BYTES_PER_SCORE * (TOP + 4)
         self._locks: WeakValueDictionary[tuple[int, int], asyncio.Lock] = WeakValueDictionary()
@@ -27,14 +28,17 @@ class RowCache:
         """An estimate, as if every row were as wide as the widest."""
         return len(self._rows) * self._row_bytes
 
-    def rows(self, adapters: object, tokens: Ids, start: int, stop: int, top: int) -> list[Row]:
-        """The rows that predict these positions. A new one is empty."""
-        prefix = hashlib.blake2b(ascii(adapters).encode(), digest_size=16)
+    def rows(self, key: object, tokens: Ids, start: int, stop: int, top: int) -> list[Row]:
+        """The rows that predict these positions. A new one is empty.
+
+        `key` names whatever else they depend on: the adapters and the images.
+        """
+        prefix = hashlib.blake2b(ascii(key).encode(), digest_size=16)
         prefix.update(tokens[:start].tobytes())
         found = []
         for position in range(start, stop):
-            key = prefix.digest()
-            self._rows[key] = row = self._rows.pop(key, None) or Row()
+            digest = prefix.digest()
+            self._rows[digest] = row = self._rows.pop(digest, None) or Row()
             found.append(row)
             prefix.update(tokens[position : position + 1].tobytes())
         self._row_bytes = max(self._row_bytes, _BYTES_PER_SCORE * (top + 4))

@@ -25,7 +25,7 @@ class Slots:
 
     def __init__(self, count: int, cells: int) -> None:
         self._free = [Slot(np.zeros(0, np.int32)) for _ in range(count)]
-        self._share = self._cells = cells
+        self.share = self._cells = cells
         self._queue = asyncio.Lock()
         self._released = asyncio.Event()
 
@@ -42,7 +42,7 @@ class Slots:
 
     @asynccontextmanager
     async def hold(self, size: int, prompt: Ids) -> AsyncIterator[Slot]:
-        size = min(size, self._share)  # a token that is only sampled takes no cell
+        size = min(size, self.share)  # a token that is only sampled takes no cell
         async with self._queue:
             while not self.has_room(size):
                 self._released.clear()

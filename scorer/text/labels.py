@@ -36,6 +36,7 @@ class Answer(NamedTuple):
     logprobs: Doubles  # that the text goes on with the label
     exclusive: Doubles  # the same, but not with a longer label: "1" without "10"
     likeliest: int | None  # the likeliest next token, if the work asked for a top
+    added_positions: int = 0  # by the prompt's images
 
     @property
     def mass(self) -> float:
@@ -74,7 +75,9 @@ class Plan(NamedTuple):
         logprobs = np.array([found[label] for label in self.labels])
         kept = np.maximum([shares[label] for label in self.labels], _NO_CHANCE)
         top = results[0].scores.top_tokens[0].tolist()
-        return Answer(logprobs, logprobs + np.log(kept), top[0] if top else None)
+        return Answer(
+            logprobs, logprobs + np.log(kept), top[0] if top else None, results[0].added_positions
+        )
 
 
 def plan(tokenizer: Tokenizer, framing: Framing, questions: Iterable[Question]) -> list[Plan]:

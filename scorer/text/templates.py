@@ -129,7 +129,9 @@ def normalised(message: object) -> dict[str, Any]:
     fields = {name: value for name, value in message.items() if value is not None}
     content = fields.get("content", "")
     if not isinstance(content, str) and not _is_text_parts(content):
-        raise InputError("a message's content must be text; media cannot be scored", "messages")
+        raise InputError(
+            "a message's content must be text; this call takes no such media", "messages"
+        )
     reasoning = next((fields[name] for name in _REASONING if name in fields), None)
     if reasoning is not None:
         fields = {"thinking": reasoning} | fields | {"reasoning_content": reasoning}

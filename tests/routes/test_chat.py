@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from support import oracle
+from support import oracle, vision
 from support.replies import assert_error, spelled
 
 PATH = "/v1/chat/completions"
@@ -86,9 +86,6 @@ def test_truncation_applies_to_scoring_and_generation(tiny):
     oracle.assert_close([entry["logprob"] for entry in content], expected)
 
 
-@pytest.mark.parametrize("kind", ["image_url", "input_audio"])
-def test_media_cannot_be_scored(tiny, kind):
-    messages = [{"role": "user", "content": [{"type": kind, kind: {"url": "data:,", "data": ""}}]}]
-    assert_error(
-        tiny.post(PATH, {"messages": messages, "prompt_logprobs": 1}), 400, "images or audio"
-    )
+def test_a_model_without_a_projector_refuses_an_image(tiny):
+    messages = [vision.user(vision.part(vision.drawn("red")), "What is it?")]
+    assert_error(tiny.post(PATH, {"messages": messages, "prompt_logprobs": 1}), 501, "image")

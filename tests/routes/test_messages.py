@@ -100,7 +100,7 @@ def test_a_model_without_a_template_is_not_given_chatml(spm):
         ({"context": "a", "add_generation_prompt": True}, "only to messages"),
         ({"messages": QUESTION, "suffix": "a"}, "suffix"),
         ({"messages": [{"content": "a"}]}, "role"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "images"),
+        ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "audio"),
     ],
 )
 def test_a_bad_item_is_named(request, name, item, phrase):

@@ -1,7 +1,8 @@
 """A chat request, and the prompt that llama-server makes of it."""
 
 import random
-from functools import partial
+from collections.abc import Sequence
+from typing import Any, cast
 
 from proxy.generation.ending import find_end_token
 from proxy.generation.gaps import GapFiller
@@ -12,8 +13,11 @@ from proxy.http.schemas import ChatRequest
 from proxy.models.binding import Binding
 from proxy.replies import named
 from proxy.routes.exchange import Exchange
+from proxy.routes.images import ImageReader
 from proxy.upstream.contents import Content
+from scorer.server.images import ImagePrompts
 from scorer.tasks import Once
+from scorer.text import prompts
 from scorer.text.prompts import Prompt
 
 # Asked for `verbose`, newer builds add /completion's form of the reply under this key. Only there
@@ -33,6 +37,8 @@ class Conversation:
         self._seed = random.getrandbits(31)
         self._binding: Once[Binding] = Once()
         self._prompt: Once[Prompt] = Once()
+        self._images: ImageReader | None = None
+        self._marked: Once[Sequence[Any]] = Once()
 
     async def check(self) -> None:
         """Refuses a request that is past a limit, before anything is generated."""
@@ -42,6 +48,20 @@ class Conversation:
             vocabulary = (await self.binding()).vocabulary
             limits.check_scores(bounds, request, vocabulary)
             named.check(bounds, request, vocabulary)
+        if request.needs_scorer and request.has_media:
+            await self.marked_messages()
+            assert self._images
+            self.fields["messages"] = self._images.as_read(request.messages)
+
+    async def marked_messages(self) -> Sequence[Any]:
+        """The messages with a marker in place of each image."""
+
+        async def read() -> Sequence[Any]:
+            as_sent = not self.request.needs_scorer
+            self._images = ImageReader(self.exchange, await self.binding(), as_sent)
+            return await self._images.marked(self.request.messages)
+
+        return await self._marked.get(read)
 
     def asking_for(self, top: int) -> Json:
         """The body that asks llama-server for this chat, with `top` alternatives for each token."""
@@ -68,16 +88,23 @@ class Conversation:
 
     async def _render(self) -> Prompt:
         binding, upstream = await self.binding(), self.exchange.upstream
-        text = (await upstream.json("/apply-template", binding.caller, self.fields))["prompt"]
+        fields = self.fields | {"messages": await self.marked_messages()}
+        text = (await upstream.json("/apply-template", binding.caller, fields))["prompt"]
         body, bos = {"content": text, "add_special": True}, binding.vocabulary.bos
-        ids = (await upstream.json("/tokenize", binding.caller, body))["tokens"]
+        if self.request.has_media:
+            start = bos if binding.vocabulary.asks_for_bos else None
+            ids = await binding.model.apply(prompts.encode, text, start)
+        else:
+            ids = (await upstream.json("/tokenize", binding.caller, body))["tokens"]
         spells_bos = text.startswith(binding.vocabulary.spelling(bos) or "")
         return Prompt(ids, added=int(ids[:1] == [bos] and not spells_bos))
 
     async def checked_prompt(self) -> Prompt:
         """The served prompt, after a check of its length against that in llama-server's reply."""
         prompt = await self.served_prompt()
-        if self.prompt_tokens != prompt.length:
+        if self.request.has_media and self.prompt_tokens is not None:
+            (await self.binding()).expect_added_positions(self.prompt_tokens - prompt.length)
+        elif self.prompt_tokens != prompt.length:
             raise ApiError(
                 409,
                 f"llama-server made {self.prompt_tokens} tokens of these messages and scoreproxy "
@@ -86,9 +113,19 @@ class Conversation:
         return prompt
 
     def filler(self) -> GapFiller:
-        end_token = partial(find_end_token, self.exchange.upstream, self.fields, self.top)
-        prompt = None if self.request.has_media else self.checked_prompt
-        return GapFiller(self.binding, prompt, self.request, self.top, end_token)
+        prompt = None if self.request.has_audio_or_video else self.checked_prompt
+        return GapFiller(self.binding, prompt, self.request, self.top, self._end_token)
+
+    async def _end_token(self, binding: Binding, ids: list[int]) -> Content | None:
+        upstream, prompt = self.exchange.upstream, cast(object, ids)
+        if self._images and self.request.has_media:
+            served = upstream.api(binding.caller.model), binding.served.props, binding.vocabulary
+            if not (
+                prompt := await ImagePrompts(*served, self._images.by_token(), {}).spelled(ids)
+            ):
+                return None
+        length = len(ids) + (self.prompt_tokens or 0) - (await self.served_prompt()).length
+        return await find_end_token(upstream, self.fields, self.top, binding, prompt, length)
 
     def describe(self, choice: Json, contents: list[Content]) -> None:
         """Sets a choice's `logprobs` and `token_ids`, as far as the request asks for them."""

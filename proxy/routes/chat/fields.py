@@ -55,7 +55,7 @@ async def scored(chat: Conversation, text: str | None, contents: Sequence[Conten
     binding, bounds = await chat.binding(), chat.exchange.state.settings.limits
     ids, prompt = [content["id"] for content in contents[: count_known(contents) or 0]], None
     with suppress(*FAILURES):  # as with any gap, a finished reply must not be lost
-        prompt = None if chat.request.has_media else (await chat.checked_prompt()).ids
+        prompt = (await chat.checked_prompt()).ids
     given = schema_of(chat.fields), Reply(prompt, ids, text or ""), bounds.logprobs
     found = await binding.model.apply(fields.plan, binding.framing, *given)
     answers: list[Answer] = []

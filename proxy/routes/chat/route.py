@@ -12,7 +12,7 @@ from proxy.replies import envelope, named
 from proxy.replies.logprobs import ScoredPrompt
 from proxy.routes import structured, unanswered
 from proxy.routes.chat import fields as json_fields
-from proxy.routes.chat import generated, replayed, streamed
+from proxy.routes.chat import generated, images, replayed, streamed
 from proxy.routes.chat.conversation import Conversation
 from proxy.routes.exchange import Exchange
 from proxy.routes.rendering import Renderer
@@ -39,8 +39,6 @@ async def chat(exchange: Exchange) -> web.StreamResponse:
         await exchange.drop_cut_characters()
     request = await exchange.parse(ChatRequest)
     about_prompt = any(getattr(request, name) is not None for name in _ABOUT_PROMPT)
-    if about_prompt and request.has_media:
-        raise ApiError(400, "a prompt with images or audio cannot be scored or cut", "messages")
     if about_prompt and request.stream:
         raise ApiError(400, "truncate_prompt_tokens cannot be streamed on chat", "stream")
     conversation, prompt = Conversation(exchange, request, (await exchange.body()).fields), None
@@ -55,6 +53,9 @@ async def chat(exchange: Exchange) -> web.StreamResponse:
     if about_prompt:
         prompt = await _wanted_prompt(conversation)
         reply, scores = await both(_generate(conversation, prompt), _score(conversation, prompt))
+        if request.has_media and request.max_tokens == 0:
+            added = (await conversation.binding()).added_positions or 0
+            reply["usage"] = envelope.usage(prompt.length + added, 0, 0)
         reply |= scores | await (await conversation.binding()).identity()
     else:
         reply, untouched = await generated.ask(conversation)
@@ -83,6 +84,7 @@ async def _wanted_prompt(chat: Conversation) -> Prompt:
         (await chat.exchange.parse(WithMessages)).chat,
         Renderer(chat.exchange, binding),
     )
+    asked = asked._replace(messages=await chat.marked_messages())
     if asked.stays_open != asked.ends_with_assistant:  # llama-server would ignore that
         source = await renderer.as_served(asked)
     elif request.asks_about_prompt and (lost := await renderer.lost_by_server(asked)):
@@ -100,6 +102,8 @@ async def _score(chat: Conversation, prompt: Prompt) -> Json:
         return {}
     top, bounds = request.prompt_top(len(binding.vocabulary)), chat.exchange.state.settings.limits
     limits.check_reply(bounds, prompt.length, (top or 0) + named.width(request))
+    if request.has_media:
+        return {"prompt_logprobs": await images.prompt_logprobs(binding, prompt, top or 0)}
     (result,) = await binding.score([named.span(request, prompt, top is not None)], top or 0)
     scores: Json = {}
     if top is not None:
@@ -118,6 +122,9 @@ async def _generate(chat: Conversation, prompt: Prompt) -> Json:
         reply = (await generated.ask(chat)).reply
         await chat.checked_prompt()
         return reply
+    elif request.has_media:
+        reason = "llama-server would generate from another prompt than the scored one"
+        raise ApiError(400, f"with images, {reason}; set max_tokens to 0", "max_tokens")
     else:  # the chat route takes no ids, so a prompt that we changed goes to the native one
         for name in ("tools", "response_format", json_fields.NAME):
             if chat.fields.get(name) or getattr(request, name, None):

@@ -48,6 +48,6 @@ async def answer(binding: Binding, plans: Sequence[Plan]) -> list[Answer]:
     return [one async for one in paced(labels.answers(plans, results))]
 
 
-def usage(plans: Sequence[Plan]) -> Json:
-    tokens = sum(plan.prompt_tokens for plan in plans)
+def usage(plans: Sequence[Plan], answers: Sequence[Answer] = ()) -> Json:
+    tokens = sum(plan.prompt_tokens for plan in plans) + sum(a.added_positions for a in answers)
     return {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens}

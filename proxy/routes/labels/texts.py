@@ -28,10 +28,10 @@ async def score_labels(exchange: Exchange) -> web.Response:
             with about_item(index):
                 if isinstance(prompt, Chat):
                     chat = prompt._replace(variables=request.chat_template_kwargs)
-                    prompt = await renderer.up_to_answer(chat)
+                    prompt = await renderer.up_to_answer(await renderer.marked(chat))
             questions.append(Question([prompt], request.labels))
         plans = await binding.model.apply(labels.plan, binding.framing, questions)
     answers = await answering.answer(binding, plans)
     results = [orjson.dumps(LabelScores.of(answer)) async for answer in paced(answers)]
-    usage = {"usage": answering.usage(plans)}
+    usage = {"usage": answering.usage(plans, answers)}
     return listing_response(await binding.identity(), "results", results, usage)

@@ -1,0 +1,1 @@
+"""Images in a chat: reading them, and the token that stands for each."""
