@@ -110,7 +110,7 @@ class Catalog:
                 502,
                 "the upstream answers in turn as llama-servers that may have different models or "
                 "settings, so a score could belong to either; "
-                "put the balancer in front of scoreproxy",
+                "put the balancer in front of scoreproxy, or give equal servers' upstream_flags",
             )
         return run
 

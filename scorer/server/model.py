@@ -27,7 +27,7 @@ from scorer.server.job import Job, decoded_tokens
 from scorer.server.props import Props, listed_model
 from scorer.server.rows import RowCache
 from scorer.server.slots import Slots
-from scorer.tasks import Once, in_thread
+from scorer.tasks import Once, in_thread, together
 from scorer.text.prompts import Framing
 from scorer.text.vocabulary import Tokenizer, Vocabulary
 from scorer.work import OnPart, Scored, Trial, Work
@@ -35,6 +35,7 @@ from scorer.work import OnPart, Scored, Trial, Work
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_LOOKS = 4
 _SHORTEST_SLEEP = 1.0  # seconds; the least value of --sleep-idle-seconds
 # Some BPE tokenizers run a recursive std::regex, and a long match overflows the server's stack.
 _LONGEST_WORD = 4096
@@ -209,6 +210,8 @@ class ServerModel(Model):
     async def _open(self) -> _Opened:
         if self._refusal:  # asking again would only disturb llama-server
             raise self._refusal.with_traceback(None)
+        # A balancer would send these to different llama-servers.
+        await together(self._require_same_server() for _ in range(_LOOKS))
         meta = await self._meta()
         try:
             found = await discovery.discover(self._ask, self._props, meta)
@@ -261,7 +264,7 @@ class ServerModel(Model):
         is_same = props == self._props
         if is_same and opened and not props.shows_restarts:
             is_same = await self._meta() == opened.meta
-        self._change = self._change or ("" if is_same else "was restarted")
+        self._change = self._change or ("" if is_same else "was restarted, or is behind a balancer")
         if self._change:
             raise ServerChanged(
                 f"llama-server {self._change}, so scores could mix two models. Send the request "

@@ -157,7 +157,9 @@ def test_systemd_accepts_the_units(tmp_path):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_outside_the_checkout(tiny, tmp_path, source):
+def test_installed_outside_the_checkout(tiny, tmp_path, monkeypatch, source):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+
     def run(*command):
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr[-2000:]

@@ -30,7 +30,7 @@ listen llama
 
 
 @contextmanager
-def behind_a_balancer(folder, *flags_of_second):
+def behind_a_balancer(folder, *flags_of_second, upstream_flags="-c 2048"):
     with ExitStack() as stack:
         first, second = (
             stack.enter_context(servers.llama_server(models.path("tiny"), *flags))
@@ -39,7 +39,7 @@ def behind_a_balancer(folder, *flags_of_second):
         port, config = servers.free_port(), folder / "haproxy.cfg"
         config.write_text(BALANCER.format(port, first.port, second.port))
         balancer = stack.enter_context(servers.Server(["haproxy", "-f", config], port).wait_for())
-        yield stack.enter_context(servers.proxy(balancer, wait=None))
+        yield stack.enter_context(servers.proxy(balancer, wait=None, upstream_flags=upstream_flags))
 
 
 def test_a_round_robin_balancer_gets_scores_for_a_bounded_number_of_requests(tmp_path):
@@ -48,8 +48,15 @@ def test_a_round_robin_balancer_gets_scores_for_a_bounded_number_of_requests(tmp
         for _ in range(20):
             oracle.assert_close(proxy.scores(ids), oracle.scores("tiny", ids))
             proxy.upstream.get("/health")  # so that the next request meets the other server
-        assert proxy.log.count("has loaded") == 1 and proxy.log.count("comparing") <= 2
+        assert proxy.log.count("has loaded") == 1 and proxy.log.count("were probed") <= 2
         assert 20 <= proxy.upstream.log.count("GET /props") <= 50
+
+
+def test_a_balancer_gets_no_score_from_the_server_engine(tmp_path):
+    with behind_a_balancer(tmp_path, "-ctk", "q4_0", upstream_flags="") as proxy:
+        for _ in range(6):
+            reply = proxy.post("/v1/completions", SCORING)
+            assert reply.status_code in (502, 503) and "balancer" in reply.text
 
 
 def test_a_balancer_over_servers_that_differ_is_refused(tmp_path):
