@@ -221,14 +221,34 @@ function trimmed(text) {
   return characters.slice(characters.findIndex(isText), characters.findLastIndex(isText) + 1).join("");
 }
 
+/** Whether the chat template puts a space between its prompt and an answer, as after "Assistant:". */
+async function startsWithSpace(signal) {
+  const rendered = async (messages, add_generation_prompt) => {
+    const { tokens } = await ask("tokenize", { messages, add_generation_prompt, add_special_tokens: false }, signal);
+    return (await ask("detokenize", { tokens }, signal)).prompt;
+  };
+  const messages = [{ role: "user", content: "Q" }, { role: "assistant", content: "A" }];
+  return (await rendered(messages, false)).startsWith(`${await rendered(messages.slice(0, 1), true)} A`);
+}
+
+const dataUrl = (file) => new Promise((resolve, reject) => {
+  const onerror = () => reject(new Error("The picture could not be read. Choose it again."));
+  Object.assign(new FileReader(), { onload: ({ target }) => resolve(target.result), onerror }).readAsDataURL(file);
+});
+
 async function rank(form, signal) {
   const question = trimmed($("#question").value);
   const choices = [...new Set($("#choices").value.split("\n").map(trimmed))].filter(Boolean);
   if (!choices.length) throw new Error("Write at least one choice.");
   let joint = question && $("#joint").value;
+  const [file] = $("#picture").files;
+  const url = file && await dataUrl(file);
+  // With a picture the question is a user's message, and each choice starts the model's turn.
+  const chat = url && [{ role: "user", content: [{ type: "image_url", image_url: { url } }, { type: "text", text: question }] }];
   if (joint === "auto") joint = UNSPACED.test([...question].at(-1)) ? "" : " ";
-  const start = question ? {} : await ask("tokenizer_info", undefined, signal);
-  const body = { prompts: [question || start.bos_token || start.eos_token], labels: choices.map((choice) => joint + choice) };
+  if (chat && $("#joint").value === "auto") joint = await startsWithSpace(signal) ? " " : "";
+  const start = question || chat ? {} : await ask("tokenizer_info", undefined, signal);
+  const body = { prompts: [chat || question || start.bos_token || start.eos_token], labels: choices.map((choice) => joint + choice) };
   const { results: [{ logprobs, probabilities, mass }] } = await ask("scoreproxy/labels", body, signal).catch((error) => {
     error.message = error.message.replace(/label (\d+) has no tokens/, (_, index) => `the model has no tokens for ${showSpaces(choices[index])}`);
     throw error;
@@ -238,6 +258,7 @@ async function rank(form, signal) {
     const text = [element("span", "given", showSpaces(joint)), showSpaces(choices[index])];
     return shareRow(text, probabilities[index], logprobs[index].toFixed(3));
   }));
+  Object.assign($("#seen"), { src: url ?? "data:,", hidden: !url });
   // Of the question's spaces, only those that could go unnoticed are marked.
   $("#asked").textContent = showInvisible(question).replace(/ {2,}|^ | $/gm, showSpaces).replaceAll("\n", "↵\n");
   $("#mass").textContent = `Together these choices have ${percent(mass)} of the model's probability.`;
@@ -292,8 +313,15 @@ for (const [name, action] of Object.entries({ score, rank, generate })) {
   };
 }
 
+$("#picture").onchange = () => { $("#no-picture").hidden = !$("#picture").files.length; };
+$("#no-picture").onclick = () => {
+  $("#picture").value = "";
+  for (const type of ["input", "change"]) $("#picture").dispatchEvent(new Event(type, { bubbles: true }));
+  $("#picture").focus();
+};
+
 // What is typed outlasts a reload, but not its tab, since it may be private.
-for (const field of document.querySelectorAll("[role=tabpanel] :is(textarea, input, select)")) {
+for (const field of document.querySelectorAll("[role=tabpanel] :is(textarea, input:not([type=file]), select)")) {
   field.value = sessionStorage.getItem(`field ${field.id}`) ?? field.value;
   field.addEventListener("input", () => {
     sessionStorage.removeItem(`field ${field.id}`); // so that an older text does not come back if this one is too large

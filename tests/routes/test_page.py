@@ -15,7 +15,7 @@ import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from support import models, oracle, servers
+from support import models, oracle, servers, vision
 
 expect.set_options(timeout=30_000)
 
@@ -434,3 +434,21 @@ def test_errors_use_the_pages_words_and_are_cleared_by_the_next_success(page, ti
     submit(page, tiny, "generate", temperature="0.75", length="1")
     expect(page.locator("#generate .token")).to_have_count(1)
     assert not any(page.locator(".error").all_text_contents())
+
+
+def test_rank_takes_a_picture(page, tmp_path):
+    model, projector = vision.write(tmp_path, "gemma")
+    (picture := vision.drawn("red")).save(tmp_path / "red.png")
+    with servers.pair(model, "--mmproj", projector, scorer_engine="server") as proxy:
+        page.goto(f"{proxy.url}/scoreproxy/#/rank")
+        page.set_input_files("#picture", tmp_path / "red.png")
+        submit(page, proxy, "rank", question="what is it", choices="a")
+        chat = [vision.user(vision.part(picture), "what is it")]
+        (seen,) = proxy.ask("/scoreproxy/labels", prompts=[chat], labels=[" a"])["results"]
+        logprob = page.locator("#rank tbody td >> nth=-1")
+        expect(logprob).to_have_text(f"{seen['logprobs'][0]:.3f}")
+        expect(page.locator("#seen")).to_be_visible()
+        page.click("#no-picture")
+        submit(page, proxy, "rank")
+        expect(logprob).to_have_text(f"{proxy.score('what is it', [' a'])[0]['logprob']:.3f}")
+        expect(page.locator("#seen")).to_be_hidden()
