@@ -3,6 +3,7 @@
 import hashlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from scorer.dataset.options import Options
@@ -48,6 +49,9 @@ class Assignment(ABC):
         """Whether a score depends on a space at the start of a cell."""
         return False
 
+    def has_images(self, content: Content) -> bool:
+        return False
+
     @property
     def error_column(self) -> str:
         return f"{self.options.prefix}error"
@@ -56,11 +60,16 @@ class Assignment(ABC):
     def caveat_column(self) -> str:
         return f"{self.options.prefix}caveat"
 
-    def content(self, row: Columns | InputError, unread: dict[str, None] | None = None) -> Content:
+    def content(
+        self,
+        row: Columns | InputError,
+        unread: dict[str, None] | None = None,
+        folder: Path | None = None,
+    ) -> Content:
         """The names of the row's fields that play no part are added to `unread`."""
         if isinstance(row, InputError):
             return row
-        fields = Fields(row)
+        fields = Fields(row, folder)
         try:
             found = self._examples(fields)
         except InputError as error:

@@ -14,9 +14,9 @@ from scorer.library import inputs
 from scorer.library.pipeline import succeeded
 from scorer.library.results import LabelScores
 from scorer.library.scorer import Scorer
-from scorer.reader import shapes
+from scorer.reader import images, shapes
 from scorer.reader.fields import Fields
-from scorer.text import templates, words
+from scorer.text import templates, thinking, words
 from scorer.text.forms import Form
 
 _WHOLE_ROW = "row"  # for a column whose name is no identifier, as in `row["Ticket body"]`
@@ -50,8 +50,19 @@ class Classification(Assignment):
         names = {"label": "text", **dict.fromkeys(shares, "probability"), "error": "text"}
         return {self.options.prefix + name: measure for name, measure in names.items()}
 
+    @cached_property
+    def image_variables(self) -> list[str]:
+        return [name for name in self.variables if name.lower() in images.COLUMNS]
+
+    def has_images(self, content: Content) -> bool:
+        return bool(self.image_variables) and isinstance(content, list)
+
     def _examples(self, fields: Fields) -> list[Any]:
         values = {name: fields.take(name) for name in self.variables}
+        for name in self.image_variables:
+            if not (shown := images.of_cell(values[name], fields.folder)):
+                raise InputError(f'"{name}" is empty or missing')
+            values[name] = shown
         if self.takes_whole_row:
             values[_WHOLE_ROW] = fields.take_all()
         elif all(value in (None, "") for value in values.values()):
@@ -85,7 +96,9 @@ def find(names: Collection[str], options: Options) -> Classification:
             reason = f'--prompt reads "{name}", which is no column{did_you_mean(name, names)}'
             raise InputError(f"{reason}; the input has {shapes.listed(names)}", "prompt")
     if not used:
-        raise InputError("--prompt reads no column; write one as {{ body }}", "prompt")
+        raise InputError(
+            "--prompt reads no column; write one as {{ body }}, or as {{ image }}", "prompt"
+        )
     spelled = tuple(_lead(prompt, label, options) + label for label in labels)
     return Classification(options, prompt, spelled, variables, variables != used)
 
@@ -105,7 +118,13 @@ class RowClassifier:
             templates.require(scorer.chat_template)
         turn = scorer.chat_template, options.user_turn, options.chat_template_args
         self._form = Form(assignment.prompt, "--prompt", *turn)
-        self._labels = inputs.labels(scorer.vocabulary, assignment.labels)
+        labels = assignment.labels
+        if options.user_turn and options.separator is None:  # as after SmolVLM's "Assistant:"
+            special_tokens = templates.special_tokens_of(scorer.vocabulary)
+            prompt, whole = thinking.headers(turn[0], special_tokens, turn[2])
+            lead = " " * (whole == prompt + " ")
+            labels = tuple(label if label[0].isspace() else lead + label for label in labels)
+        self._labels = inputs.labels(scorer.vocabulary, labels)
 
     def score_rows(
         self, contents: Sequence[Content], on_tokens: Callable[[int], object] = int
@@ -129,9 +148,19 @@ class RowClassifier:
                     yield from ((place, scoring) for _, scoring in self.score_rows([content]))
 
     def _classified(self, contents: dict[int, Content]) -> Iterator[tuple[int, Scoring]]:
-        scorer, assignment, places = self._scorer, self._assignment, list(contents)
-        pipeline, rows = scorer.pipeline(), [succeeded(own)[0] for own in contents.values()]
+        scorer, assignment, pipeline = self._scorer, self._assignment, self._scorer.pipeline()
         pipeline.keeps_going, pipeline.ranks = True, False
+        places, rows = [], []
+        for place, content in contents.items():
+            row = dict(succeeded(content)[0])
+            try:
+                for name in assignment.image_variables:
+                    row[name] = "".join(pipeline.marker(part["image"]) for part in row[name])
+            except InputError as error:
+                yield place, assignment.failed(content, error)
+            else:
+                places.append(place)
+                rows.append(row)
         stream = scorer.loop.run(pipeline.classify(self._form, rows, self._labels))
         with closing(scorer.loop.read(stream)) as arriving:
             for index, answer in arriving:

@@ -68,8 +68,11 @@ def run(given: argparse.Namespace) -> int:
             from scorer.dataset import cluster  # it imports Ray
 
             source = cluster.Source(given, arguments, scorer.fingerprint, assignment, inputs)
+        chosen, seen = _settings(scorer, assignment, given), ""
+        if of_images := reading.digest_of_images(inputs, assignment, survey.names):
+            chosen["mmproj"], seen = scorer.loop.run(scorer.model.projector()), of_images
         with journal.opened(state_beside(output)) as saved:
-            this = Run(scorer.fingerprint, _settings(scorer, assignment, given), digest)
+            this = Run(scorer.fingerprint, chosen, digest + seen)
             if finished := saved.begin(this, output, given.overwrite):
                 summary = Summary(*finished)
                 say(f"{output} is already complete.")
@@ -147,7 +150,11 @@ def _settings(scorer: Scorer, assignment: Assignment, given: argparse.Namespace)
 def _saved(saved: Journal, number: int, row: Row, assignment: Assignment) -> Scoring | None:
     """A saved result stands only for the very content that it was computed from."""
     found = Scoring(*json.loads(entry)) if (entry := saved.get(number)) else None
-    return found if found and found.digest == digest_of(assignment.content(row.value)) else None
+    return (
+        found
+        if found and found.digest == digest_of(assignment.content(row.value, folder=row.folder))
+        else None
+    )
 
 
 def _scored_rows(

@@ -8,13 +8,14 @@ import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from scorer.dataset import trl
-from scorer.dataset.assignment import Assignment, Columns
+from scorer.dataset.assignment import Assignment, Columns, Content
 from scorer.dataset.options import Options
 from scorer.errors import InputError
-from scorer.reader import shapes
+from scorer.images import parts
+from scorer.reader import images, shapes
 from scorer.reader.chats import Conversation
 from scorer.reader.fields import Fields
 from scorer.reader.shapes import CONTINUATION, PREFERENCE, TEXT, Shape
@@ -72,10 +73,16 @@ class Likelihoods(Assignment):
     def _examples(self, fields: Fields) -> list[Any]:
         if self.options.trl:
             return [trl.preference(fields)]
-        found = self.shape.examples(fields)
+        columns = [name for name in (self.shape.lead, *self.shape.scored) if name]
+        shown = images.take(fields, columns) if self.is_chat else []
+        found: list[Any] = self.shape.examples(fields)
         if any(isinstance(one, Conversation) and not one.scored for one in found):
             raise InputError("there is no message from the assistant to score")
-        return found
+        return [images.placed(chat, shown) for chat in found] if shown else found
+
+    def has_images(self, content: Content) -> bool:
+        is_chat = self.is_chat and isinstance(content, list)
+        return is_chat and parts.has_images(cast(list[Conversation], content)[0].messages)
 
     def _expanded(self, columns: Columns) -> list[Columns]:
         if not (unit := self.options.per):

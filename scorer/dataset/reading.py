@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from scorer.dataset.assignment import Assignment, Content
+from scorer.dataset.assignment import Assignment, Content, digest_of
 from scorer.errors import InputError
-from scorer.reader import containers, files
+from scorer.reader import containers, files, images
 from scorer.reader.files import InputFile, Layout
 from scorer.reader.rows import Row
 from scorer.text.words import WordsJoined
@@ -41,6 +41,19 @@ def digest(inputs: Sequence[InputFile]) -> str:
     return total.hexdigest()
 
 
+def digest_of_images(
+    inputs: Sequence[InputFile], assignment: Assignment, names: Sequence[str]
+) -> str | None:
+    """None if no row is scored with an image. The files may change while their names do not."""
+    total, has_images = hashlib.sha256(), False
+    for row in rows(inputs) if any(name.lower() in images.COLUMNS for name in names) else ():
+        content = assignment.content(row.value, folder=row.folder)
+        if assignment.has_images(content):
+            total.update(digest_of(content).encode())
+            has_images = True
+    return total.hexdigest() if has_images else None
+
+
 def stamps(inputs: Sequence[InputFile]) -> list[tuple[int, int]]:
     """They show a change that was undone, which a digest cannot."""
     return [(found.st_size, found.st_mtime_ns) for found in (file.path.stat() for file in inputs)]
@@ -64,7 +77,7 @@ def unread_fields(inputs: Sequence[InputFile], assignment: Assignment) -> list[s
     """
     unread: dict[str, None] = {}
     for row in rows(inputs):
-        if isinstance(error := assignment.content(row.value, unread), WordsJoined):
+        if isinstance(error := assignment.content(row.value, unread, row.folder), WordsJoined):
             raise InputError(f"{row.place}: {error}")
     for file in inputs if assignment.needs_leading_spaces else ():
         with containers.opened(file) as container:
@@ -81,11 +94,11 @@ def rows(inputs: Sequence[InputFile]) -> Iterator[Row]:
     for file in inputs:
         with containers.opened(file) as container:
             try:
-                for place, value, origin in container.rows():
+                for place, value, origin, _ in container.rows():
                     place = f"{file.name}, {place}" if place else file.name
                     if isinstance(value, InputError):  # with no columns, only its place tells which
                         value = InputError(f"{place}: {value}")
-                    yield Row(place, value, origin)
+                    yield Row(place, value, origin, file.path.parent)
             except InputError as error:
                 if not container.is_plain:
                     raise
@@ -113,4 +126,4 @@ def unscored(
     """The content of each row that is still to be scored, with its number."""
     for number, (row, done) in enumerate(zip(rows(inputs), is_scored, strict=False)):
         if not done:
-            yield number, assignment.content(row.value)
+            yield number, assignment.content(row.value, folder=row.folder)

@@ -117,13 +117,18 @@ class RowScorer:
             shared = [self._size, self._options.bow_correction]
             found |= scorer.loop.run(pipeline.each(_documents, shared, good))
         else:
-            found |= {n: list(map(self._pairs, own)) for n, own in good.items()}
+            for n, own in good.items():
+                try:
+                    found[n] = [self._pairs(pipeline, example) for example in own]
+                except InputError as error:  # about an image
+                    found[n] = error
         return list(found.values())
 
-    def _pairs(self, example: Passage | Conversation) -> list[Given]:
+    def _pairs(self, pipeline: Pipeline, example: Passage | Conversation) -> list[Given]:
         if isinstance(example, Conversation):
             variables = {**self._options.chat_template_args, **example.variables}
-            return [ChatReply(example.messages[: n + 1], variables) for n in example.scored]
+            messages = pipeline.marked(example.messages)
+            return [ChatReply(messages[: n + 1], variables) for n in example.scored]
         pair = self._pair(example)
         return (
             [pair, calls.look_ahead(self._vocabulary, pair)]

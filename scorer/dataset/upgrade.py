@@ -32,7 +32,7 @@ def from_version_1(saved: Journal, inputs: Sequence[InputFile], assignment: Like
     def entries() -> Iterator[tuple[int, str]]:
         earlier = chain(chain.from_iterable(map(_rows_in_version_1, inputs)), repeat(None))
         for number, (row, then) in enumerate(zip(reading.rows(inputs), earlier, strict=False)):
-            content, entry = assignment.content(row.value), saved.get(number)
+            content, entry = assignment.content(row.value, folder=row.folder), saved.get(number)
             if entry and row.columns == then and _meant_the_same(assignment, row, content):
                 columns, notes = json.loads(entry)
                 if not columns[assignment.error_column]:

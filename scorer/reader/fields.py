@@ -1,5 +1,6 @@
 """The names that data sets give their columns, and a row's fields, found by name in any case."""
 
+from pathlib import Path
 from typing import Any
 
 # For each role that a column can have, its usual names. The first that a data set has is taken.
@@ -24,7 +25,8 @@ def is_wanted(name: object, named: tuple[str, ...]) -> bool:
 class Fields:
     """Keeps a record of the fields that were never read."""
 
-    def __init__(self, row: dict[str, Any]) -> None:
+    def __init__(self, row: dict[str, Any], folder: Path | None = None) -> None:
+        self.folder = folder  # of the row's file
         # Arrow gives every row every column, and fills those that a row lacks with null.
         self._values = {name: value for name, value in row.items() if value is not None}
         self._names = {name.lower(): name for name in self._values}
@@ -43,6 +45,16 @@ class Fields:
             return None
         self._read.add(own)
         return self._values[own]
+
+    def replace(self, name: str, value: Any) -> Any:
+        """Returns the field's value, and gives it another. None removes it."""
+        if (own := self.find(name)) is None:
+            return None
+        old, self._values[own] = self._values[own], value
+        if value is None:
+            del self._values[own]
+            self._names.pop(own.lower(), None)
+        return old
 
     def take_all(self) -> dict[str, Any]:
         self._read.update(self._values)

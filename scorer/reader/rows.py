@@ -1,5 +1,6 @@
 """What every container gives: rows, each with its place in the file."""
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from scorer.errors import InputError
@@ -9,6 +10,7 @@ class Row(NamedTuple):
     place: str  # such as "line 3"; empty for a plain text file, which is one row
     value: dict[str, Any] | InputError  # an error if this row cannot be read, and later ones can
     origin: tuple[Any, int] | None = None  # its Arrow batch and index, which keep every type exact
+    folder: Path | None = None  # of its file, where the paths of its images may start
 
     @property
     def columns(self) -> dict[str, Any]:

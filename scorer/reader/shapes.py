@@ -137,7 +137,7 @@ def refuse_media(fields: Fields) -> None:
     """An answer about an image means nothing without it."""
     for name in filter(None, map(fields.find, _MEDIA)):
         if fields.take(name) not in ("", "[]", []):
-            raise InputError(f'"{name}" holds media, which cannot be scored')
+            raise InputError(f'"{name}" holds media, which cannot be scored in this way')
 
 
 def eos_text(vocabulary: Vocabulary) -> str:
