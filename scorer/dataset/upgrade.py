@@ -5,7 +5,7 @@ import io
 import json
 import re
 from collections.abc import Iterator, Sequence
-from itertools import chain, repeat
+from itertools import chain, takewhile
 from typing import Any
 
 from scorer.commands.journal import Journal
@@ -13,7 +13,7 @@ from scorer.dataset import reading, scoring
 from scorer.dataset.assignment import Content, Scoring, digest_of
 from scorer.dataset.likelihoods import Likelihoods
 from scorer.errors import InputError
-from scorer.reader import containers, files, headers, messages
+from scorer.reader import containers, files, headers, json_rows, messages
 from scorer.reader.chats import Conversation
 from scorer.reader.fields import Fields
 from scorer.reader.files import InputFile
@@ -30,7 +30,8 @@ def from_version_1(saved: Journal, inputs: Sequence[InputFile], assignment: Like
     """
 
     def entries() -> Iterator[tuple[int, str]]:
-        earlier = chain(chain.from_iterable(map(_rows_in_version_1, inputs)), repeat(None))
+        known = takewhile(lambda file: not _may_be_split_otherwise(file), inputs)
+        earlier = chain.from_iterable(map(_rows_in_version_1, known))
         for number, (row, then) in enumerate(zip(reading.rows(inputs), earlier, strict=False)):
             content, entry = assignment.content(row.value, folder=row.folder), saved.get(number)
             if entry and row.columns == then and _meant_the_same(assignment, row, content):
@@ -40,6 +41,18 @@ def from_version_1(saved: Journal, inputs: Sequence[InputFile], assignment: Like
                     yield number, json.dumps(Scoring(columns, notes, digest_of(content)))
 
     saved.upgrade(entries())
+
+
+def _may_be_split_otherwise(file: InputFile) -> bool:
+    """A JSON table was one row, and indented JSON under another name one text."""
+    with files.opened(file.path) as stream:
+        head = files.decoded(stream).read(2**20).strip()
+    if file.suffix in (".jsonl", ".ndjson") or not json_rows.starts_with_object(head):
+        return False
+    if head[0] == "[":
+        return file.suffix != ".json"
+    first, _, others = head.partition("\n")
+    return not (others and isinstance(messages.decoded(first), dict))
 
 
 def _rows_in_version_1(file: InputFile) -> Iterator[object]:

@@ -47,6 +47,8 @@ def detect(file: InputFile, head: str) -> Table | None:
     places = {delimiter: index for delimiter, index in found.items() if index is not None}
     if not (is_table or is_from_r):
         places = {d: n for d, n in places.items() if _is_table(file, d, samples[d], n)}
+    # Split at another delimiter, a row further down may seem to name a column too.
+    places = {delimiter: n for delimiter, n in places.items() if n == min(places.values())}
     if not places:
         if not (is_table or is_from_r or _is_grid(samples["\t"], 2)):
             return None

@@ -86,10 +86,19 @@ def test_a_passing_failure_is_tried_again_and_only_that(model, right, tmp_path, 
     assert "6/6" in (anew := score(*words, "--overwrite").said) and "Resuming" not in anew
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "kept"),
+    [
+        ("in.csv", 'text\r\none\r\n"two\r\nlines"\r\nthree\r\n', [True, False, True]),
+        ("in.tsv", 'id\ttext\n1\tone\n2\t"two\n3\tthree"\n', [True, False, False]),
+        ("in.txt", json.dumps(ROWS[:3], indent=1), [False] * 3),
+    ],
+    ids=["CRLF", "quotes", "JSON"],
+)
 def test_a_score_of_version_1_is_dropped_if_its_row_is_now_read_in_another_way(
-    model, tmp_path, monkeypatch
+    model, tmp_path, monkeypatch, name, content, kept
 ):
-    (source := tmp_path / "in.csv").write_bytes(b'text\r\none\r\n"two\r\nlines"\r\nthree\r\n')
+    (source := tmp_path / name).write_bytes(content.encode())
     words = model, source, "-o", (output := tmp_path / "out.jsonl")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(command, "_complete", lambda *_: 1 / 0)
@@ -99,7 +108,7 @@ def test_a_score_of_version_1_is_dropped_if_its_row_is_now_read_in_another_way(
         state.executemany("INSERT INTO scores VALUES (?, ?)", [(n, old) for n in range(3)])
         state.execute("PRAGMA user_version = 1")
     score(*words)
-    assert [row["logprob"] == -1 for row in load(output)] == [True, False, True]
+    assert [row["logprob"] == -1 for row in load(output)] == kept
     assert all(row["bits_per_byte"] > 0 for row in load(output))
 
 

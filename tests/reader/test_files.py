@@ -167,6 +167,10 @@ def test_a_text_file_is_a_table_only_if_it_looks_like_one(read):
     assert texts_in(read("a.txt", tsv("a"), plain=True)) == ["id\ttext\n1\ta"]
 
 
+def test_a_row_is_never_taken_for_the_header(read):
+    assert texts_in(read("a.csv", "id,text\n1,Owls\n2,a;text;b\n")) == ["Owls", "a;text;b"]
+
+
 def test_a_table_with_no_header(read):
     content = 'gj04\t1\t\t"Stop," she said.\ngj04\t0\t*\tOwls, hunt.\n'
     rows = read("cola.tsv", content, no_header=True)
