@@ -51,7 +51,7 @@ scorer:
   threads: null              # null takes the physical cores that the process may use
   cache_size: 2 GiB          # host memory for the scores and KV of prefixes
   fast: false                # larger batches; scores then move slightly from run to run
-  batch_size: 512            # tokens in a batch; repeatable scoring uses 256 at most
+  batch_size: null           # tokens in a batch; null takes 512, or up to 2048 on a GPU with room
   initial_context: 4096      # the context grows from here on demand
   max_context: null          # lowers the limit: llama-server's, or without one the model's
   repack: true               # faster kernels for some formats, on a private copy of the weights

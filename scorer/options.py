@@ -27,6 +27,7 @@ from scorer.system import usable_cores
 
 VARIABLE_PREFIX = "SCOREPROXY_"
 DEFAULT_CACHE_TYPE = "f16"
+LEAST_BATCH = 512  # tokens, if `batch_size` is not set; a device with memory to spare takes more
 REMOTE = "remote"  # stands for the product's name of an RPC device
 
 _KV_OVERRIDE = re.compile(r"[^=\0]+=(int:[-+]?\d{1,18}|float:[-+.\deE]+|bool:(true|false)|str:.*)")
@@ -171,7 +172,7 @@ class ScorerSettings(Placement, Overrides):
     threads: Annotated[int, Field(ge=1, le=512)] | None = None
     cache_size: Size = ByteSize(2 * 2**30)
     fast: bool = False
-    batch_size: int = Field(512, ge=8, le=16384, multiple_of=8)
+    batch_size: Annotated[int, Field(ge=8, le=16384, multiple_of=8)] | None = None
     initial_context: Count = 4096
     max_context: Count | None = None
     repack: bool = True
@@ -179,6 +180,10 @@ class ScorerSettings(Placement, Overrides):
     idle_timeout: Positive | None = None
     load_timeout: Positive = 1800
     stall_timeout: Positive = 600
+
+    @property
+    def least_batch(self) -> int:
+        return self.batch_size or LEAST_BATCH
 
     @property
     def is_cpu_only(self) -> bool:

@@ -77,6 +77,14 @@ def usable_cores() -> int:
     return cores
 
 
+def usable_memory() -> int:
+    """In bytes, whether free or not."""
+    total: int = psutil.virtual_memory().total
+    with contextlib.suppress(OSError, ValueError):  # a container's limit, or "max"
+        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total
+
+
 def processor() -> list[str]:
     """The CPU's model and instruction sets. Where those cannot be read, the host and its system.
 

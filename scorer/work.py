@@ -69,7 +69,7 @@ class Work:
     counted: bool = True  # the proxy's own checks stay out of `tokens_decoded`
     bulk: bool = False  # part of a long run, so throughput matters more than latency
     ranks: bool = True  # if False, a rank other than 1 may be left unknown, which saves time
-    exclusive: bool = False  # its spans share batches with each other, and with no other work
+    exclusive: bool = False  # waits for earlier exclusive work, unless scores repeat in any batch
     # By image token. If there are any, every span has one, before the token at `first - 1`.
     images: Mapping[int, Image] = field(default_factory=dict)
 

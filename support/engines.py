@@ -14,6 +14,7 @@ def span(tokens, first=1, draws=None):
 
 
 def engine_on(decoder, cache=10**9, multiple=None):
+    multiple = None if decoder.is_device else multiple
     shapes = Shapes(Shape(decoder.batch_size, multiple or 1), repeatable=bool(multiple))
     return Engine(decoder, cache, 1, shapes)
 

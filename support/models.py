@@ -111,16 +111,16 @@ def _llama(name, target, seed=0, tokenizer=_bpe, **settings):
     smollm2.convert(folder, target, tokenizer())
 
 
-def _run_converter(folder, target):
+def _run_converter(folder, target, *flags):
     converter = LLAMA_SOURCE / "convert_hf_to_gguf.py"
     command = [sys.executable, converter, folder, "--outtype", "f32", "--outfile", target]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run([*command, *flags], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
 
 
-def _converted(config_class, **settings):
+def _converted(config_class, *flags, **settings):
     return lambda name, target: _run_converter(
-        _random_model(name, config_class, **settings), target
+        _random_model(name, config_class, **settings), target, *flags
     )
 
 
@@ -248,6 +248,17 @@ RECIPES = {
     ),
     "hybrid": _converted(
         "Lfm2Config", **ATTENTION, layer_types=["conv", "full_attention"] * 2, block_ff_dim=256
+    ),
+    "qwen35": _converted(
+        "Qwen3_5TextConfig",
+        "--no-mtp",
+        **ATTENTION,
+        head_dim=64,
+        linear_key_head_dim=32,
+        linear_value_head_dim=32,
+        linear_num_key_heads=2,
+        linear_num_value_heads=4,
+        rope_parameters={"partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2]},
     ),
     "recurrent": _converted("MambaConfig", **SHAPE),
     "moe": _converted(

@@ -2,7 +2,8 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from functools import cache, partial
 from itertools import groupby
 
 from scorer.engine.decoder import State
@@ -10,10 +11,10 @@ from scorer.engine.jobs import Job
 from scorer.engine.planner import Branch
 from scorer.engine.shapes import PAGE
 from scorer.engine.tree import Node, Saved
-from scorer.engine.workspace import SharedWorkspace
+from scorer.engine.workspace import WORTH_A_COPY, TreeWorkspace
 
 
-class AttentionWorkspace(SharedWorkspace):
+class AttentionWorkspace(TreeWorkspace):
     _cell_bytes = 0  # measured on first use
 
     def _reset(self, wipe: bool = False) -> None:
@@ -48,21 +49,64 @@ class AttentionWorkspace(SharedWorkspace):
         lengths = (job.worth_saving for job in set(branch.owners))
         self._worth_saving[sequence] = max(self._worth_saving[sequence], *lengths)
 
-    def _save(self, live: Iterable[Job], failed: Collection[Node]) -> None:
-        def is_gone(node: Node) -> bool:
-            return node not in self._holders or node.is_evicted
+    def trim(self, live: Iterable[Job], unchecked: Collection[Node]) -> bool:
+        """Keeps only the prefixes that the live jobs need, in place, with holes between them.
 
-        valid = [self._valid_length(sequence, failed) for sequence in range(len(self._paths))]
-        # The prefixes of live jobs are saved even if that exceeds the tree's budget.
+        While libllama looks for a hole, it overwrites any cell that has left a sliding window,
+        unless two sequences hold that cell. So all kept cells join one more sequence.
+        """
+        if self._is_trimmed or not self.decoder.is_device:
+            return False
+        self._save((), unchecked)
+        decoder, scratch, guard = self.decoder, self._scratch, self._scratch + 1
+        needed: dict[int, int] = defaultdict(int)  # a length for each sequence
+        for sequence, length in self._held_prefixes(live):
+            needed[sequence] = max(needed[sequence], length)
+        paths, worth_saving = self._paths, self._worth_saving
+        self._paths, self._holders, self._worth_saving = [], {}, defaultdict(int)
+        decoder.remove(guard)
+        for source, path in enumerate(paths):
+            path = path[: needed[source]]
+            shared = bisect_left(path, True, key=lambda node: node not in self._holders)
+            if shared == len(path):
+                decoder.remove(source)
+                continue
+            # It is rebuilt in the lowest free sequence, with one cell for each node that is kept.
+            if shared:
+                decoder.copy(self._holders[path[shared - 1]], scratch, 0, shared)
+            decoder.copy(source, scratch, shared, len(path))
+            decoder.copy(source, guard, shared, len(path))
+            decoder.remove(source)
+            decoder.copy(scratch, target := len(self._paths), 0, len(path))
+            decoder.remove(scratch)
+            self._paths.append(path)
+            self._holders.update(dict.fromkeys(path[shared:], target))
+            self._worth_saving[target] = worth_saving[source]
+        self._used_cells, self._is_trimmed = len(self._holders), True
+        return True
+
+    def _is_gone(self, node: Node) -> bool:
+        return node not in self._holders or node.is_evicted
+
+    def _held_prefixes(self, live: Iterable[Job]) -> Iterator[tuple[int, int]]:
+        """For each job that has KV in the cache: a sequence that holds it, and its length."""
         for job in live:
-            if held := bisect_left(job.path, True, key=is_gone):
-                sequence = self._holders[job.path[held - 1]]
-                self._save_nodes(sequence, self._paths[sequence][: min(held, valid[sequence])])
+            if held := bisect_left(job.path, True, key=self._is_gone):
+                yield self._holders[job.path[held - 1]], held
+
+    def _save(self, live: Iterable[Job], failed: Collection[Node]) -> None:
+        valid_length = cache(partial(self._valid_length, failed=failed))
+        # The prefixes of live jobs are saved even if that exceeds the tree's budget.
+        for sequence, held in self._held_prefixes(live):
+            self._save_nodes(sequence, self._paths[sequence][: min(held, valid_length(sequence))])
         # Other sequences are saved newest first, unless eviction would drop them again at once.
-        room = self._tree.budget
+        room, fewest = self._tree.budget, WORTH_A_COPY if self.decoder.is_device else 1
         for sequence, nodes in reversed(list(enumerate(self._paths))):
-            most = min(valid[sequence], self._worth_saving[sequence])
-            stop = bisect_left(nodes, True, hi=most, key=is_gone)
+            nodes = nodes[: self._worth_saving[sequence]]
+            if len(_unsaved(nodes)) < fewest:
+                continue
+            most = min(valid_length(sequence), len(nodes))
+            stop = bisect_left(nodes, True, hi=most, key=self._is_gone)
             if unsaved := _unsaved(nodes[:stop]):
                 each = self._bytes_per_cell(sequence)
                 if len(unsaved) * each <= room and stop * each <= self._tree.budget:

@@ -1,6 +1,7 @@
 """Turns planned branches into the tokens of one decode call. `workspace.py` draws an example."""
 
 from collections.abc import Container, Sequence
+from itertools import islice
 from typing import Protocol
 
 from scorer.engine.decoder import BatchToken, Decoder
@@ -8,7 +9,6 @@ from scorer.engine.jobs import Job, jobs_lacking
 from scorer.engine.planner import Branch
 from scorer.engine.shapes import PAGE
 from scorer.engine.tree import Node
-from scorer.scores import Floats
 
 
 class Workspace(Protocol):
@@ -28,26 +28,29 @@ class Workspace(Protocol):
 
 
 class Batch:
-    logits: Floats  # set once the batch is decoded
-    is_copied = False  # whether `logits` outlast the next decode
-
     def __init__(
         self,
         workspace: Workspace,
         jobs: list[Job],
         sequences: dict[Branch, int],
-        spare_sequences: Sequence[int],
+        spare_sequences: Sequence[int] = (),
         padding_start: int = 0,
     ) -> None:
         self.workspace = workspace
         self.sequences = sequences
-        self.shape = shape = jobs[0].shape
+        self.shape = jobs[0].shape
         self.requests = {job.request for branch in sequences for job in branch.owners}
         self.nodes: dict[Node, list[int]] = {}  # in batch order, with the sequences of each
         for branch, sequence in sequences.items():
             for node in branch.inherited + branch.nodes:
                 self.nodes.setdefault(node, []).append(sequence)
-        wanted = jobs_lacking(jobs, self.nodes)
+        lacked = filter(jobs_lacking(jobs, self.nodes).__contains__, self.nodes)
+        wanted = islice(lacked, workspace.decoder.most_rows)
+        self.rows = {node: index for index, node in enumerate(wanted)}  # indices into the logits
+        self.tokens = self._lay_out(spare_sequences, padding_start)
+
+    def _lay_out(self, spare_sequences: Sequence[int], padding_start: int) -> list[BatchToken]:
+        shape, wanted = self.shape, self.rows
         tokens = [BatchToken(n.token, n.depth - 1, s, n in wanted) for n, s in self.nodes.items()]
 
         # A tiled batch always has a padding token that is in two sequences, because that stops
@@ -61,6 +64,6 @@ class Batch:
         rowless = [index for index, token in enumerate(tokens) if not token.wants_row]
         for index in rowless[: len(rowless) % shape.multiple]:
             tokens[index] = tokens[index]._replace(wants_row=True)
-        self.tokens = tokens
         with_rows = (n for n, token in zip(self.nodes, tokens, strict=False) if token.wants_row)
-        self.rows = {node: index for index, node in enumerate(with_rows)}  # indices into `logits`
+        self.rows = {node: index for index, node in enumerate(with_rows)}
+        return tokens

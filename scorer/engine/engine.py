@@ -1,27 +1,25 @@
 """The engine's loop. A step schedules a batch, runs it, and postprocesses its logits.
 
-A GPU should not wait for the CPU. So on a device, a batch's logits are reduced one step late, on
-another thread, while the next batch is being decoded.
+A GPU should not wait for the CPU. So on a device, a step only starts its batch. While that runs,
+the engine hands out the rows of the batch before it, and plans the batch after it.
 """
 
 import time
-from collections.abc import Container, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
-
-import numpy as np
 
 from scorer.engine.attention import AttentionWorkspace
 from scorer.engine.batch import Batch, Workspace
 from scorer.engine.decoder import Decoder
 from scorer.engine.jobs import Job, Request, jobs_lacking, query
+from scorer.engine.lockstep import LockstepWorkspace
 from scorer.engine.recurrent import RecurrentWorkspace
 from scorer.engine.rows import Reducer
 from scorer.engine.scheduler import Scheduler
 from scorer.engine.shapes import Shapes
 from scorer.engine.sliding import SlidingWorkspace, needs_own_decoder
 from scorer.engine.tree import Node, PrefixTree
-from scorer.engine.workspace import NoRoom
+from scorer.engine.workspace import NoRoom, SharedWorkspace
 from scorer.errors import ScorerError
 from scorer.work import Part, Reply, Scored, Work
 
@@ -33,33 +31,36 @@ class Engine:
         self.decode_seconds = 0.0
         self._decoder = decoder
         self._repeatable = shapes.repeatable
-        kind = RecurrentWorkspace if decoder.is_recurrent else AttentionWorkspace
-        self._shared = kind(decoder, self.tree, shapes)
+        self._shared = _shared_workspace(decoder, self.tree, shapes)
         self._sliding: SlidingWorkspace | None = None
         self._scheduler = Scheduler(self.tree, shapes, decoder, self._shared.resumable)
         self._reducer = Reducer(threads, decoder.sum_of_exps)
-        self._background = ThreadPoolExecutor(1, thread_name_prefix="overlap")
-        self._unreduced: Batch | None = None  # it is decoded, but no job has its rows yet
+        self._running: Batch | None = None  # it has started, and no job has its rows yet
+        self._started = 0.0
 
     @property
     def busy(self) -> bool:
-        return bool(self._scheduler.requests or self._unreduced)
+        return bool(self._scheduler.requests or self._running)
 
     def submit(self, id: int, work: Work) -> None:
         self._scheduler.add(id, work)
 
     def cancel(self, id: int) -> None:
         self._scheduler.remove(id)
+        self._run(None)  # the running batch may be on a decoder that is about to be closed
         self._close_sliding()
         self.tree.evict()
 
     def step(self) -> list[Reply]:
         """Decodes at most one batch, and returns the replies of the requests that ended."""
-        if batch := self._schedule():
-            self._run(batch)
-        else:
-            self._scheduler.last_decode_seconds = 0
-        self._postprocess(defer_reduction=batch is not None and batch.is_copied)
+        batch = self._schedule()
+        self._scheduler.tokens_in_last_batch = len(batch.tokens) if batch else 0
+        self._run(batch)
+        if not self._decoder.is_device:
+            self._run(None)
+        self._scheduler.collect()
+        self._close_sliding()
+        self.tree.evict()
         replies, self._scheduler.replies = self._scheduler.replies, []
         return replies
 
@@ -89,18 +90,19 @@ class Engine:
                 workspace, jobs = self._choose_workspace(jobs)
                 with suppress(NoRoom):
                     return workspace.prepare(jobs, self._in_flight)
-                # KV that holds a NaN must not be saved. It would show in every logit of a row.
-                if self._unreduced and not np.isfinite(self._unreduced.logits[:, :1]).all():
-                    self._reduce_pending()
-                self._shared.clear(self._jobs_to_decode())
+                # KV that holds a NaN must not be saved, and only a batch's rows can tell.
+                unchecked = self._running.nodes if self._running else ()
+                if not self._shared.trim(self._jobs_to_decode(), unchecked):
+                    self._run(None)
+                    self._shared.clear(self._scheduler.jobs())
             except ScorerError as error:
-                self._reduce_pending()
+                self._run(None)
                 self._fail(error, {jobs[0].request})
         return None
 
     @property
     def _in_flight(self) -> Mapping[Node, int]:
-        return self._unreduced.rows if self._unreduced else {}
+        return self._running.rows if self._running else {}
 
     def _jobs_to_decode(self) -> list[Job]:
         rows = self._in_flight.keys()
@@ -115,60 +117,50 @@ class Engine:
         self._sliding = sliding or SlidingWorkspace(jobs[0], self._decoder, self._repeatable)
         return self._sliding, [self._sliding.job, *self._scheduler.jobs()]
 
-    def _run(self, batch: Batch) -> None:
-        previous, self._unreduced = self._unreduced, None
-        overlap = self._background.submit(self._work_beside_decode, previous) if previous else None
-        culprit, started = batch, time.perf_counter()
+    def _run(self, batch: Batch | None) -> None:
+        """Waits for the running batch, starts this one, and then hands out the former's rows."""
+        previous, self._running = self._running, None
         try:
-            try:
-                logits = batch.workspace.decoder.decode(batch.tokens)
-            finally:
-                self._scheduler.last_decode_seconds = time.perf_counter() - started
-                self.decode_seconds += self._scheduler.last_decode_seconds
-                if previous and overlap and overlap.exception():  # this waits for the thread
-                    culprit = previous
-                    overlap.result()
+            hand_out = self._wait(previous, copies=bool(batch)) if previous else lambda: None
+            failure = self._start(batch) if batch else None
+            hand_out()
+        except ScorerError as error:
+            assert previous
+            if self._running:  # it may have built on the failed batch, so it is discarded too
+                with suppress(ScorerError):
+                    self._running.workspace.decoder.rows()
+                self._running = None
+            self._fail(error, previous.requests, previous, *filter(None, [batch]))
+            return
+        if batch and failure:
+            self._fail(failure, batch.requests, batch)
+
+    def _start(self, batch: Batch) -> ScorerError | None:
+        self._started = time.perf_counter()
+        try:
+            batch.workspace.decoder.decode(batch.tokens)
             batch.workspace.commit(batch)
         except ScorerError as error:
-            self._fail(error, culprit.requests, culprit, batch)
-            return
-        for branch in batch.sequences:
-            self.tokens_decoded += self._scheduler.charge(branch)
-        self._unreduced = batch
-        # The next decode would overwrite these logits, so they are copied if it is to start first.
-        is_waiting = any(request.waiting for request in self._scheduler.requests.values())
-        batch.is_copied = self._decoder.is_device and bool(is_waiting or self._jobs_to_decode())
-        batch.logits = self._reducer.copy(logits, batch.shape.size) if batch.is_copied else logits
+            return error.with_traceback(None)
+        self._running = batch
+        self.tokens_decoded += sum(map(self._scheduler.charge, batch.sequences))
+        return None
 
-    def _work_beside_decode(self, previous: Batch) -> None:
-        """Runs on the background thread, and so must not touch a decoder."""
-        self._reduce(previous)
-        self._scheduler.collect()
-        self._scheduler.admit()
-
-    def _postprocess(self, defer_reduction: bool = False) -> None:
-        if not defer_reduction:
-            self._reduce_pending()
-        self._scheduler.collect()
-        self._close_sliding()
-        self.tree.evict()
-
-    def _reduce_pending(self) -> None:
-        batch, self._unreduced = self._unreduced, None
-        if batch:
-            try:
-                self._reduce(batch)
-            except ScorerError as error:
-                self._fail(error, batch.requests, batch)
-
-    def _reduce(self, batch: Batch) -> None:
-        """Summarises the batch's rows, for the prefix tree and for the jobs that lack them."""
+    def _wait(self, batch: Batch, copies: bool) -> Callable[[], None]:
+        """Returns a function that gives the rows to the prefix tree and the jobs that lack them."""
         waiting = jobs_lacking(self._scheduler.jobs(), batch.rows)
         queries = [query(batch.rows[node], node, jobs) for node, jobs in waiting.items()]
-        for node, reduced in zip(waiting, self._reducer.reduce(batch.logits, queries), strict=True):
-            self.tree.record(node, reduced.summary)
-            for job in waiting[node]:
-                job.take(node, reduced)
+        rows = batch.workspace.decoder.rows()
+        self.decode_seconds += time.perf_counter() - self._started
+        answer = self._reducer.take(rows, queries, copies)
+
+        def hand_out() -> None:
+            for (node, jobs), reduced in zip(waiting.items(), answer(), strict=True):
+                self.tree.record(node, reduced.summary)
+                for job in jobs:
+                    job.take(node, reduced)
+
+        return hand_out
 
     def _close_sliding(self, failed: Container[Request] = ()) -> None:
         """Frees the sliding workspace if its job has finished, was cancelled or has failed."""
@@ -185,3 +177,11 @@ class Engine:
             self._scheduler.isolate_or_fail(request, error)
         self._close_sliding(suspects.union(*(batch.requests for batch in discarded)))
         self._shared.recover(self._scheduler.jobs(), {n for b in discarded for n in b.nodes})
+
+
+def _shared_workspace(decoder: Decoder, tree: PrefixTree, shapes: Shapes) -> SharedWorkspace:
+    if not decoder.is_recurrent:
+        return AttentionWorkspace(decoder, tree, shapes)
+    if decoder.is_device:
+        return LockstepWorkspace(decoder, tree)
+    return RecurrentWorkspace(decoder, tree, shapes)

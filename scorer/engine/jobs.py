@@ -10,6 +10,7 @@ from typing import cast
 
 import numpy as np
 
+from scorer.engine.decoder import Decoder
 from scorer.engine.rows import TOP_ENTRY, Query, Ranked, Reduced, Summary
 from scorer.engine.shapes import Shape
 from scorer.engine.tree import Node
@@ -17,7 +18,8 @@ from scorer.scores import UNKNOWN_RANK, Ids, Scores
 from scorer.work import NO_TOKEN, Draws, Scored, Span, Work
 
 # Where a later prompt may fork, a summary keeps this many of the likeliest tokens. If the prompt
-# forks to one of them, its score is known without another decode.
+# forks to one of them, its score is known without another decode. A device does without,
+# because it decodes a token faster than the host finds them.
 STORED_TOP = 32
 
 
@@ -34,7 +36,7 @@ class Request:
 
 
 class Job:
-    def __init__(self, request: Request, index: int, path: list[Node], vocabulary: int) -> None:
+    def __init__(self, request: Request, index: int, path: list[Node], decoder: Decoder) -> None:
         self.request = request
         self.index = index
         self.shape = request.shapes[index]
@@ -45,7 +47,8 @@ class Job:
         self.finish_time = 0.0
         self.worth_saving = len(path)  # how many leading tokens' KV a later request may reuse
         work, span = request.work, self.span
-        self.top = min(work.top, vocabulary)
+        self.top = min(work.top, decoder.vocabulary)
+        self._stored_top = STORED_TOP if work.use_cache and not decoder.is_device else 0
         self._drawn: list[int] | None = None
         nodes = path[span.first - 1 : None if span.draws else -1]
         # For each row, the tokens whose scores it needs. The scored token is the first of them.
@@ -85,8 +88,8 @@ class Job:
         index, span, work = self.missing[node], self.span, self.request.work
         # A later request may fork anywhere from an echoed prompt, but from bulk work only where
         # its context ends.
-        may_fork = work.use_cache and not (work.bulk and index)
-        query.top = max(query.top, self.top, STORED_TOP * may_fork)
+        may_fork = not (work.bulk and index)
+        query.top = max(query.top, self.top, self._stored_top * may_fork)
         if index < len(self._tokens):
             query.tokens += self._tokens[index]
             if work.ranks:

@@ -53,6 +53,7 @@ class Pages:
         """Returns a page of KV whose values are never read, but must be finite."""
         if self._blank is None:
             self._decoder.decode([BatchToken(0, n, [self._scratch], False) for n in range(PAGE)])
+            self._decoder.rows()
             self._blank = self._decoder.save(self._scratch)
             self._decoder.remove(self._scratch)
         return self._blank

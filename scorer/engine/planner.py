@@ -33,6 +33,7 @@ class Branch:
 class Planner:
     shape: Shape
     max_sequences: int
+    most_rows: int
     is_recurrent: bool
     resumable: Callable[[Node], bool]
 
@@ -41,11 +42,12 @@ class Planner:
             most = _MAX_PAGED_BRANCHES if self.shape.paged else 1
             self.max_sequences = min(self.max_sequences, most)
         self._capacity = self.shape.capacity
+        self._rows = 0
         self._branches: list[Branch] = []
         self._branch_of: dict[Node, Branch] = {}
         self._sampled_after = {job.path[-1] for job in jobs if job.span.draws}
         for job in jobs:
-            if len(self._branch_of) >= self._capacity:
+            if len(self._branch_of) >= self._capacity or self._rows == self.most_rows:
                 break
             self._add(job, in_flight)
         return self._branches
@@ -55,6 +57,8 @@ class Planner:
         for target in job.missing:
             if target in self._branch_of or target in in_flight:
                 continue
+            if self._rows == self.most_rows:
+                return
             start = target.depth
             if not self._has_kv(target.parent):  # a long new prompt is searched, and not walked
                 start = 1 + bisect_left(job.path, True, hi=start - 1, key=self._is_new)
@@ -70,6 +74,7 @@ class Planner:
                 if self.is_recurrent:
                     following = job.path[depth] if depth < len(job.path) else None
                     branch.ends_at_checkpoint = self._needs_checkpoint(node, following)
+            self._rows += 1
 
     def _is_new(self, node: Node) -> bool:
         return not (node.decoded or node in self._branch_of)

@@ -2,6 +2,7 @@
 
 A recurrent state cannot be rolled back, so a sequence can only be resumed from its last token. To
 share a prefix, its whole state is saved as a checkpoint at the node where the prefix tree forks.
+This is the CPU's way, where a token costs more than that copy. A device's is in `lockstep.py`.
 """
 
 from collections.abc import Collection, Iterable
@@ -9,10 +10,10 @@ from collections.abc import Collection, Iterable
 from scorer.engine.jobs import Job
 from scorer.engine.planner import Branch
 from scorer.engine.tree import Node, Saved
-from scorer.engine.workspace import SharedWorkspace
+from scorer.engine.workspace import TreeWorkspace
 
 
-class RecurrentWorkspace(SharedWorkspace):
+class RecurrentWorkspace(TreeWorkspace):
     def _open(self, sequence: int, anchor: Node, source: int | None, paged: bool) -> None:
         self._require(anchor.depth)
         if (holder := self._holders.get(anchor)) is not None:

@@ -5,17 +5,21 @@ costs two passes over the row, for its maximum and for its sum. A rank costs a t
 
 Sorting a row for its top would be slow. So the first pass cuts the row into stripes of about 32
 logits, and finds the maximum of each. The top k can only lie in the k stripes of highest maxima.
+
+A device gives each row's best token and normaliser. For plain scores, the host then reads only the
+logits of the tokens that were asked for.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from scorer.engine.decoder import Rows
 from scorer.errors import ScorerError
 from scorer.scores import LOWEST_LOGPROB, UNKNOWN_RANK, Floats, Ids
 from scorer.work import Draws
@@ -60,6 +64,10 @@ class Query:
     draws: tuple[Draws, ...] = ()
     readers: tuple[Callable[[Floats, float], object], ...] = ()
 
+    @property
+    def needs_whole_row(self) -> bool:
+        return bool(self.top > 1 or self.ranked or self.draws or self.readers)
+
 
 class Reduced(NamedTuple):
     summary: Summary
@@ -81,19 +89,45 @@ class Reducer:
         self._sum_of_exps = sum_of_exps
         self._copy: Floats = np.empty((0, 0), np.float32)
 
-    def reduce(self, logits: Floats, queries: Sequence[Query]) -> list[Reduced]:
+    def take(
+        self, rows: Rows, queries: Sequence[Query], copies: bool = False
+    ) -> Callable[[], list[Reduced]]:
+        """Returns a function that answers the queries.
+
+        With `copies`, it first copies what they need, so that the next decode may start before it.
+        """
+        is_whole = [rows.best is None or query.needs_whole_row for query in queries]
+        picked = _Picked(rows, [q for q, whole in zip(queries, is_whole, strict=True) if not whole])
+        others = [query for query, whole in zip(queries, is_whole, strict=True) if whole]
+        if copies and others:
+            rows = self._copied(rows, [query.row for query in others])
+            others = [replace(query, row=row) for row, query in enumerate(others)]
+
+        def answer() -> list[Reduced]:
+            answers = iter(picked.answer()), iter(self._reduce(rows, others))
+            return [next(answers[whole]) for whole in is_whole]
+
+        return answer
+
+    def _reduce(self, rows: Rows, queries: Sequence[Query]) -> list[Reduced]:
         most = _TOP_TOKENS_PER_BLOCK / max([1, *(query.top for query in queries)])
         height = math.ceil(min(_ROWS_PER_BLOCK, most, len(queries) / self._threads))
-        parts = self._each(lambda part: self._block(logits, queries[part]), len(queries), height)
+        parts = self._each(lambda part: self._block(rows, queries[part]), len(queries), height)
         return [reduced for part in parts for reduced in part]
 
-    def copy(self, logits: Floats, most_rows: int) -> Floats:
-        """Copies logits to a buffer that the next call reuses. Unused rows take no memory."""
-        if len(self._copy) < most_rows:
-            self._copy = np.empty((most_rows, logits.shape[1]), np.float32)
-        copy, height = self._copy[: len(logits)], math.ceil(len(logits) / self._threads)
-        self._each(lambda part: np.copyto(copy[part], logits[part]), len(logits), height)
-        return copy if len(logits) else logits
+    def _copied(self, rows: Rows, chosen: list[int]) -> Rows:
+        """The next call reuses the buffer."""
+        if len(self._copy) < len(chosen):
+            self._copy = np.empty((len(rows.logits), rows.logits.shape[1]), np.float32)
+        copy = self._copy[: len(chosen)]
+
+        def fill(part: slice) -> None:
+            rows.logits.take(chosen[part], 0, copy[part], "clip")  # "raise" would copy them twice
+
+        self._each(fill, len(chosen), math.ceil(len(chosen) / self._threads))
+        if rows.best is None or rows.normalisers is None:
+            return Rows(copy)
+        return Rows(copy, rows.best[chosen], rows.normalisers[chosen])
 
     def _each(self, function: Callable[[slice], T], count: int, height: int) -> list[T]:
         if count <= 2:
@@ -103,7 +137,8 @@ class Reducer:
         wait(parts)  # even if one part fails, the others must stop reading before the logits go
         return [part.result() for part in parts]
 
-    def _block(self, logits: Floats, queries: Sequence[Query]) -> list[Reduced]:
+    def _block(self, rows: Rows, queries: Sequence[Query]) -> list[Reduced]:
+        logits, best, known = rows
         width, topped = logits.shape[1], [n for n, query in enumerate(queries) if query.top]
         count = min(max(1, *(query.top for query in queries)), width)
         stripes = width // _STRIPE if count < width // _STRIPE else width
@@ -111,17 +146,55 @@ class Reducer:
         unfilled, results = iter(maxima), []
         for query in queries:
             row = logits[query.row]
-            peak = _peak(row, next(unfilled)) if query.top else float(row.max())
+            if query.top:
+                peak = _peak(row, next(unfilled))
+            else:
+                peak = float(row.max() if best is None else row[best[query.row]])
             if not math.isfinite(peak):
                 raise ScorerError(_NOT_FINITE)
-            normaliser = peak + math.log(self._sum_of_exps(row, peak, scratch))
+            if known is None:
+                normaliser = peak + math.log(self._sum_of_exps(row, peak, scratch))
+            else:
+                normaliser = float(known[query.row])
             results.append(_without_top(row, query, peak, normaliser))
         if topped:
-            rows = [queries[n].row for n in topped]
+            places = [queries[n].row for n in topped]
             normalisers = [results[n].summary.normaliser for n in topped]
-            for n, top in zip(topped, _tops(logits, rows, normalisers, maxima, count), strict=True):
+            tops = _tops(logits, places, normalisers, maxima, count)
+            for n, top in zip(topped, tops, strict=True):
                 results[n].summary.top = top[: queries[n].top].tobytes()
         return results
+
+
+class _Picked:
+    """The few logits that plain scores need, from rows that a device has normalised."""
+
+    def __init__(self, rows: Rows, queries: Sequence[Query]) -> None:
+        self._queries = queries
+        if queries:
+            assert rows.best is not None and rows.normalisers is not None
+            places = np.array([query.row for query in queries])
+            tokens = np.array([token for query in queries for token in query.tokens], np.intp)
+            self._owners = np.repeat(np.arange(len(places)), [len(q.tokens) for q in queries])
+            self._logits = rows.logits[places[self._owners], tokens]
+            self._best, self._normalisers = rows.best[places], rows.normalisers[places]
+            self._peaks = rows.logits[places, self._best]
+
+    def answer(self) -> list[Reduced]:
+        if not self._queries:
+            return []
+        logprobs = np.maximum(self._logits - self._normalisers[self._owners], LOWEST_LOGPROB)
+        ranks = np.where(self._logits == self._peaks[self._owners], 1, UNKNOWN_RANK)
+        scores = zip(logprobs.tolist(), ranks.tolist(), strict=True)
+        tops = np.ones(len(self._best), TOP_ENTRY)
+        tops["token"], tops["logprob"] = self._best, self._peaks - self._normalisers
+        data, size, answers = tops.tobytes(), TOP_ENTRY.itemsize, []
+        for n, normaliser in enumerate(self._normalisers.tolist()):
+            query = self._queries[n]
+            top = data[n * size : (n + query.top) * size]
+            own = dict(zip(query.tokens, scores, strict=False))
+            answers.append(Reduced(Summary(normaliser, top, own), {}, []))
+        return answers
 
 
 def _without_top(row: Floats, query: Query, peak: float, normaliser: float) -> Reduced:

@@ -21,10 +21,12 @@ from scorer.scores import Ids
 from scorer.work import Reply, Work
 
 # A request has only about this many jobs and undecoded tokens at a time, which bounds the tree.
-_JOBS_AHEAD, _TOKENS_AHEAD = 256, 1024
+# A device needs more, since one batch runs while the next is planned.
+_JOBS_AHEAD, _JOBS_AHEAD_ON_A_DEVICE, _TOKENS_AHEAD = 256, 512, 1024
 # A cached or shared row needs no decode, but takes about 10 µs while every other request waits. So
-# a step hands out a limited number of them, and more after a slow decode, which dwarfs their cost.
-_ROWS_PER_STEP, _ROWS_PER_DECODE_SECOND = 1024, 50_000
+# a step hands out a limited number of them, and more after a long batch, which dwarfs their cost.
+# The limit counts tokens and not seconds, so that the same run makes the same batches.
+_ROWS_PER_STEP, _ROWS_PER_TOKEN, _ROWS_PER_TOKEN_ON_A_DEVICE = 1024, 64, 4
 _WAITING_ROWS_PER_ROW = 8  # a job that must wait for a decode only lists its rows, which is cheaper
 
 
@@ -38,9 +40,13 @@ class Scheduler:
         self._shapes = shapes
         self._decoder = decoder
         self._resumable = resumable
-        self._tokens_ahead = _TOKENS_AHEAD + 2 * (shapes.large or shapes.usual).size
+        batches, self._jobs_ahead, self._rows_per_token = 2, _JOBS_AHEAD, _ROWS_PER_TOKEN
+        if decoder.is_device:
+            batches, self._jobs_ahead = 3, _JOBS_AHEAD_ON_A_DEVICE
+            self._rows_per_token = _ROWS_PER_TOKEN_ON_A_DEVICE
+        self._tokens_ahead = _TOKENS_AHEAD + batches * (shapes.large or shapes.usual).size
         self._clock = 0.0
-        self.last_decode_seconds = 0.0
+        self.tokens_in_last_batch = 0
 
     def add(self, id: int, work: Work) -> None:
         # Sorting puts spans with a common prefix next to each other, so a tiny cache is enough.
@@ -71,10 +77,6 @@ class Scheduler:
     def batchable(self) -> list[Job]:
         """Returns the most urgent job, followed by those that may share a batch with it."""
         jobs = sorted(self.jobs(), key=lambda job: job.finish_time)
-        if not self._shapes.repeatable and any(job.request.work.exclusive for job in jobs):
-            # One request runs at a time, so the batches do not depend on when the next arrives.
-            oldest = self.jobs()[0].request
-            jobs = [job for job in jobs if job.request is oldest]
         if not jobs or jobs[0].request.isolated:
             return jobs[:1]
         kind = jobs[0].shape, jobs[0].request.work.adapters
@@ -83,7 +85,8 @@ class Scheduler:
 
     def admit(self) -> None:
         """Makes jobs of each request's next spans, up to the limits above."""
-        for request in self.requests.values():
+        started = self._started()
+        for request in started:
             if not request.waiting:
                 continue
             # The first job's tokens are not counted. Otherwise a long context would use up the
@@ -91,8 +94,8 @@ class Scheduler:
             open_jobs = [job for job in request.jobs if job.missing]
             count, ahead = len(open_jobs), sum(job.cost for job in open_jobs[1:])
             cached_rows = 0
-            for _ in range(min(len(request.waiting), _JOBS_AHEAD - len(request.jobs))):
-                if self._exceeds_row_share(cached_rows) or ahead >= self._tokens_ahead:
+            for _ in range(min(len(request.waiting), self._jobs_ahead - len(request.jobs))):
+                if cached_rows >= self._row_share(started) or ahead >= self._tokens_ahead:
                     break
                 job = self._job(request, request.waiting.pop())
                 request.finish_time = max(request.finish_time, self._clock) + job.cost
@@ -103,9 +106,16 @@ class Scheduler:
                 cached_rows += rows // _WAITING_ROWS_PER_ROW if job.missing else rows
                 request.jobs.append(job)
 
-    def _exceeds_row_share(self, rows: int) -> bool:
-        allowed = _ROWS_PER_STEP + _ROWS_PER_DECODE_SECOND * self.last_decode_seconds
-        return rows * len(self.requests) >= allowed
+    def _started(self) -> list[Request]:
+        """Exclusive requests take turns, so that no batch depends on when the next one arrives."""
+        requests = list(self.requests.values())
+        if self._shapes.repeatable:
+            return requests
+        oldest = next((request for request in requests if request.work.exclusive), None)
+        return [request for request in requests if request is oldest or not request.work.exclusive]
+
+    def _row_share(self, started: list[Request]) -> float:
+        return (_ROWS_PER_STEP + self._rows_per_token * self.tokens_in_last_batch) / len(started)
 
     def _job(self, request: Request, index: int) -> Job:
         work = request.work
@@ -116,7 +126,7 @@ class Scheduler:
             path = last.path[: _common_length(last.span.tokens, span.tokens)]
         shared, root = len(path), path[-1] if path else self._tree.root(key)
         path += self._tree.extend(root, span.tokens[shared:].tolist())
-        job = Job(request, index, path, self._decoder.vocabulary)
+        job = Job(request, index, path, self._decoder)
         if work.bulk and self._decoder.is_device:
             # A GPU decodes about as fast as it copies KV to the host. So only a prefix that several
             # contexts share, such as few-shot examples, is saved.
@@ -142,10 +152,11 @@ class Scheduler:
 
     def collect(self) -> None:
         """Takes the results of finished jobs, and adds a reply for each complete request."""
-        for request in self.requests.values():
+        started = self._started()
+        for request in started:
             rows = 0
             for job in request.jobs:
-                if not (job.missing or self._exceeds_row_share(rows)):
+                if not (job.missing or rows >= self._row_share(started)):
                     rows += len(job.path) - job.span.first
                     request.results[job.index] = job.result()
                     self._tree.release(job.path[-1], keep=request.work.use_cache)

@@ -52,7 +52,7 @@ class SlidingWorkspace:
 
     def prepare(self, jobs: list[Job], in_flight: Container[Node]) -> Batch | None:
         job, window = self.job, self.decoder.window
-        stop = self._length + job.shape.capacity
+        stop = self._length + min(job.shape.capacity, self.decoder.most_rows)
         if job.shape.tiled:
             stop -= (stop - window) % PAGE
         if not (nodes := job.path[self._length : min(stop, job.last_missing.depth)]):

@@ -18,6 +18,9 @@ has no holes. A sequence's cells therefore lie in position order, and attention 
 same order whatever else is cached. Nor does libllama ever search among live cells for a free one,
 where it would overwrite those that have left a sliding window. When cells or sequences run out, the
 KV that is worth keeping is copied to the prefix tree on the host, and the cache is cleared.
+
+A device would stand idle during that copy, and its scores do not repeat in any case. So there the
+cache is only trimmed to the prefixes that are still needed, as `attention.py` describes.
 """
 
 from abc import ABC, abstractmethod
@@ -33,35 +36,80 @@ from scorer.engine.shapes import PAGE, Shapes
 from scorer.engine.tree import Node, PrefixTree
 from scorer.errors import ScorerError
 
+# A device stands idle while KV is copied to the host, so it would rather decode fewer tokens again.
+WORTH_A_COPY = 128
+
 
 class NoRoom(Exception):
     """The workspace must be cleared before it can take the next batch."""
 
 
 class SharedWorkspace(ABC):
-    """A `Workspace`. Its subclasses know how each kind of model saves and restores a prefix."""
+    """A `Workspace` that keeps KV for later batches, and moves it to the prefix tree and back."""
 
-    def __init__(self, decoder: Decoder, tree: PrefixTree, shapes: Shapes) -> None:
+    def __init__(self, decoder: Decoder, tree: PrefixTree) -> None:
         self.decoder = decoder
         self._tree = tree
-        # Prompts get the sequence ids below the scratch sequence, which is for padding and copies.
-        is_tiled = (shapes.large or shapes.usual).tiled
-        self._scratch = decoder.sequences - 1 - (Pages.SEQUENCES if is_tiled else 0)
-        self._pages = Pages(decoder, self._scratch)
-        self._last_paged: int | None = None  # the last sequence of the last paged batch
         self._isolated_job: Job | None = None  # the owner of the last batch, if it had to be alone
         # These cells stay free for a batch, and for pages that pass through the scratch sequence.
         self._headroom = decoder.batch_size + 2 * PAGE
+
+    @abstractmethod
+    def prepare(self, jobs: list[Job], in_flight: Container[Node]) -> Batch | None: ...
+
+    @abstractmethod
+    def commit(self, batch: Batch) -> None: ...
+
+    @abstractmethod
+    def resumable(self, node: Node) -> bool:
+        """Tells whether the token after this node can be decoded without decoding its prefix."""
+
+    def trim(self, live: Iterable[Job], unchecked: Collection[Node]) -> bool:
+        """Tries to make room without waiting for the batch that holds the `unchecked` nodes."""
+        return False
+
+    @abstractmethod
+    def clear(self, live: Iterable[Job]) -> None:
+        """Saves what is worth it, and empties the KV cache. No batch may be running."""
+
+    @abstractmethod
+    def recover(self, live: Iterable[Job], failed: Collection[Node]) -> None:
+        """Clears the KV cache after an error, and saves nothing that follows a failed node."""
+
+    def _jobs_that_fit(self, jobs: list[Job], is_empty: bool) -> list[Job]:
+        """The first job always fits, because the KV cache is grown for it if need be."""
+        first, request = jobs[0], jobs[0].request
+        too_long = len(first.path) + self._headroom > self.decoder.cells
+        if not is_empty and (too_long or (request.isolated and first is not self._isolated_job)):
+            raise NoRoom
+        if too_long:
+            self.decoder.grow(max(len(span.tokens) for span in request.work.spans) + self._headroom)
+        self._isolated_job = first if request.isolated else None
+        return [job for job in jobs if len(job.path) + self._headroom <= self.decoder.cells]
+
+
+class TreeWorkspace(SharedWorkspace):
+    """Its batches are parts of the prefix tree. A subclass saves and restores one kind of KV."""
+
+    def __init__(self, decoder: Decoder, tree: PrefixTree, shapes: Shapes) -> None:
+        super().__init__(decoder, tree)
+        # Prompts get the sequence ids below the scratch sequence, which is for padding and copies.
+        is_tiled = (shapes.large or shapes.usual).tiled
+        above = Pages.SEQUENCES if is_tiled else int(decoder.is_device)  # a device's is for `trim`
+        self._scratch = decoder.sequences - 1 - above
+        self._pages = Pages(decoder, self._scratch)
+        self._last_paged: int | None = None  # the last sequence of the last paged batch
+        self._opened = 0  # how many sequences the last batch added
         self._reset()
 
     def _reset(self, wipe: bool = False) -> None:
         self.decoder.clear(wipe)
+        self._is_trimmed = True  # nothing was decoded since the cache was trimmed or cleared
         self._used_cells = 0
         self._paths: list[list[Node]] = []  # the nodes that each sequence holds
         self._holders: dict[Node, int] = {}  # the sequence from which a node can be resumed
 
     def resumable(self, node: Node) -> bool:
-        """Tells whether the token after this node can be decoded without decoding its prefix."""
         return node in self._holders or node.saved is not None or node.depth == 0
 
     def clear(self, live: Iterable[Job]) -> None:
@@ -69,17 +117,19 @@ class SharedWorkspace(ABC):
         self._reset()
 
     def recover(self, live: Iterable[Job], failed: Collection[Node]) -> None:
-        """Clears the KV cache after an error, and saves nothing that follows a failed node."""
         self.decoder.remove(self._scratch)
         with suppress(ScorerError):  # whatever cannot be saved will be decoded again
             self._save(live, failed)
         self._reset(wipe=True)  # a NaN spreads through attention even from a masked cell
 
     def prepare(self, jobs: list[Job], in_flight: Container[Node]) -> Batch | None:
-        was_empty, shape = not self._paths, jobs[0].shape
-        jobs = self._jobs_that_fit(jobs)
-        self.decoder.use_adapters(jobs[0].request.work.adapters)
-        planner = Planner(shape, self._scratch, self.decoder.is_recurrent, self.resumable)
+        held, shape, decoder = len(self._paths), jobs[0].shape, self.decoder
+        jobs, was_empty = self._jobs_that_fit(jobs, not held), not held
+        if decoder.is_device and not self._is_trimmed:  # rather than plan the batch twice
+            self._require(0, self._opened)
+        decoder.use_adapters(jobs[0].request.work.adapters)
+        limits = self._scratch, decoder.most_rows
+        planner = Planner(shape, *limits, decoder.is_recurrent, self.resumable)
         branches = planner.plan(jobs, in_flight)
         if branches and not was_empty and (job := branches[0].owners[0]).decoded < shape.size:
             # A prompt only starts if all of it fits. Running out of cells halfway would mean
@@ -89,16 +139,18 @@ class SharedWorkspace(ABC):
         try:
             self._assign_sequences(branches, shape.paged, sequences)
         except NoRoom:
-            if not was_empty:
+            if not (was_empty or (self._is_trimmed and sequences)):
                 raise
             if not sequences:  # otherwise the branches that got a sequence make up the batch
                 raise ScorerError("the scorer's KV cache has no room for this prompt") from None
         if not sequences:
             return None
+        self._opened = len(self._paths) - held
         start = self._pages.before_decode() if shape.paged else 0
         return Batch(self, jobs, sequences, (self._scratch, self._pages.filler), start)
 
     def commit(self, batch: Batch) -> None:
+        self._is_trimmed = False
         if batch.shape.paged:
             self._pages.after_decode()
         for sequence in batch.padding_sequences:
@@ -108,17 +160,6 @@ class SharedWorkspace(ABC):
             self._used_cells += len(branch.nodes)
             self._extend(sequence, branch)
             self._check(sequence)
-
-    def _jobs_that_fit(self, jobs: list[Job]) -> list[Job]:
-        """The first job always fits, because the KV cache is grown for it if need be."""
-        first, request = jobs[0], jobs[0].request
-        too_long = len(first.path) + self._headroom > self.decoder.cells
-        if self._paths and (too_long or (request.isolated and first is not self._isolated_job)):
-            raise NoRoom
-        if too_long:
-            self.decoder.grow(max(len(span.tokens) for span in request.work.spans) + self._headroom)
-        self._isolated_job = first if request.isolated else None
-        return [job for job in jobs if len(job.path) + self._headroom <= self.decoder.cells]
 
     def _assign_sequences(self, branches: list[Branch], paged: bool, to: dict[Branch, int]) -> None:
         # In a paged batch only one sequence can continue a partly filled page: the one whose page
@@ -147,8 +188,9 @@ class SharedWorkspace(ABC):
         sequence = self._holders.get(node)
         return sequence if sequence is not None and self._paths[sequence][-1] is node else None
 
-    def _require(self, cells: int) -> None:
-        if self._used_cells + cells + self._headroom > self.decoder.cells:
+    def _require(self, cells: int, sequences: int = 0) -> None:
+        lacks_cells = self._used_cells + cells + self._headroom > self.decoder.cells
+        if lacks_cells or len(self._paths) + sequences > self._scratch:
             raise NoRoom
 
     def _is_intact(self, sequence: int) -> bool:

@@ -1,5 +1,6 @@
 """Takes any number of items through the child processes, a few batches at a time."""
 
+import asyncio
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from scorer.images import parts
 from scorer.images.album import Album
 from scorer.images.model import ModelWithImages, refuse_truncation
 from scorer.library.inputs import Given
-from scorer.library.streams import Job, Report, Stream
+from scorer.library.streams import IN_FLIGHT, Job, Report, Stream
 from scorer.model import Model
 from scorer.text import forms, prompts, replies, thinking
 from scorer.text import labels as labelling
@@ -32,6 +33,7 @@ T = TypeVar("T")
 
 _ITEMS_PER_CALL = 256
 _WINDOWS_AT_ONCE = 64
+_LARGEST_SCALE = 16
 _ADDED_TOKENS = 4  # at most: BOS, a stand-in for an empty context, SentencePiece's spaces
 
 
@@ -59,6 +61,9 @@ class Pipeline:
     cure: str = ""  # ends the message for an item that is too long
     refuses_omissions: bool = False  # if not, the caller must show `omissions` to the user
     omissions: dict[int, list[str]] = field(default_factory=dict)  # by the template, for each item
+    # A lock serves in order of arrival, so batches pass each of these in the order of their jobs.
+    _tokenizing: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _scoring: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     def marker(self, image: Any) -> str:
         """Reads an image, and returns the text that stands for it in this call."""
@@ -129,7 +134,8 @@ class Pipeline:
         async def job(indices: list[int], report: Report[Answer | ScorerError]) -> None:
             questions = [asked[index] for index in indices]
             try:
-                plans = await self.model.apply(labelling.plan, self.framing, questions)
+                async with self._tokenizing:
+                    plans = await self.model.apply(labelling.plan, self.framing, questions)
             except InputError:
                 if not (failures := await check(indices)):
                     raise
@@ -159,7 +165,7 @@ class Pipeline:
         pairs = {n: (one.prompt[0], max(one.labels, key=_most_tokens)) for n, one in asked.items()}
         errors |= await check(n for n, pair in pairs.items() if self._may_not_fit(*pair))
         good = [index for index in pairs if index not in errors]
-        some = batches([pairs[index] for index in good])
+        some = batches([pairs[index] for index in good], self._scales())
         jobs = (partial(job, [good[n] for n in batch.indices]) for batch in some)
         return Stream[Answer | ScorerError](jobs, self.model.describe().replicas, errors.items())
 
@@ -227,7 +233,7 @@ class Pipeline:
 
     def _jobs(self, pairs: Mapping[int, Pair]) -> Iterator[Job[Result]]:
         indices = list(pairs)
-        for batch in batches(list(pairs.values())):
+        for batch in batches(list(pairs.values()), self._scales()):
             own = {indices[n]: pairs[indices[n]] for n in batch.indices}
             yield partial(self._score, own, batch.items)
 
@@ -242,7 +248,8 @@ class Pipeline:
             report(indices[place], Outcome(scored, prepared[place].truncated))
 
         try:
-            prepared = await self.model.apply(rules.prepare, self.framing, items)
+            async with self._tokenizing:
+                prepared = await self.model.apply(rules.prepare, self.framing, items)
             return await self._run([one.span for one in prepared], take)
         except ScorerError as error:
             if not _may_be_an_items(error):
@@ -275,7 +282,25 @@ class Pipeline:
         if self.reader:
             spans = [span._replace(reader=self.reader) for span in spans]
         work = Work(spans, self.top, adapters=self.adapters, bulk=True, ranks=self.ranks)
-        take(dict(enumerate(await self.model.score(work, take))))
+        async with self._scoring:
+            if not self.model.describe().info:
+                await self.model.load()
+            if self._takes_turns():
+                return take(dict(enumerate(await self.model.score(work, take))))
+        return take(dict(enumerate(await self.model.score(work, take))))
+
+    def _takes_turns(self) -> bool:
+        """A GPU's scores depend on the batch, so none may depend on when the next work arrives."""
+        model = self.model.describe()
+        on_a_gpu = bool(model.info and model.info.gpu_layers and not model.repeatable)
+        return on_a_gpu and model.replicas == 1
+
+    def _scales(self) -> Iterator[int]:
+        """A GPU idles between turns, so they grow. The first ones start before it has loaded."""
+        yield from [scale := 1] * IN_FLIGHT
+        while True:
+            scale = min(4 * scale, _LARGEST_SCALE) if self._takes_turns() else 1
+            yield scale
 
     async def _require_projector(self) -> None:
         if isinstance(self.model, ModelWithImages):

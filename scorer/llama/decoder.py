@@ -3,19 +3,21 @@
 import copy
 import ctypes
 from collections.abc import Sequence
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import llama_cpp as llama
 import numpy as np
 from numpy.typing import NDArray
 
-from scorer.engine.decoder import BatchToken, State
+from scorer.engine.decoder import BatchToken, Rows, State
 from scorer.engine.rows import numpy_sum_of_exps
 from scorer.errors import LoadError, ScorerError
 from scorer.identity import Adapter
 from scorer.llama import control, ggml
 from scorer.llama.log import last_errors, take_errors
 from scorer.llama.model import LlamaModel
+from scorer.llama.normalisers import Normalisers
 from scorer.options import ScorerOptions
 from scorer.scores import Floats
 
@@ -25,21 +27,34 @@ _ROPE_SETTINGS = (  # these have the same names in libllama
     *("yarn_attn_factor", "yarn_beta_fast", "yarn_beta_slow"),
 )
 _MAX_SEQUENCES = 128
-_RECURRENT_SEQUENCES = 5  # libllama allocates a whole recurrent state for each sequence id
+RECURRENT_STATES = 5  # libllama allocates a whole recurrent state for each sequence id
 _WINDOWED_LAYERS_ONLY = 1  # LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 _BYTES = ctypes.POINTER(ctypes.c_uint8)
 _FLOATS = ctypes.POINTER(ctypes.c_float)
 
 
+class Sizes(NamedTuple):
+    """What a decoder takes beyond the least. `sizing.py` chooses them for a device."""
+
+    rows: int = 0  # the most in a batch, if fewer than its tokens
+    states: int = RECURRENT_STATES
+    spare_cells: int = 0
+    normalises: bool = False  # rows are reduced on the device
+
+
 class LlamaDecoder:
-    def __init__(self, model: LlamaModel, options: ScorerOptions, batch_size: int) -> None:
-        handle = model.handle
+    def __init__(
+        self, model: LlamaModel, options: ScorerOptions, batch_size: int, sizes: Sizes | None = None
+    ) -> None:
+        handle, sizes = model.handle, sizes or Sizes()
         self.vocabulary: int = llama.llama_vocab_n_tokens(model.vocab)
         self.batch_size = batch_size
+        self.most_rows = sizes.rows or batch_size
         self.is_recurrent = model.is_recurrent
+        self.has_attention = not llama.llama_model_is_recurrent(handle)
         self.window: int = llama.llama_model_n_swa(handle)
-        most = _RECURRENT_SEQUENCES if self.is_recurrent else _MAX_SEQUENCES
-        self.sequences = min(batch_size, most)  # libllama aborts if they outnumber a batch's tokens
+        most = sizes.states if self.is_recurrent else _MAX_SEQUENCES
+        self.sequences = min(self.most_rows, most)  # libllama aborts if they outnumber the rows
         self.cells = 0
         self._swa_full = True  # windowed layers keep every cell, so any position can be resumed
         self._model = model
@@ -47,12 +62,15 @@ class LlamaDecoder:
         self._threads = options.threads
         self._batch = _Batch(batch_size, self.sequences)
         layers, width = llama.llama_model_n_layer(handle), llama.llama_model_n_embd(handle)
-        self.is_device = model.layout.layers > layers and not model.layout.cpu_tensors
+        self.is_device = model.is_on_devices
+        self._normalises = sizes.normalises
+        self._normalisers: Normalisers | None = None
+        self._awaited_rows: int | None = None  # how many the running batch has
         self._directions = control.directions(options.control_vectors, layers, width)
         self._adapters: tuple[Adapter, ...] = ()
         self._handle: Any = None
         self._memory: Any = None
-        cells = max(settings.initial_context, 2 * batch_size)
+        cells = max(settings.initial_context + sizes.spare_cells, 2 * batch_size)
         if reason := self._allocate(cells):
             raise LoadError(
                 f"could not allocate a context of {cells} tokens ({reason}); if memory is short, "
@@ -62,7 +80,7 @@ class LlamaDecoder:
     def _allocate(self, cells: int) -> str:
         """Makes libllama's context. Returns "", or else frees what was made and returns why."""
         self._handle = llama.llama_init_from_model(self._model.handle, self._params(cells))
-        if not self._handle:
+        if not self._handle or not self._warm_up():
             reason = last_errors()
         elif not self._model.layout.keeps_margin():
             reason = "it would leave too little of scorer.device_margin"
@@ -76,10 +94,28 @@ class LlamaDecoder:
         self.close()
         return reason
 
+    def _warm_up(self) -> bool:
+        """Has libllama allocate now what the largest batch needs, so that the margin counts it.
+
+        It would otherwise allocate its buffer of rows anew for each larger batch, and locking
+        those pages for a local GPU takes longer than many batches.
+        """
+        if not self._normalises:
+            return True
+        self._normalisers = Normalisers(self._handle, self.sum_of_exps)
+        is_remote = all(device.is_remote for device in self._model.layout.devices)
+        size = 1 if is_remote else self.batch_size
+        batch = [BatchToken(0, n, (0,), n < self.most_rows) for n in range(size)]
+        code = llama.llama_decode(self._handle, self._batch.fill(batch))
+        llama.llama_synchronize(self._handle)
+        llama.llama_memory_clear(llama.llama_get_memory(self._handle), True)
+        return not code
+
     def _params(self, cells: int) -> Any:
         params, settings = llama.llama_context_default_params(), self._settings
         params.n_ctx = cells
         params.n_batch = params.n_ubatch = self.batch_size
+        params.n_outputs_max = self.most_rows
         params.n_seq_max = self.sequences
         params.n_threads = params.n_threads_batch = self._threads
         params.kv_unified = params.no_perf = True
@@ -102,7 +138,9 @@ class LlamaDecoder:
 
     def close(self) -> None:
         llama.llama_free(self._handle)  # it ignores null, so closing twice is safe
-        self._handle = self._memory = None
+        if self._normalisers:
+            self._normalisers.close()
+        self._handle = self._memory = self._normalisers = self._awaited_rows = None
 
     def grow(self, cells: int) -> None:
         before = self.cells
@@ -116,7 +154,8 @@ class LlamaDecoder:
 
     def with_small_window_cache(self, cells: int, sequences: int) -> "LlamaDecoder":
         other = copy.copy(self)
-        other.sequences, other._swa_full = sequences, False
+        other.sequences, other._swa_full, other._normalises = sequences, False, False
+        other._normalisers = other._awaited_rows = None
         if reason := other._allocate(cells):
             raise self._no_room(cells, reason)
         return other
@@ -147,15 +186,23 @@ class LlamaDecoder:
             raise LoadError(f"could not apply the LoRA adapters: {last_errors()}")
         self._adapters = adapters
 
-    def decode(self, batch: Sequence[BatchToken]) -> Floats:
+    def decode(self, batch: Sequence[BatchToken]) -> None:
         take_errors()
         code = llama.llama_decode(self._handle, self._batch.fill(batch))
-        llama.llama_synchronize(self._handle)  # waits for a GPU, so its time counts as decoding
         self._require_success(not code, f"llama_decode failed (code {code})")
-        shape = (sum(token.wants_row for token in batch), self.vocabulary)
-        if not shape[0]:
-            return np.empty(shape, np.float32)
-        return np.ctypeslib.as_array(llama.llama_get_logits(self._handle), shape)
+        self._awaited_rows = self._batch.rows
+
+    def rows(self) -> Rows:
+        count, self._awaited_rows = self._awaited_rows, None
+        if count is None:  # `save` has failed meanwhile, and replaced the context
+            raise ScorerError("llama_decode failed: its results were lost")
+        llama.llama_synchronize(self._handle)
+        self._require_success(True, "llama_decode failed")
+        if not count:
+            return Rows(np.empty((0, self.vocabulary), np.float32))
+        shape = count, self.vocabulary
+        logits = np.ctypeslib.as_array(llama.llama_get_logits(self._handle), shape)
+        return self._normalisers.add_to(logits) if self._normalisers else Rows(logits)
 
     def _require_success(self, has_succeeded: bool, failure: str) -> None:
         """Metal reports a failed command only in the log, and leaves the old data in place.
@@ -187,7 +234,8 @@ class LlamaDecoder:
         size = self.state_size(sequence, flags)
         data = np.empty(size, np.uint8)
         target = data.ctypes.data_as(_BYTES)
-        take_errors()
+        if self._awaited_rows is None:  # otherwise the log may hold the running batch's failure
+            take_errors()
         copied = llama.llama_state_seq_get_data_ext(self._handle, target, size, sequence, flags)
         self._require_success(size > 0 and copied > 0, "could not save a sequence")
         return data
@@ -215,18 +263,22 @@ class _Batch:
             "n_seq_id": np.zeros(size, np.int32),
             "logits": np.zeros(size, np.int8),
         }
-        self._sequences = np.zeros((size, sequences), np.int32)
-        self._pointers = np.array([row.ctypes.data for row in self._sequences], np.uintp)
+        self._sequences = np.zeros(size * sequences, np.int32)
+        self._pointers = np.zeros(size, np.uintp)  # to each token's ids among `_sequences`
+        self.rows = 0
         self._struct = llama.llama_batch()
         for name, array in (*self._columns.items(), ("seq_id", self._pointers)):
             setattr(self._struct, name, array.ctypes.data_as(type(getattr(self._struct, name))))
 
     def fill(self, batch: Sequence[BatchToken]) -> Any:
         tokens, positions, sequences, wants_rows = zip(*batch, strict=True)
-        values = (tokens, positions, [len(ids) for ids in sequences], wants_rows)
+        counts = np.fromiter(map(len, sequences), np.int32, len(batch))
+        values = (tokens, positions, counts, wants_rows)
         for array, column in zip(self._columns.values(), values, strict=True):
             array[: len(batch)] = column
-        for row, ids in zip(self._sequences, sequences, strict=False):
-            row[: len(ids)] = ids
+        ends = np.cumsum(counts, dtype=np.int64)
+        self._sequences[: ends[-1]] = np.fromiter(chain.from_iterable(sequences), np.int32)
+        self._pointers[: len(batch)] = self._sequences.ctypes.data + 4 * (ends - counts)
+        self.rows = sum(wants_rows)
         self._struct.n_tokens = len(batch)
         return self._struct

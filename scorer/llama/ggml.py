@@ -20,6 +20,15 @@ class TensorOverride(ctypes.Structure):
     _fields_ = (("pattern", c_char_p), ("buft", c_void_p))
 
 
+class TensorStart(ctypes.Structure):
+    """The first fields of a `ggml_tensor`, as far as its first operand."""
+
+    _fields_ = (
+        *(("type", c_int), ("buffer", c_void_p), ("ne", c_int64 * 4), ("nb", c_size_t * 4)),
+        *(("op", c_int), ("op_params", c_int * 16), ("flags", c_int), ("source", c_void_p)),
+    )
+
+
 def _bind(name: str, result: Any, *arguments: Any) -> Any:
     library = next((found for found in _LIBRARIES if hasattr(found, name)), _LIBRARIES[0])
     return ctypes.CFUNCTYPE(result, *arguments)((name, library))
@@ -32,6 +41,18 @@ cpu_buffer_type = _bind("ggml_backend_cpu_buffer_type", c_void_p)
 soft_max: Any = None
 with contextlib.suppress(AttributeError):
     soft_max = _bind("ggml_vec_soft_max_f32", c_double, c_int, c_void_p, c_void_p, c_float)
+
+# These add a node to a graph. The first argument is the graph's context.
+argmax = _bind("ggml_argmax", c_void_p, c_void_p, c_void_p)
+cast = _bind("ggml_cast", c_void_p, c_void_p, c_void_p, c_int)
+clamp = _bind("ggml_clamp", c_void_p, c_void_p, c_void_p, c_float, c_float)
+get_rows = _bind("ggml_get_rows", c_void_p, c_void_p, c_void_p, c_void_p)
+reshape = _bind("ggml_reshape_3d", c_void_p, c_void_p, c_void_p, *[c_int64] * 3)
+row_soft_max = _bind("ggml_soft_max", c_void_p, c_void_p, c_void_p)
+
+set_output = _bind("ggml_set_output", None, c_void_p)
+add_to_graph = _bind("ggml_build_forward_expand", None, c_void_p, c_void_p)
+read_tensor = _bind("ggml_backend_tensor_get", None, c_void_p, c_void_p, c_size_t, c_size_t)
 
 device_count = _bind("ggml_backend_dev_count", c_size_t)
 device = _bind("ggml_backend_dev_get", c_void_p, c_size_t)
@@ -61,6 +82,7 @@ gguf_tensor_type = _bind("gguf_get_tensor_type", c_int, c_void_p, c_int64)
 gguf_tensor_offset = _bind("gguf_get_tensor_offset", c_size_t, c_void_p, c_int64)
 gguf_tensor_size = _bind("gguf_get_tensor_size", c_size_t, c_void_p, c_int64)
 
+INT32 = 26
 TYPES = {
     "f32": 0,
     "f16": 1,

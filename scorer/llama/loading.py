@@ -1,7 +1,7 @@
 """From a GGUF and options to a ready engine."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 
 import llama_cpp as llama
@@ -10,7 +10,7 @@ from scorer.engine.engine import Engine
 from scorer.engine.shapes import LARGE_BATCH, Shape, Shapes
 from scorer.errors import LoadError, NewerModel, NoLayerFits, Unscorable
 from scorer.identity import OpenFile
-from scorer.llama import devices, placement, verdicts
+from scorer.llama import devices, placement, sizing, verdicts
 from scorer.llama.decoder import LlamaDecoder
 from scorer.llama.header import GgufHeader
 from scorer.llama.model import LlamaModel
@@ -116,20 +116,33 @@ class LoadedScorer:
 
     def _open_decoder(self, on_failure: ExitStack) -> Shapes:
         options, settings, model = self._options, self._options.settings, self._model
+        if model.is_on_devices:
+            self.decoder = self._largest_decoder()
+            return Shapes(Shape(self.decoder.batch_size))
         if not settings.fast:
-            self.decoder = LlamaDecoder(model, options, min(LARGE_BATCH, settings.batch_size))
+            self.decoder = LlamaDecoder(model, options, min(LARGE_BATCH, settings.least_batch))
             on_failure.callback(self.decoder.close)
             on_cpu = not model.layout.layers
             if shapes := verdicts.find_shapes(self.decoder, options, on_cpu, self._announce):
                 return shapes
             self.decoder.close()
-        self.decoder = LlamaDecoder(model, options, settings.batch_size)
+        self.decoder = LlamaDecoder(model, options, settings.least_batch)
         if not settings.fast:
             self._warnings.append(
                 "with this model and hardware, scores move slightly with the shape of a batch, "
                 "so the fast settings are used; cache_prompt: false still gives repeatable scores"
             )
-        return Shapes(Shape(settings.batch_size))
+        return Shapes(Shape(settings.least_batch))
+
+    def _largest_decoder(self) -> LlamaDecoder:
+        """A GPU's kernels depend on the batch, so no shape of batch would repeat."""
+        options, model = self._options, self._model
+        with closing(LlamaDecoder(model, options, options.settings.least_batch)) as least:
+            larger = sizing.larger_sizes(least, model, options)
+        for batch_size, sizes in larger:
+            with suppress(LoadError):
+                return LlamaDecoder(model, options, batch_size, sizes)
+        return LlamaDecoder(model, options, options.settings.least_batch)
 
     def _shortfall(self, planned: Layout, layers: int, total: int) -> str:
         """A warning, if fewer layers are on a device than the user would expect."""

@@ -67,6 +67,11 @@ class LlamaModel:
         handle = self.handle
         return bool(llama.llama_model_is_recurrent(handle) or llama.llama_model_is_hybrid(handle))
 
+    @property
+    def is_on_devices(self) -> bool:
+        """Experts may stay on the CPU: libllama sends them to the device for each large batch."""
+        return bool(self.layout.layers > llama.llama_model_n_layer(self.handle))
+
     def close(self) -> None:
         llama.llama_model_free(self.handle)  # it ignores null, so closing twice is safe
         self.handle = None

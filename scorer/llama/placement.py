@@ -33,8 +33,11 @@ class Layout:
 
     def keeps_margin(self) -> bool:
         """Checks for half the margin only, because the layers were fitted by a rough estimate."""
+        return not self.margin or self.least_free_bytes() >= self.margin // 2
+
+    def least_free_bytes(self) -> int:
         used = (d for d, share in zip(self.devices, self.shares, strict=True) if share)
-        return not self.margin or all(d.free_bytes() >= self.margin // 2 for d in used)
+        return min((device.free_bytes() for device in used), default=0)
 
 
 def total_layers(header: GgufHeader) -> int:
@@ -127,7 +130,7 @@ def _layer_sizes(header: GgufHeader, settings: ScorerSettings, on_cpu: Sequence[
     """Estimates each layer's bytes on a device, with its KV or, for the last, its logits."""
     vocabulary = header.array_lengths.get("tokenizer.ggml.tokens", 0)
     sizes = [size * settings.initial_context for size in kv_bytes_per_cell(header, settings)]
-    sizes.append(4 * vocabulary * settings.batch_size)
+    sizes.append(4 * vocabulary * settings.least_batch)
     # Without an output tensor of its own, a model uses a copy of its embeddings.
     output = "output.weight" if "output.weight" in header.tensors else "token_embd.weight"
     for name, tensor in header.tensors.items():

@@ -1,6 +1,7 @@
 """Sorts pairs so that shared prefixes are adjacent, and splits them into bounded requests."""
 
 from collections.abc import Iterator, Sequence
+from itertools import repeat
 from typing import NamedTuple
 
 from scorer.text.pairs import Item
@@ -20,18 +21,20 @@ class PairBatch(NamedTuple):
     indices: list[int]  # of the pair that each continuation comes from
 
 
-def batches(pairs: Sequence[Pair]) -> Iterator[PairBatch]:
+def batches(pairs: Sequence[Pair], scales: Iterator[int] | None = None) -> Iterator[PairBatch]:
+    """Each batch takes the next of `scales`, and may be that many times the usual size."""
     # Sorted, questions with the same preamble are neighbours, so a small cache is enough.
     order = sorted(range(len(pairs)), key=lambda n: (type(pairs[n][0]).__name__, pairs[n][0]))
-    batch, size = PairBatch([], []), 0
+    scales = scales or repeat(1)
+    batch, size, scale = PairBatch([], []), 0, next(scales)
     endings: list[Source] = []
     for index in order:
         context, continuation = pairs[index]
         repeats = bool(batch.items) and batch.items[-1].context == context
         fill = max(len(batch.indices) / _PAIRS, size / _CHARACTERS)
-        if fill >= (4 if repeats else 1):
+        if fill >= (4 if repeats else 1) * scale:
             yield batch
-            batch, size, repeats = PairBatch([], []), 0, False
+            batch, size, scale, repeats = PairBatch([], []), 0, next(scales), False
         if not repeats:
             batch.items.append(Item(context, endings := []))
         endings.append(continuation)

@@ -105,7 +105,7 @@ class LocalModel(Model):
         uniforms = np.random.default_rng(0).random((count, length)).tolist()
         sequences, settings = [[start] for _ in range(count)], self._options.settings
         # More sequences at once than the KV cache holds would be copied in and out at each step.
-        height = max((settings.initial_context - 2 * settings.batch_size) // length, 1)
+        height = max((settings.initial_context - 2 * settings.least_batch) // length, 1)
         for first in range(0, count, height):
             some = range(count)[first : first + height]
             for step in range(length):

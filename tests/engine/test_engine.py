@@ -107,24 +107,36 @@ def play_and_check(events, engine, decoder):
     assert_nothing_pinned(engine)
 
 
-decoders = st.builds(
-    HashDecoder,
-    batch_size=st.sampled_from([4, 8, 32]),
-    sequences=st.sampled_from([2, 3, 16]),
-    recurrent=st.booleans(),
-    window=st.sampled_from([0, 5]),
-    is_device=st.booleans(),
-)
+def decoders(**traits):
+    return st.builds(
+        HashDecoder,
+        batch_size=st.sampled_from([4, 8, 32]),
+        sequences=st.sampled_from([2, 3, 16]),
+        recurrent=st.booleans(),
+        window=st.sampled_from([0, 5]),
+        **traits,
+    )
+
+
 caches = st.sampled_from([0, 20_000, 10**9])
 
 
-@settings(max_examples=300)
-@given(decoders, caches, st.sampled_from([None, 1, 4]), histories([0, 3, 11, 20, 40]))
+@settings(max_examples=150)
+@given(decoders(), caches, st.sampled_from([None, 1, 4]), histories([0, 3, 11, 20, 40]))
 def test_any_history_gives_right_scores_and_leaves_nothing_pinned(decoder, cache, multiple, events):
     play_and_check(events, engine_on(decoder, cache, multiple), decoder)
     for batch in decoder.batches:
         assert len(batch) % (multiple or 1) == 0
         assert sum(entry.wants_row for entry in batch) % (multiple or 1) == 0
+
+
+devices = decoders(is_device=st.just(True), has_attention=st.booleans(), normalises=st.booleans())
+
+
+@settings(max_examples=200)
+@given(devices, caches, histories([0, 3, 11, 20, 40, 140]))
+def test_any_history_on_a_device(decoder, cache, events):
+    play_and_check(events, engine_on(decoder, cache), decoder)
 
 
 class ByLength(Shapes):
@@ -141,7 +153,6 @@ def test_in_tiled_batches_every_cell_lies_at_its_position_in_a_page(data, paged,
         batch_size=data.draw(st.sampled_from([72, 128])),
         sequences=data.draw(st.sampled_from([5, 7, 40])),
         window=0 if paged else data.draw(st.sampled_from([0, 40])),
-        is_device=data.draw(st.booleans()),
     )
     decoder.cells = data.draw(st.sampled_from([200, 2000]))
     shapes = ByLength(Shape(16, 2), Shape(decoder.batch_size, 8, True, paged), repeatable=True)
@@ -202,8 +213,7 @@ def test_a_short_request_overtakes_one_that_the_cache_answers():
 
 
 @pytest.mark.parametrize("is_cached", [True, False])
-def test_rows_that_need_no_decode_are_handed_out_a_few_at_a_time(is_cached, monkeypatch):
-    monkeypatch.setattr("time.perf_counter", float)  # stops the clock: a slow decode allows more
+def test_rows_that_need_no_decode_are_handed_out_a_few_at_a_time(is_cached):
     engine, work = engine_on(HashDecoder()), Work([span([7] * 201)] * 200)
     if is_cached:
         engine.run(Work(work.spans[:1]))
@@ -213,7 +223,7 @@ def test_rows_that_need_no_decode_are_handed_out_a_few_at_a_time(is_cached, monk
     results = dict(item for part in engine.take_parts() for item in part.results.items())
     while not (replies := engine.step()):
         for _, part in engine.take_parts():
-            assert len(part) * 200 <= 1024 + 200 and not part.keys() & results.keys()
+            assert len(part) * 200 <= 1024 + 8 * 64 + 200 and not part.keys() & results.keys()
             results |= part
     ((_, rest),) = replies
     assert [index for index, result in enumerate(rest) if result is None] == sorted(results)
@@ -309,8 +319,9 @@ class Drifting(HashDecoder):
         self.drifts = drifts
 
     def decode(self, batch):
-        rows = super().decode(batch)
-        return rows * np.float32(1.001) if self.drifts(batch, rows) else rows
+        super().decode(batch)
+        if self.drifts(batch, self.running):
+            self.running *= np.float32(1.001)
 
 
 @pytest.mark.parametrize(("kernel_changes_below", "expected"), [(2, 2), (8, 8), (40, None)])

@@ -8,7 +8,7 @@ from support import models, oracle, servers
 from support.replies import E, assert_error, in_parallel
 from support.texts import distinct_prefixes, prompt_tree, random_ids
 
-FAMILIES = ["sliding", "hybrid", "recurrent"]
+FAMILIES = ["sliding", "hybrid", "qwen35", "recurrent"]
 
 
 @pytest.fixture(scope="module", params=FAMILIES)

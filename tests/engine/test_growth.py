@@ -5,11 +5,13 @@ import sys
 import numpy as np
 import pytest
 
+from scorer.engine.decoder import Rows
 from scorer.engine.engine import Engine
 from scorer.engine.shapes import PAGE, Shape, Shapes
 from scorer.work import Work
 from support.engines import assert_right, drain, engine_on, span
 from support.hash_decoder import VOCABULARY, HashDecoder
+from support.texts import distinct_prefixes
 
 pytestmark = pytest.mark.quick
 
@@ -51,8 +53,8 @@ def test_a_cancelled_echo_leaves_no_rows_to_compute():
 class Wide(HashDecoder):
     vocabulary = 350 * VOCABULARY
 
-    def decode(self, batch):
-        return np.tile(super().decode(batch), 350)
+    def rows(self):
+        return Rows(np.tile(super().rows().logits, 350))
 
 
 def lines_run(function):
@@ -105,14 +107,73 @@ def test_bulk_work_copies_its_contexts_only():
     assert decoder.cells_saved == 2 * 10
 
 
-def test_on_a_device_bulk_work_copies_only_what_its_contexts_share():
-    decoder = HashDecoder(batch_size=56, is_device=True)
+def few_shot(subjects, questions):
+    """Each subject has a preamble of 130 tokens, and each question three answers."""
+    generator = np.random.default_rng(0)
+
+    def text(least, most):
+        return generator.integers(40, size=generator.integers(least, most)).tolist()
+
+    contexts = [
+        [n, *CONTEXT[:129], *text(15, 40)] for n in range(subjects) for _ in range(questions)
+    ]
+    return [span(c + text(3, 15), len(c)) for c in contexts for _ in range(3)]
+
+
+def device(**traits):
+    decoder = HashDecoder(batch_size=256, sequences=32, is_device=True, normalises=True, **traits)
+    decoder.cells = 1500
+    return decoder
+
+
+@pytest.mark.parametrize("window", [0, 20])
+def test_on_a_device_bulk_work_copies_only_its_preamble_and_decodes_nothing_twice(window):
+    decoder, spans = device(window=window), few_shot(1, 40)
     engine = engine_on(decoder)
-    for half in (range(10), range(10, 20)):
-        contexts = [CONTEXT[:30] + [n] * 40 for n in half]
-        engine.run(Work([span([*c, n, 1], 70) for c in contexts for n in (1, 2)], bulk=True))
-    assert decoder.cells_saved < 20 * 40 / 2
-    assert engine.tokens_decoded == 30 + 20 * 42
+    for half in (spans[:60], spans[60:]):
+        assert_right(work := Work(half, bulk=True, ranks=False), engine.run(work))
+    distinct = distinct_prefixes([one.tokens[:-1].tolist() for one in spans])
+    assert 130 <= decoder.cells_saved < 140
+    assert 1.01 * distinct > engine.tokens_decoded > 0.6 * 256 * len(decoder.batches)
+
+
+@pytest.mark.parametrize("has_attention", [True, False])
+def test_a_recurrent_model_on_a_device_takes_few_passes_and_forks_there(has_attention):
+    decoder, spans = device(recurrent=True, has_attention=has_attention), few_shot(2, 25)
+    assert_right(work := Work(spans, bulk=True, ranks=False), engine_on(decoder).run(work))
+    distinct = distinct_prefixes([one.tokens[:-1].tolist() for one in spans])
+    assert len(decoder.batches) < distinct / 80  # the decoder asserts that each is one pass
+    assert sum(map(len, decoder.batches)) < 1.6 * distinct
+    assert decoder.cells_saved <= 2 * 130
+
+
+def test_a_recurrent_model_on_a_device_finds_the_preamble_that_echo_requests_share():
+    decoder, spans = device(recurrent=True), few_shot(1, 10)
+    engine = engine_on(decoder)
+    for one in spans:
+        engine.run(Work([one._replace(first=1)]))
+    without_preamble = sum(len(one.tokens) - 130 for one in spans)
+    assert engine.tokens_decoded < 3 * 130 + without_preamble
+
+
+def test_on_a_device_no_batch_depends_on_when_exclusive_work_arrives():
+    def batches(steps_between):
+        engine, spans = engine_on(decoder := device()), few_shot(1, 12)
+        engine.submit(1, Work(spans[:18], bulk=True, ranks=False, exclusive=True))
+        for _ in range(steps_between):
+            engine.step()
+        engine.submit(2, Work(spans[18:], bulk=True, ranks=False, exclusive=True))
+        drain(engine)
+        return decoder.batches
+
+    assert batches(0) == batches(2) == batches(20)
+
+
+def test_a_device_gets_its_next_batch_before_the_host_reads_whole_rows():
+    decoder, seen = device(), []
+    one = span(CONTEXT[:300])._replace(reader=lambda *_: seen.append(decoder.running is not None))
+    engine_on(decoder).run(Work([one]))
+    assert seen == [True] * 256 + [False] * 43
 
 
 def test_a_long_prompt_stays_in_the_decoder_while_short_ones_pass():

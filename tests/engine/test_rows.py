@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+from scorer.engine.decoder import Rows
 from scorer.engine.readers import StatisticsReader
 from scorer.engine.rows import TOP_ENTRY, Query, Reducer, numpy_sum_of_exps
 from scorer.errors import ScorerError
@@ -13,6 +14,10 @@ from scorer.llama.decoder import LlamaDecoder
 from scorer.scores import LOWEST_LOGPROB, UNKNOWN_RANK
 
 pytestmark = pytest.mark.quick
+
+
+def reduce(reducer, logits, queries):
+    return reducer.take(Rows(logits), queries)()
 
 
 def logits_and_queries(width):
@@ -28,7 +33,7 @@ def logits_and_queries(width):
 def test_a_row_gives_the_right_numbers_and_the_same_bits_alone_or_with_others(width, sum_of_exps):
     logits, queries = logits_and_queries(width)
     reducer = Reducer(2, sum_of_exps)
-    for query, answer in zip(queries, reducer.reduce(logits, queries), strict=True):
+    for query, answer in zip(queries, reduce(reducer, logits, queries), strict=True):
         row = logits[query.row].astype(np.float64)
         expected = np.maximum(row - np.log(np.exp(row).sum()), LOWEST_LOGPROB)
         summary, top = answer.summary, np.frombuffer(answer.summary.top, TOP_ENTRY)
@@ -38,10 +43,10 @@ def test_a_row_gives_the_right_numbers_and_the_same_bits_alone_or_with_others(wi
             rank = 1 + (row > row[token]).sum()
             rank = rank if rank == 1 or token in query.ranked else UNKNOWN_RANK
             assert summary.scores[token] == (pytest.approx(expected[token], abs=1e-5), rank)
-        assert reducer.reduce(logits, [query]) == [answer]
+        assert reduce(reducer, logits, [query]) == [answer]
         # A token's bits are the same in the top as when it is asked for, with no top.
         named = Query(query.row, 0, *[tuple(top["token"][:5].tolist())] * 2)
-        for token, (logprob, rank) in reducer.reduce(logits, [named])[0].summary.scores.items():
+        for token, (logprob, rank) in reduce(reducer, logits, [named])[0].summary.scores.items():
             assert replace(summary, scores={}).score(token) == (np.float32(logprob), rank)
 
 
@@ -52,13 +57,13 @@ def test_one_damaged_logit_is_an_error(value):
     for top in (0, 5):
         queries[-1].top = top
         with pytest.raises(ScorerError, match="NaN or infinite"):
-            Reducer(2).reduce(logits, queries)
+            reduce(Reducer(2), logits, queries)
 
 
 def test_a_row_past_the_batch_is_an_error():
     logits, _ = logits_and_queries(10)
     with pytest.raises(IndexError):
-        Reducer(2).reduce(logits, [Query(len(logits), 1, (0,))])
+        reduce(Reducer(2), logits, [Query(len(logits), 1, (0,))])
 
 
 @pytest.mark.parametrize("width", [10, 150_000])
@@ -68,7 +73,7 @@ def test_moments_and_a_mass_are_those_of_the_whole_row(width, sharpness):
     some = np.arange(5, width, 3, dtype=np.int32)
     readers = [partial(StatisticsReader(moments=True, mass_of=some), 0)]
     queries = [Query(row, readers=readers) for row in range(len(logits))]
-    for row, answer in zip(logits, Reducer(2).reduce(logits, queries), strict=True):
+    for row, answer in zip(logits, reduce(Reducer(2), logits, queries), strict=True):
         logprobs = row.astype(np.float64) - np.logaddexp.reduce(row.astype(np.float64))
         finite = logprobs[np.isfinite(logprobs)]
         entropy = -np.exp(finite) @ finite

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -10,15 +11,16 @@ import numpy as np
 import psutil
 import pytest
 
-from scorer import LoadError, Scorer
+from scorer import LoadError, Scorer, system
 from scorer.engine.decoder import BatchToken
-from scorer.llama.decoder import LlamaDecoder
+from scorer.llama import sizing
+from scorer.llama.decoder import LlamaDecoder, Sizes
 from scorer.llama.header import GgufHeader
 from scorer.llama.model import LlamaModel
 from scorer.llama.placement import Layout, kv_bytes_per_cell, layers_that_fit
 from scorer.options import ScorerOptions, ScorerSettings
 from scripts import smollm2
-from support import models, oracle, servers
+from support import devices, models, oracle, servers
 from support.replies import E, assert_error
 from support.servers import wait_until
 from support.texts import random_ids
@@ -43,19 +45,65 @@ def assert_right(proxy, name="tiny"):
     oracle.assert_close(proxy.scores(IDS), oracle.scores(name, IDS))
 
 
-def resident(server):
-    return psutil.Process(server.process.pid).memory_info().rss
+@pytest.mark.parametrize("name", devices.FAMILIES)
+def test_random_trees_with_a_small_cache_and_a_failed_batch(device, name, tmp_path):
+    with on(device, name, env=devices.spy(tmp_path), **devices.CRAMPED) as proxy:
+        assert (proxy.status()["gpu_layers"], proxy.status()["devices"]) == (5, ["RPC0"])
+        devices.assert_random_trees_are_right(proxy, name)
 
 
-def test_accuracy_and_the_cache_on_a_device(device):
-    with on(device, "smol") as proxy:
-        assert (proxy.status()["gpu_layers"], proxy.status()["devices"]) == (31, ["RPC0"])
-        assert resident(device) > 500e6
-        assert_right(proxy, "smol")
-        proxy.scores(random_ids("between", 20))
+def test_a_fork_on_a_device_is_cached_and_has_its_alternatives_and_ranks(device):
+    with on(device) as proxy:
+        assert_right(proxy)
         before, fork = proxy.status()["tokens_decoded"], IDS[:80] + random_ids("fork", 5)
-        oracle.assert_close(proxy.scores(fork), oracle.scores("smol", fork))
+        oracle.assert_close(proxy.scores(fork), oracle.scores("tiny", fork))
         assert proxy.status()["tokens_decoded"] - before <= 5
+        for top in (1, 3):
+            reply = proxy.complete(IDS[:9], prompt_logprobs=top, max_tokens=0)["choices"][0]
+            entries, rows = reply["prompt_logprobs"][1:], oracle.rows("tiny", IDS[:8])
+            for token, entry, row in zip(IDS[1:9], entries, rows, strict=True):
+                assert [*map(int, entry)] == [token, *np.argsort(-row)[:top]]
+                oracle.assert_close([x["logprob"] for x in entry.values()], row[[*map(int, entry)]])
+
+
+def test_a_nan_on_a_device_fails_its_own_request_only(device):
+    with on(device, "broken") as proxy:
+        assert_error(proxy.post("/v1/completions", SCORING | {"prompt": [5, 666, 7]}), 500, "NaN")
+        assert_right(proxy)
+
+
+def test_the_same_call_gives_the_same_bits_however_slowly_it_is_read(device):
+    pairs = [(random_ids(n // 3, 4 + n // 3 % 9), random_ids(-n, 1 + n % 2)) for n in range(420)]
+
+    def scores(pause):
+        with Scorer(models.path("qwen35"), rpc=device.endpoint, threads=1) as scorer:
+            return {n: time.sleep(pause) or s.logprob for n, s in scorer.as_scored(pairs)}
+
+    assert scores(0) == scores(0.005)
+
+
+GB = 10**9
+
+
+@pytest.mark.parametrize(
+    ("free", "host", "given", "expected"),
+    [
+        (80 * GB, 64 * GB, None, (2048, Sizes(1024, 128, 4096, True))),
+        (80 * GB, 2 * GB, None, (2048, Sizes(512, 128, 4096, False))),
+        (80 * GB, 64 * GB, 64, (64, Sizes(64, 128, 128, True))),
+        (10 * GB, 64 * GB, None, (1024, Sizes(512, 64, 2048, True))),
+        (2 * GB, 64 * GB, None, (512, Sizes(512, 8, 1024, True))),
+        (1 * GB, 64 * GB, None, None),
+    ],
+)
+def test_batches_and_states_take_half_the_spare_memory(free, host, given, expected, monkeypatch):
+    monkeypatch.setattr(Layout, "least_free_bytes", lambda layout: free)
+    monkeypatch.setattr(system, "usable_memory", lambda: host)
+    options = ScorerOptions.of(str(models.path("qwen35")), ScorerSettings(batch_size=given))
+    with closing(LlamaModel(options, GgufHeader.of_model(options), Layout())) as model:
+        with closing(LlamaDecoder(model, options, options.settings.least_batch)) as least:
+            least.state_size = lambda sequence: 50 * 10**6  # as Qwen3.5-9B's
+            assert next(iter(sizing.larger_sizes(least, model, options)), None) == expected
 
 
 def test_a_model_is_split_over_two_machines(device):
@@ -191,6 +239,7 @@ def test_the_estimate_of_kv_is_what_libllama_keeps(tmp_path, name):
         with closing(LlamaDecoder(model, options, 32)) as decoder:
             for start in (0, 16):
                 decoder.decode([BatchToken(5, at, (0,), True) for at in range(start, start + 16)])
+                decoder.rows()
                 sizes.append(decoder.state_size(0))
     estimate = sum(kv_bytes_per_cell(header, options.settings))
     assert estimate == pytest.approx((sizes[1] - sizes[0]) / 16, rel=0.05)

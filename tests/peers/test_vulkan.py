@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from support import models, oracle, servers
+from support import devices, models, oracle, servers
 from support.replies import in_parallel
 from support.texts import prompt_tree, random_ids
 
@@ -23,9 +23,9 @@ VULKAN = {
 IDS = random_ids("vulkan", 70)
 
 
-def on_vulkan(name, **settings):
+def on_vulkan(name, env=(), **settings):
     assert (HOME / "built").exists(), "the Vulkan backend is not built: use scripts/test --peers"
-    proxy = servers.scorer_alone(models.path(name), env=VULKAN, wait=None, **settings)
+    proxy = servers.scorer_alone(models.path(name), env=VULKAN | dict(env), wait=None, **settings)
     proxy.scores([5, 6])  # this waits for the load, which is slow here
     return proxy
 
@@ -36,23 +36,24 @@ def assert_right(proxy, name, ids=IDS):
     oracle.assert_close(scores, expected)
 
 
-@pytest.mark.parametrize("name", ["tiny", "sliding", "hybrid", "smol"])
-def test_scores_are_those_of_transformers(name):
-    with on_vulkan(name, scorer_fast=True) as proxy:
+@pytest.mark.parametrize("name", devices.FAMILIES)
+def test_random_trees_with_a_small_cache_and_a_failed_batch(name, tmp_path):
+    with on_vulkan(name, devices.spy(tmp_path), **devices.CRAMPED) as proxy:
         assert proxy.status()["devices"] == ["Vulkan0"]
-        assert_right(proxy, name)
-        assert_right(proxy, name, IDS[:50] + random_ids("fork", 8))
+        devices.assert_random_trees_are_right(proxy, name)
 
 
-def test_the_status_tells_the_truth_about_repeatability():
+def test_a_real_model_scores_as_in_transformers():
+    with on_vulkan("smol", scorer_batch_size=96) as proxy:
+        assert_right(proxy, "smol")
+
+
+def test_a_request_without_the_cache_repeats_under_load():
     prompts = prompt_tree(0, 8, 40)
-    with on_vulkan("tiny") as proxy:
+    with on_vulkan("tiny", scorer_batch_size=96) as proxy:
+        assert proxy.status()["repeatable"] is False
         alone = [proxy.scores(ids, cache_prompt=False) for ids in prompts]
         assert in_parallel(lambda ids: proxy.scores(ids, cache_prompt=False), prompts) == alone
-        is_promised = proxy.status()["repeatable"]
-        print(f"repeatable: {is_promised}")
-        assert (in_parallel(proxy.scores, prompts) == alone) == is_promised
-        assert ("the fast settings are used" in proxy.log) != is_promised
 
 
 def test_some_layers_on_the_device():

@@ -24,7 +24,7 @@ _DECODES_ON_A_DEVICE = 8  # a device idles at the end of each of our batches, so
 
 
 def tokens_per_batch(scorer: Scorer) -> int:
-    on_device = _DECODES_ON_A_DEVICE * scorer.options.settings.batch_size
+    on_device = _DECODES_ON_A_DEVICE * scorer.options.settings.least_batch
     return _TOKENS_ON_A_CPU if scorer.repeatable else on_device
 
 
