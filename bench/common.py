@@ -1,7 +1,9 @@
 """What the benchmarks share."""
 
 import argparse
+import shutil
 import statistics
+import subprocess
 import threading
 import time
 from contextlib import contextmanager, suppress
@@ -82,6 +84,25 @@ def sampling(measure, interval):
         done.set()
         thread.join()
     samples.append(measure())
+
+
+@contextmanager
+def gpu_busy():
+    """Yields a list that gets the first NVIDIA GPU's busy share in percent, if there is one."""
+    share = []
+    if not shutil.which("nvidia-smi"):
+        yield share
+        return
+    query = ["--id=0", "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits"]
+    with subprocess.Popen(["nvidia-smi", *query, "-lms", "50"], stdout=subprocess.PIPE) as watcher:
+        watcher.stdout.readline()
+        try:
+            yield share
+        finally:
+            watcher.terminate()
+        # A reading covers about the last fifth of a second, so the first ones show the time before.
+        if readings := watcher.stdout.read().split()[4:]:
+            share.append(round(statistics.mean(map(float, readings))))
 
 
 def decode_seconds(proxy):

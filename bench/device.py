@@ -1,66 +1,86 @@
-"""How busy all else keeps a fast device: HTTP, planning, KV copies, reduction and replies."""
+"""How well the engine feeds a device: this machine's GPU or, with --rpc, a ggml-rpc-server here.
 
-import tempfile
-from contextlib import contextmanager, redirect_stderr
-from io import StringIO
-
-from bench import stand_in, workloads
-from bench.common import arguments, print_table, timed, with_spread
-from scorer.system import usable_cores
-from support import servers
-from support.texts import random_ids
-
-_SECONDS_A_TOKEN = 200e-6
-_ROUTES = {"backend": workloads.backend, "local-completions": workloads.drop_in}
-_INSTALL = """
-from bench.stand_in import StandIn
-from scorer.llama import loading
-loading.LlamaDecoder = StandIn
+It runs the engine in this process, so the routes and the tokenizer are left out.
 """
 
+import time
+from collections import Counter
+from contextlib import ExitStack, closing
 
-@contextmanager
-def on_stand_in(model, seconds, **settings):
-    """With --fast, which is what a GPU is expected to get."""
-    with tempfile.TemporaryDirectory() as folder:
-        env = servers.preloaded(folder, _INSTALL, "scorer.worker.scoring")
-        env[stand_in.VARIABLE] = str(seconds)
-        with servers.scorer_alone(model, "--fast", env=env, **settings) as proxy:
-            yield proxy
+import llama_cpp
 
+from bench import workloads
+from bench.common import arguments, gpu_busy, print_table, timed
+from scorer.engine.tree import stop_full_collections
+from scorer.llama.loading import LoadedScorer
+from scorer.options import ScorerOptions, ScorerSettings
+from scorer.work import Work
+from support import servers
 
-def rows_a_second(model, threads, rounds):
-    with on_stand_in(model, 0, scorer_threads=threads) as proxy:
-        for number in range(rounds):
-            prompts = [random_ids(32 * number + n, 500) for n in range(32)]
-            items = [{"context": ids[:1], "continuations": [ids[1:]]} for ids in prompts]
-            seconds, response = timed(proxy.post, "/scoreproxy/score", {"items": items})
-            assert response.ok, response.text
-            yield 32 * 499 / seconds
+_DECODING = ("llama_decode", "llama_synchronize")
+_COPYING = ("llama_state_seq_get_data_ext", "llama_state_seq_set_data_ext")
+calls, seconds = Counter(), Counter()
 
 
-def busy_percent(model, workload, client):
-    with on_stand_in(model, _SECONDS_A_TOKEN) as proxy, redirect_stderr(StringIO()):
-        seconds, _ = timed(workload.run, client(proxy.url, workload))
-        return round(100 * proxy.status()["tokens_decoded"] * _SECONDS_A_TOKEN / seconds)
+def count(name):
+    function = getattr(llama_cpp, name)
+
+    def counted(*values):
+        started = time.perf_counter()
+        result = function(*values)
+        calls[name] += 1
+        seconds[name] += time.perf_counter() - started
+        return result
+
+    setattr(llama_cpp, name, counted)
+
+
+def measure(engine, workload):
+    calls.clear()
+    seconds.clear()
+    before, distinct = engine.tokens_decoded, workload.distinct(with_last=False)
+    with gpu_busy() as busy:
+        total, results = timed(engine.run, Work(workload.spans, bulk=True, ranks=False))
+    questions = len({request.doc_id for request in workload.requests})
+    outside = total - sum(seconds[name] for name in _DECODING)
+    return {
+        "Seconds": total,
+        "Distinct tokens a second": round(distinct / total),
+        "Distinct tokens a batch": round(distinct / calls["llama_decode"]),
+        "Tokens decoded over distinct, without padding": (engine.tokens_decoded - before)
+        / distinct,
+        "Copies to or from the host, a question": sum(calls[name] for name in _COPYING) / questions,
+        "Share of the time in llama_decode's call": seconds["llama_decode"] / total,
+        "Share of the time in waiting for the device": seconds["llama_synchronize"] / total,
+        "All else, µs a scored token": 1e6 * outside / sum(len(r.scores) for r in results),
+        "GPU busy, %": busy[0] if busy else "",
+        "Sum of the scores": f"{sum(result.scores.logprob for result in results):.5f}",
+    }
 
 
 def main():
     parser = arguments(__doc__, tasks=True)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--scale", type=int, default=10, help="times the usual questions")
+    parser.add_argument("--only", nargs="+", default=["hellaswag", "mmlu", "truthfulqa"])
+    parser.add_argument("--batch-sizes", nargs="+", type=int, default=[0], help="0 is the default")
+    parser.add_argument("--rpc", action="store_true", help="the counts hold, and the times do not")
     options = parser.parse_args()
-    rates = {
-        f"{threads} threads": with_spread(rows_a_second(options.model, threads, options.rounds), 0)
-        for threads in sorted({1, usable_cores()})
-    }
-    print_table(f"Rows of {stand_in.WIDTH:,} logits", {"a second": rates})
-    limits = {name: 10 * limit for name, limit in workloads.LIMITS.items()}
+    limits = {name: options.scale * workloads.LIMITS[name] for name in options.only}
     tasks = list(workloads.load(options.tasks, options.model, limits))
-    shares = {
-        route: {task.name: busy_percent(options.model, task, client) for task in tasks}
-        for route, client in _ROUTES.items()
-    }
-    print_table("Device busy, %", shares)
+    for name in (*_DECODING, *_COPYING):
+        count(name)
+    stop_full_collections()
+    with ExitStack() as stack:
+        given = {"rpc": stack.enter_context(servers.rpc_server()).endpoint} if options.rpc else {}
+        for size in options.batch_sizes:
+            settings = ScorerSettings(**given, **{"batch_size": size} if size else {})
+            load_seconds, scorer = timed(LoadedScorer, ScorerOptions.of(options.model, settings))
+            with closing(scorer._model), closing(scorer.decoder) as decoder:
+                columns = {task.name: measure(scorer.engine, task) for task in tasks}
+            labels = columns[tasks[0].name]
+            rows = {label: {task: x[label] for task, x in columns.items()} for label in labels}
+            title = f"{decoder.batch_size} tokens, {decoder.sequences} sequences"
+            print_table(f"{title}, loaded in {load_seconds:.1f} s", rows)
 
 
 if __name__ == "__main__":

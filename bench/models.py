@@ -4,6 +4,7 @@ import tempfile
 
 from huggingface_hub import snapshot_download
 
+from bench import random_blocks
 from scripts import smollm2
 from support import models
 
@@ -26,7 +27,9 @@ def path(name, kind):
     if not target.exists():
         partial = target.with_suffix(".partial")
         partial.parent.mkdir(parents=True, exist_ok=True)
-        if name.startswith("random-"):
+        if kind == "BLOCKS":
+            random_blocks.write(name, partial)
+        elif name.startswith("random-"):
             _random(name, kind, partial)
         elif kind == "F32":
             _gpt2(partial)

@@ -1,5 +1,6 @@
 """The other ways to score a GGUF."""
 
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -41,7 +42,7 @@ def forced_tokens(model, workload):
 
 
 def llama_perplexity(model, workload):
-    """Its HellaSwag mode on the same questions, at its better packing, without loading."""
+    """Its HellaSwag mode on the same questions, at its best packing, without loading."""
     program = Path(servers.llama_server_program()).with_name("llama-perplexity")
     lines = []
     for _, choices in groupby(workload.requests, lambda request: request.doc_id):
@@ -50,6 +51,7 @@ def llama_perplexity(model, workload):
 
     def run(file, *packing):
         command = [program, "-m", model, "-f", file, "--hellaswag", "-t", usable_cores(), *packing]
+        command += ["--hellaswag-tasks", len(lines) // 6]
         with subprocess.Popen(map(str, command), stdout=PIPE, stderr=STDOUT, text=True) as process:
             stamps = [(line, time.perf_counter()) for line in process.stdout]
         assert process.returncode == 0, stamps[-5:]
@@ -59,13 +61,25 @@ def llama_perplexity(model, workload):
     with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
         file.write("\n".join(lines) + "\n")
         file.flush()
-        return min(run(file.name), run(file.name, "-np", 32, "-c", 64)), None
+        packings = [(), ("-np", 32, "-c", 64)]
+        packings += [("-np", 64, "-c", 32, "-ub", 2048)] if shutil.which("nvidia-smi") else []
+        return min(run(file.name, *packing) for packing in packings), None
 
 
 def transformers(name):
+    """lm-eval's `hf`: in bfloat16 on a GPU, and in float32 on a CPU, where that is faster."""
+    import torch
     from lm_eval.models.huggingface import HFLM
 
-    return HFLM(name, device="cpu", dtype="float32", batch_size=4, max_length=WINDOW)
+    from bench import random_models
+
+    device = random_models.DEVICE
+    dtype, batch_size = (torch.bfloat16, 32) if device == "cuda" else (torch.float32, 4)
+    sizes = {"batch_size": batch_size, "max_length": WINDOW}
+    if name not in random_models.SHAPES:
+        return HFLM(name, device=device, dtype=dtype, **sizes)
+    model = random_models.in_transformers(name, dtype)
+    return HFLM(model, tokenizer=random_models.tokenizer(name), **sizes)
 
 
 @contextmanager

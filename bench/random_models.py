@@ -2,35 +2,44 @@
 
 import gguf
 import torch
-from transformers import AutoModelForCausalLM, Qwen3Config
+import transformers
 
+from bench.random_blocks import SHAPES, tokenizer_metadata
 from scripts import smollm2
-from support import models
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-# The last two are Qwen3-1.7B and Qwen3-8B. The first is for a trial run on a small machine.
-SHAPES = {
-    "random-40M": (256, 512, 2, 8),
-    "random-1.7B": (2048, 6144, 28, 16),
-    "random-8B": (4096, 12288, 36, 32),
-}
 
 
-def in_transformers(name):
-    """The same on each call. Its weights fit float16, so an F16 GGUF holds them exactly."""
-    config = Qwen3Config(
-        **dict(zip(_SIZES, SHAPES[name], strict=True)),
-        num_key_value_heads=8,
-        tie_word_embeddings=name != "random-8B",
-    )
+def config(name):
+    shape = SHAPES[name]
+    sizes = {"hidden_size": shape.width, "num_hidden_layers": shape.layers}
+    sizes |= {"num_attention_heads": shape.heads, "num_key_value_heads": shape.kv_heads}
+    sizes |= {"head_dim": shape.head_size, "vocab_size": shape.vocabulary}
+    if shape.architecture == "qwen3moe":
+        return transformers.Qwen3MoeConfig(**sizes, moe_intermediate_size=shape.feed_forward)
+    is_hybrid = shape.architecture == "qwen35"
+    kind = transformers.Qwen3_5TextConfig if is_hybrid else transformers.Qwen3Config
+    return kind(**sizes, intermediate_size=shape.feed_forward)
+
+
+def in_transformers(name, dtype=torch.float32):
+    """The same on each call. In float32 its weights fit float16, so an F16 GGUF holds them."""
     torch.manual_seed(0)
     with torch.device(DEVICE):
-        return AutoModelForCausalLM.from_config(config, dtype=torch.float32).half().float().eval()
+        model = transformers.AutoModelForCausalLM.from_config(config(name), dtype=dtype).eval()
+    return model.half().float() if dtype == torch.float32 else model
+
+
+def tokenizer(name):
+    metadata = tokenizer_metadata(SHAPES[name].vocabulary)
+    ids = {token: id for id, token in enumerate(metadata["tokenizer.ggml.tokens"])}
+    merges = [tuple(merge.split(" ")) for merge in metadata["tokenizer.ggml.merges"]]
+    return transformers.Qwen2Tokenizer(vocab=ids, merges=merges)
 
 
 def write(name, kind, target):
-    """`kind` is F32 or F16."""
+    """The twin of `in_transformers`, for a dense shape. `kind` is F32 or F16."""
+    assert SHAPES[name].architecture == "qwen3", f"{name} can only be made as BLOCKS"
     model = in_transformers(name)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, model.config.num_hidden_layers)
     tensors = {}
@@ -41,6 +50,5 @@ def write(name, kind, target):
     metadata = {key.replace("llama.", "qwen3."): value for key, value in shape.items()}
     for part in ("key", "value"):
         metadata[f"qwen3.attention.{part}_length"] = model.config.head_dim
-    fields = gguf.GGUFReader(models.vocabulary("qwen2")).fields
-    metadata |= {key: f.contents() for key, f in fields.items() if key.startswith("tokenizer")}
+    metadata |= tokenizer_metadata(model.config.vocab_size)
     smollm2.write_gguf(target, metadata, tensors, arch="qwen3")

@@ -8,22 +8,23 @@ from io import StringIO
 
 import numpy as np
 
-from bench import chart, peers, workloads
-from bench.common import arguments, decode_seconds, print_table, timed, with_spread
+from bench import peers, random_blocks, workloads
+from bench.common import arguments, decode_seconds, gpu_busy, print_table, timed, with_spread
+from proxy.harness.backend import ScoreproxyLM
 from scorer.system import usable_cores
 from support import servers
 
 BACKEND, FAST, FORCED = "backend", "backend --fast", "forced tokens"
 DROP_IN, ONE_BY_ONE = "local-completions", "local-completions, batch 1"
 ON_SERVER, DROP_IN_ON_SERVER = "server engine", "local-completions, server engine"
-OLD_BACKEND = "backend, baseline"
+OLD_BACKEND, ON_FILE = "backend, baseline", "backend on the file"
 ONE_THREAD, TWO_REPLICAS = "one replica of one thread", "two replicas of one thread"
-BASELINE, PERPLEXITY, HF = "the same, baseline", "llama-perplexity", "hf, float32"
+BASELINE, PERPLEXITY, HF = "the same, baseline", "llama-perplexity", "hf"
 RATIOS = [
     *((BACKEND, FAST), (FORCED, BACKEND), (FORCED, DROP_IN), (BACKEND, PERPLEXITY)),
     *((BACKEND, OLD_BACKEND), (ONE_BY_ONE, BASELINE), (HF, BACKEND)),
     *((FORCED, ON_SERVER), (ON_SERVER, BACKEND), (DROP_IN_ON_SERVER, DROP_IN)),
-    (ONE_THREAD, TWO_REPLICAS),
+    *((FAST, PERPLEXITY), (ON_FILE, PERPLEXITY), (HF, ON_FILE), (ONE_THREAD, TWO_REPLICAS)),
 ]
 _FEW_NEW_TOKENS = ("mmlu", "truthfulqa")  # where a request of one choice costs most
 _ROUNDING = 0.25  # SmolLM2-1.7B in Q4_K_M moves by half of this, at the median on MMLU
@@ -48,13 +49,14 @@ class Race:
         self.options, self.upstream = options, upstream
         self.hf = options.hf and peers.transformers(options.hf)
         self.seconds, self.over_decoding, self.over_distinct = table(), table(), table()
-        self.distances = table()
+        self.distances, self.busy = table(), table()
         self._scores = {}
 
     def contestants(self, workload):
         name, model = workload.name, self.options.model
         backend, drop_in = workloads.backend, workloads.drop_in
         yield BACKEND, partial(self.ours, BACKEND, backend)
+        yield ON_FILE, self.on_file
         yield FAST, partial(self.ours, FAST, backend, flags=["--fast"])
         yield ON_SERVER, partial(self.on_server, ON_SERVER, backend)
         if checkout := self.options.baseline:
@@ -78,7 +80,26 @@ class Race:
                 yield BASELINE, partial(self.ours, BASELINE, one_by_one, checkout=checkout)
         # It is far behind on multiple choice, where one round says enough.
         if self.hf and (workload.rolling or name not in self.seconds[HF]):
-            yield HF, lambda workload: timed(workload.run, self.hf)
+            yield HF, self.on_transformers
+
+    def timed(self, row, workload, lm):
+        with gpu_busy() as busy:
+            seconds, scores = timed(workload.run, lm)
+        if busy:
+            self.busy[row][workload.name] += busy
+        return seconds, scores
+
+    def on_transformers(self, workload):
+        self.hf.loglikelihood(workloads.WARM_UP, disable_tqdm=True)
+        seconds, scores = self.timed(HF, workload, self.hf)
+        return seconds, None if self.options.hf in random_blocks.SHAPES else scores
+
+    def on_file(self, workload):
+        window = workloads.WINDOW if workload.rolling else None
+        lm = ScoreproxyLM(pretrained=self.options.model, max_length=window)
+        with lm._target._scorer:
+            lm.loglikelihood(workloads.WARM_UP, disable_tqdm=True)  # it loads on first use
+            return self.timed(ON_FILE, workload, lm)
 
     def on_server(self, row, client, workload):
         """A llama-server of its own, with the default four slots, so that its cache is cold."""
@@ -92,7 +113,7 @@ class Race:
         start = servers.proxy if upstream else servers.scorer_alone
         with start(upstream or self.options.model, *flags, env=env, **settings) as proxy:
             lm, before = client(proxy.url, workload), decode_seconds(proxy)
-            seconds, scores = timed(workload.run, lm)
+            seconds, scores = self.timed(row, workload, lm)
             distinct = workload.distinct(with_last=client is not workloads.backend)
             name, decoded = workload.name, proxy.status()["tokens_decoded"]
             if decoding := decode_seconds(proxy) - before:
@@ -141,9 +162,8 @@ class Race:
         print_table("Time over its own llama_decode", reduced(self.over_decoding, with_spread))
         print_table("Tokens decoded over distinct", reduced(self.over_distinct, max))
         print_table("Scores off the backend's at the median, %", reduced(self.distances, max))
-        if self.options.chart:
-            speedups = {row: self.ratios(FORCED, row) for row in self.seconds}
-            chart.draw(reduced(speedups, statistics.median), self.options.chart)
+        if self.busy:
+            print_table("GPU busy, %", reduced(self.busy, statistics.median))
 
 
 def main():
@@ -152,21 +172,23 @@ def main():
     parser.add_argument("--scale", type=int, default=1, help="times the questions, for a GPU")
     parser.add_argument("--skip", nargs="+", default=[], metavar="ROW", help="'forced tokens', …")
     parser.add_argument("--only", nargs="+", metavar="TASK", help="mmlu, 'long prompt', …")
-    parser.add_argument("--hf", help="the same model for Transformers, to time lm-eval's hf")
+    parser.add_argument("--hf", help="the same model or random shape, to time lm-eval's hf")
     parser.add_argument("--llama-cpp-server", action="store_true", help="estimate its time too")
     parser.add_argument("--baseline", help="another checkout, to time beside this one")
     parser.add_argument("--replicas", action="store_true", help="time two beside one")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--chart", help="an SVG file to write")
     options = parser.parse_args()
 
     limits = workloads.SMALL_LIMITS if options.small else workloads.LIMITS
     limits = {name: limit * options.scale for name, limit in limits.items()}
+    chosen = options.only or [*limits, "long prompt"]
+    limits = {name: limit for name, limit in limits.items() if name in chosen}
     tasks = [*workloads.load(options.tasks, options.model, limits)]
-    tasks.append(workloads.long_prompt(options.tasks, options.model))
-    tasks = [task for task in tasks if task.name in (options.only or [task.name])]
+    if "long prompt" in chosen:
+        tasks.append(workloads.long_prompt(options.tasks, options.model))
     with ExitStack() as stack:
-        upstream = None if options.small else servers.llama_server(options.model, "-c", 4096)
+        is_alone = options.small or {DROP_IN, ONE_BY_ONE} <= set(options.skip)
+        upstream = None if is_alone else servers.llama_server(options.model, "-c", 4096)
         race = Race(options, upstream and stack.enter_context(upstream))
         for number in range(options.rounds):
             for workload in tasks:

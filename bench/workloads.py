@@ -20,6 +20,7 @@ LIMITS = {"hellaswag": 20, "arc": 10, "mmlu": 30, "truthfulqa": 20, "wikitext": 
 SMALL_LIMITS = {"hellaswag": 4, "mmlu": 12}
 LONG_PROMPT = 2400
 WINDOW = 2046  # what local-completions feeds at its default max_length
+WARM_UP = [Instance("loglikelihood", {}, ("No task holds", " this sentence."), 0)]
 
 
 @dataclass

@@ -84,7 +84,7 @@ def read_tensors(folder: Path, config: dict) -> dict[str, np.ndarray]:
 
 
 def write_gguf(
-    path: Path, metadata: Metadata, tensors: dict[str, np.ndarray], arch: str = "llama", **options
+    path: Path, metadata: Metadata, tensors: dict, arch: str = "llama", **options
 ) -> None:
     writer = gguf.GGUFWriter(path, arch, **options)
     adders = {
@@ -100,7 +100,8 @@ def write_gguf(
     for key, value in metadata.items():
         adders[type(value)](key, value)
     for name, values in tensors.items():
-        writer.add_tensor(name, values)
+        data, kind = values if isinstance(values, tuple) else (values, None)  # quantised blocks
+        writer.add_tensor(name, data, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
