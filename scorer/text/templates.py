@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import jinja2
 from jinja2 import meta, nodes
@@ -19,6 +19,7 @@ from scorer.text import probes
 from scorer.text.probes import Probe
 from scorer.text.vocabulary import Tokenizer, Vocabulary
 
+T = TypeVar("T")
 Message = Mapping[str, Any]
 _Form = Callable[[Sequence[Message]], list[dict[str, Any]]]
 
@@ -144,6 +145,12 @@ def _is_text_parts(content: object) -> bool:
     )
 
 
+def cached_if_short(function: Callable[[str, str], T]) -> Callable[[str, str], T]:
+    """Keeps recent results for a template and some JSON. A request's JSON may be 100 MB."""
+    cached = functools.lru_cache(maxsize=64)(function)
+    return lambda source, given: (cached if len(given) < 2**16 else function)(source, given)
+
+
 def _arranged(source: str, variables: dict[str, Any], checks_tools: bool) -> list[dict[str, Any]]:
     """The messages with their content in a form that the template reads."""
     messages = variables["messages"]
@@ -157,7 +164,7 @@ def _arranged(source: str, variables: dict[str, Any], checks_tools: bool) -> lis
     return form(messages)
 
 
-@functools.lru_cache(maxsize=64)
+@cached_if_short
 def _best_form(source: str, probed: str) -> tuple[_Form, list[str]]:
     """The first form that loses least, and what it loses."""
     variables, markers = json.loads(probed)

@@ -11,7 +11,6 @@ gets a number that means nothing. So, unless the user has turned thinking on:
 Generation, and a reply that is scored as a message, keep the template's defaults.
 """
 
-import functools
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -80,7 +79,7 @@ def headers(
     return _headers(template, json.dumps(given))
 
 
-@functools.lru_cache(maxsize=64)
+@templates.cached_if_short
 def _headers(template: str, given: str) -> tuple[str, str]:
     special_tokens, variables = json.loads(given)
     turns = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}]
