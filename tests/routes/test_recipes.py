@@ -43,8 +43,8 @@ def share_of_yes(prompt):
 
 def test_a_classifier_prints_the_likeliest_team(tiny, capsys):
     exec(CLASSIFIER.replace("http://127.0.0.1:8081", tiny.url), names := {})
-    prompt = tiny.ask("/tokenize", messages=names["prompts"][0])["tokens"]
-    wholes = (prompt + oracle.encode(team) for team in names["teams"])
+    prompt = oracle.encode(names["prompts"][0])
+    wholes = (prompt + oracle.encode(f" {team}") for team in names["teams"])
     shares = softmax([oracle.scores("tiny", ids)[len(prompt) - 1 :].sum() for ids in wholes])
     share, team, *_ = capsys.readouterr().out.split()
     assert (float(share), team) == (
