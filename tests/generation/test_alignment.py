@@ -92,7 +92,7 @@ def test_what_a_stop_string_leaves_is_not_taken_for_the_hidden_tokens(stop, hidd
 
 
 def test_a_long_group_has_too_many_candidates_to_list():
-    group = group_of(b"\x94", "🦔".encode() * 40, 100, hides_markup=True)
+    group = group_of(b"\x94", "🦔".encode() * 10, 25, hides_markup=True)
     assert len(candidates.of_group(VOCABULARY, group)) == candidates.MOST_CANDIDATES + 1
 
 

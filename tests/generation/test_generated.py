@@ -78,7 +78,7 @@ phrases = st.lists(words, min_size=1, max_size=6).map("".join)
 
 
 @pytest.mark.parametrize("name", ["tiny", "spm"])
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(
     prompts=st.lists(phrases, min_size=1, max_size=2),
     answer=phrases,

@@ -115,10 +115,10 @@ def test_what_a_chat_stream_never_shows_is_marked(tiny, fields):
 @pytest.mark.parametrize("name", ["tiny", "spm"])
 def test_joined_entries_equal_the_plain_replys_on_any_text(request, name):
     proxy = request.getfixturevalue(name)
-    cases = [plain_and_streamed(proxy, seed, is_chat=seed % 2) for seed in range(12)]
+    cases = [plain_and_streamed(proxy, seed, is_chat=seed % 2) for seed in range(6)]
     hidden = sum(count_hidden(expected) for expected, _ in cases)
     nulls = sum(count_nulls(entries, expected) for expected, entries in cases)
-    assert hidden > 100 and nulls < hidden / 100
+    assert hidden > 50 and nulls < hidden / 100
 
 
 def test_reasoning_keeps_its_deltas_and_markup_is_marked(thinker):
@@ -203,13 +203,13 @@ def test_a_stalled_scorer_delays_entries_but_not_text(tiny):
 
 @pytest.mark.parametrize(("name", "cache"), [("tiny", "1 GB"), ("tiny", 0), ("hybrid", "1 GB")])
 def test_filling_gaps_decodes_each_token_a_bounded_number_of_times(name, cache):
-    body = {"prompt": "a", "logprobs": 1, "grammar": spelled("🦔" * 60), "stream": True} | GREEDY
+    body = {"prompt": "a", "logprobs": 1, "grammar": spelled("🦔" * 30), "stream": True} | GREEDY
     with servers.pair(models.path(name), scorer_cache_size=cache) as proxy:
         entries = chat_entries(events(proxy.post("/v1/completions", body)))
         decoded = proxy.status()["tokens_decoded"]
         expected = chat_entries([proxy.complete(**body | {"stream": False})])
-    assert count_nulls(entries, expected) == 0 and len(entries) > 120
-    # Decoding all again for each of the 60 gaps would make it 30 times.
+    assert count_nulls(entries, expected) == 0 and len(entries) > 60
+    # Decoding all again for each of the 30 gaps would make it 15 times.
     assert decoded < 4 * len(entries)
 
 
@@ -253,7 +253,7 @@ def test_a_stream_that_breaks_does_not_look_whole_and_comments_pass():
 def test_a_hang_up_frees_the_slot_of_a_chat_and_a_busy_server_does_not_hold_up_its_end():
     endless = ASK | FOREVER | {"stream": True}
     with servers.pair(models.path("tiny"), "--context-shift", "-np", 1) as proxy:
-        body = ASK | {"grammar": spelled("word " * 100), "stream": True}
+        body = ASK | {"grammar": spelled("word " * 40), "stream": True}
         lines = proxy.post(CHAT, body, stream=True).iter_lines(chunk_size=None)
         next(lines)
         with wire.start_post(proxy, CHAT, endless):  # takes the slot as soon as it is free

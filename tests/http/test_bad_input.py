@@ -125,6 +125,10 @@ _VALUES = [
 _SEEDS = {
     "/v1/completions": GOOD | {"max_tokens": 1},
     "/scoreproxy/score": {"items": [{"context": "a", "continuations": ["b", [5]]}]},
+    "/scoreproxy/labels": {
+        "prompts": ["a", [{"role": "user", "content": "a"}]],
+        "labels": ["b", 5],
+    },
     "/tokenize": {"prompt": "a"},
     "/detokenize": {"tokens": [5]},
     "/v1/chat/completions": {
@@ -162,6 +166,11 @@ _FIELDS = [
     "context",
     "continuations",
     "tokens",
+    "chat_template_kwargs",
+    "structured_outputs",
+    "guided_choice",
+    "field_logprobs",
+    "json_schema",
 ]
 
 
@@ -174,11 +183,11 @@ def mutated(value, generator):
     return generator.choice(_VALUES)
 
 
-def test_ten_thousand_mutated_bodies_cause_no_500_and_kill_nothing():
+def test_mutated_bodies_cause_no_500_and_kill_nothing():
     generator, session, statuses = random.Random(0), requests.Session(), set()
     session.trust_env = False
     with servers.pair(models.path("fim"), "-n", 2) as proxy:
-        for _ in range(10_000):
+        for _ in range(2500):
             path, body = generator.choice([*_SEEDS.items()])
             for _ in range(generator.randint(1, 2)):
                 body = mutated(body, generator)

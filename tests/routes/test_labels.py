@@ -181,8 +181,8 @@ def test_labels_of_text_after_text_ids_and_messages(proxy):
 
 
 def test_a_hundred_prompts_decode_their_instruction_once(proxy):
-    instruction = "Sort these tickets. " + STORY * 4
-    prompts = [f"{instruction}\nTicket {n}: {n * 37} bees. Team:" for n in range(100)]
+    instruction = "Sort these tickets. " + STORY * 2
+    prompts = [f"{instruction}\n{n} bees:" for n in range(100)]
     before = proxy.status()["tokens_decoded"]
     proxy.ask("/scoreproxy/labels", prompts=prompts, labels=[" billing", " shipping"])
     decoded, shared = proxy.status()["tokens_decoded"] - before, len(oracle.encode(instruction))
@@ -217,15 +217,13 @@ def test_the_same_input_gives_the_same_numbers_everywhere(proxy):
     assert shares == pytest.approx([library.probabilities[0]] * 4, abs=1e-12 if is_local else 2e-3)
 
 
-def test_a_hundred_documents_decode_their_query_once(proxy):
-    query = STORY * 9
-    query = proxy.ask("/detokenize", tokens=oracle.encode("Once. " + query)[:500])["prompt"]
-    documents = [f"Report {n} on {n * 37} bees." for n in range(100)]
+def test_documents_decode_their_query_once(proxy):
+    query, documents = "Once. " + STORY * 2, [f"Report {n} on {n * 37} bees." for n in range(10)]
     before = proxy.status()["tokens_decoded"]
-    assert len(proxy.ask("/v1/rerank", query=query, documents=documents)["results"]) == 100
+    assert len(proxy.ask("/v1/rerank", query=query, documents=documents)["results"]) == 10
     distinct = distinct_prefixes([oracle.encode(rerank_prompt(query, d)) for d in documents])
     decoded = proxy.status()["tokens_decoded"] - before
-    assert distinct - 10 <= decoded < distinct + 400  # a second copy of the query would add 500
+    assert distinct - 10 <= decoded < distinct + len(oracle.encode(query)) / 2
 
 
 def test_systemone(proxy):

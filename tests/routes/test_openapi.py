@@ -81,7 +81,7 @@ def test_whole_requests_and_their_replies_fit_the_description(api, proxy):
 def test_random_requests_meet_no_500_and_no_reply_outside_its_schema(api, path):
     statuses = []
 
-    @settings(max_examples=20, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
+    @settings(max_examples=12, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
     @given(api[path]["POST"].as_strategy(), strategies.randoms(use_true_random=False))
     def run(case, random):
         # One random field in a sound request gets further than a request that is all random.

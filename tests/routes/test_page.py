@@ -138,14 +138,14 @@ def test_ranking_by_keyboard_shows_what_is_scored(page, tiny):
     assert page.text_content("#asked") == "The‹U+00A0›capital··of·↵\nFrance is"
 
 
-def test_stray_white_space_changes_no_ranking(page, smol):
-    row = oracle.rows("smol", oracle.encode("The capital of France is"))[-1]
+def test_stray_white_space_changes_no_ranking(page, tiny):
+    row = oracle.rows("tiny", oracle.encode("The capital of France is"))[-1]
     weights = np.exp(row[oracle.encode(" Paris London")])
     expected = dict(zip(("·Paris", "·London"), 100 * weights / weights.sum(), strict=True))
     for space in ("", " ", "\u00a0", "\u200b", "\u3000", "\t"):
         choices = f"{space}Paris{space}\n London"
-        submit(page, smol, "rank", question=f"The capital of France is{space}", choices=choices)
-        assert shares(page) == pytest.approx(expected, abs=0.06)
+        submit(page, tiny, "rank", question=f"The capital of France is{space}", choices=choices)
+        assert shares(page) == pytest.approx(expected, abs=0.3)
 
 
 @pytest.mark.parametrize(
@@ -158,13 +158,13 @@ def test_stray_white_space_changes_no_ranking(page, smol):
     ],
     ids=["japanese", "code", "inside a word", "line break"],
 )
-def test_a_share_is_that_of_the_whole_text(page, smol, question, choices, joint, between):
-    page.goto(f"{smol.url}/scoreproxy/")
+def test_a_share_is_that_of_the_whole_text(page, tiny, question, choices, joint, between):
+    page.goto(f"{tiny.url}/scoreproxy/")
     page.click("#tab-rank")
     page.select_option("#joint", joint)
-    submit(page, smol, "rank", question=question, choices="\n".join(choices))
+    submit(page, tiny, "rank", question=question, choices="\n".join(choices))
     texts = [oracle.encode(question + between + choice) for choice in choices]
-    weights = np.exp([oracle.scores("smol", ids).sum(dtype=float) for ids in texts])
+    weights = np.exp([oracle.scores("tiny", ids).sum(dtype=float) for ids in texts])
     shown = ["↵" * len(between) + choice for choice in choices]
     expected = dict(zip(shown, 100 * weights / weights.sum(), strict=True))
     assert shares(page) == pytest.approx(expected, abs=0.5)

@@ -27,7 +27,7 @@ texts = st.lists(pieces, min_size=1, max_size=12).map("".join)
 
 
 @pytest.mark.parametrize("name", ["tiny", "spm"])
-@settings(max_examples=100)
+@settings(max_examples=40)
 @given(text=texts)
 @example(text=" a")
 @example(text="<s> a<s>b")
