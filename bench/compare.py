@@ -67,7 +67,7 @@ def each_token(options, saved, model):
     candidate = named(options, model)
     with candidate.open() as scorer:
         measured = passes.measure(candidate, scorer, saved)
-    return measured.kl.astype(float), measured.predictions["best"] == saved.predictions["best"]
+    return measured["kl"].astype(float), measured["best"] == saved.predictions["best"]
 
 
 def full_rows(options, model, windows):

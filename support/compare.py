@@ -45,3 +45,19 @@ def browser_page(**options):
         yield playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(
             **options
         )
+
+
+_CUT = """() => [...document.querySelectorAll('main *:not(svg *), svg text')].filter(one => {
+    const [box, frame] = [one, one.closest('svg, section')].map(e => e.getBoundingClientRect());
+    const spills = one.matches('td, th') && one.scrollWidth > one.clientWidth + 1;
+    return box.width && (spills || box.left < frame.left - 1 || box.right > frame.right + 1);
+}).map(one => one.outerHTML.slice(0, 80))"""
+
+
+def assert_all_in_view(page):
+    """Nothing of a report is cut off or needs scrolling sideways, from a phone to a laptop."""
+    page.evaluate("document.querySelectorAll('details').forEach(one => one.open = true)")
+    for width in (320, 390, 600, 785, 897, 960, 1024, 1100, 1180, 1280):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") == width
+        assert page.evaluate(_CUT) == [], width

@@ -1,6 +1,7 @@
 """Messages and progress bars, on standard error."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from tqdm import tqdm
@@ -9,6 +10,10 @@ from tqdm import tqdm
 def printable(text: str) -> str:
     """Spells out control characters, so that a file's content cannot steer the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def listed(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def say(message: str) -> None:

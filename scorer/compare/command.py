@@ -1,8 +1,7 @@
-"""A run from start to end: check everything, score the reference, then score each candidate."""
+"""A run from start to end: check everything, score each model, and write the results."""
 
-import tempfile
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -15,63 +14,56 @@ from scorer.compare.analysis import summary
 from scorer.compare.inputs import building, harness, models, selection
 from scorer.compare.inputs.corpus import Corpus
 from scorer.compare.inputs.models import ModelSpec
-from scorer.compare.measuring import fit, passes, reference, tokenization
+from scorer.compare.measuring import passes, reference
 from scorer.compare.measuring.reference import SavedReference
-from scorer.compare.reporting import findings, markdown, terminal
-from scorer.compare.results import Candidate, Comparison
+from scorer.compare.measuring.shelf import INTERRUPTED, Procedure, Shelf
+from scorer.compare.reporting import findings, markdown, spreadsheet, terminal
+from scorer.compare.results import Comparison
 from scorer.errors import InputError, ScorerError
 from scorer.reader import files
 
-_INTERRUPTED = "the run was interrupted"
-_INPUT_FLAGS = ("text", "chats", "context", "chunks", "save_reference")
+_INPUT_FLAGS = ("text", "chats", "context", "chunks", "save_reference", "apply_chat_template")
 
 
 def run(options: Namespace) -> int:
     """Returns the exit status."""
-    inputs = _inputs(options)
-    given, notes = selection.select([options.reference, *options.candidates])
+    inputs, (specs, notes) = _inputs(options), _models(options)
+    _check_outputs(options, specs, inputs)
+    procedure = Procedure(
+        options.results,
+        options.save_reference,
+        options.overwrite,
+        options.apply_chat_template,
+        options.fewshot_as_multiturn != "false",
+        options.chat_template_args,
+    )
+    with ExitStack() as stack:
+        shelf = Shelf(specs, inputs, procedure, stack)
+        if reference.is_archive(specs[0].path):
+            _refuse_inputs(specs[0], options)
+            saved = SavedReference(stack.enter_context(specs[0].path.open("rb")))
+            shelf.start_from_saved(saved, _tasks_again(options, saved.corpus))
+            notes += _lacking_code(saved.corpus, shelf.loaded)
+        else:
+            shelf.start_from_inputs(bool(options.tasks), lambda: _tasks(options))
+        shelf.score()
+        comparison = summary.summarise(shelf.models, shelf.tasks, shelf.loaded.code, shelf.saved)
+    comparison.notes = [*dict.fromkeys(shelf.notes + notes)]
+    findings.add_to(comparison)
+    _publish(comparison, options)
+    errors = [model.error for model in comparison.models]
+    return Status.INTERRUPTED if INTERRUPTED in errors else any(errors)
+
+
+def _models(options: Namespace) -> tuple[list[ModelSpec], list[str]]:
+    given, notes = selection.select(options.models)
     for note in notes:
         say(note)
-    if len(given) < 2 and not options.save_reference:
+    specs = [one for spec in models.parse(given, options.settings) for one in spec.expanded()]
+    if len(specs) < 2 and not (options.save_reference or options.tasks):
         raise InputError("name at least one candidate after the reference, or use --save-reference")
-    first, *candidates = every = [spec.found() for spec in models.parse(given, options.settings)]
-    _check_outputs(options, every, inputs)
-
-    with ExitStack() as stack:
-        path = first.path
-        if reference.is_archive(path):
-            _refuse_inputs(first, options)
-            saved = SavedReference(stack.enter_context(path.open("rb")))
-            tasks = _tasks_again(options, saved.corpus)
-            notes += _check(candidates, saved.corpus)
-        else:
-            # Candidates always read the reference from a file, so one model is loaded at a time.
-            with first.open() as scorer:
-                builder = building.Builder(scorer, inputs)
-                builder.add_files()
-                tasks = _tasks(options)
-                builder.add_tasks(tasks.tasks, [n for n, c in tasks.code.items() if c.is_rolling])
-                builder.corpus.notes += tasks.notes
-                if not (inputs.texts or inputs.chats or options.tasks):
-                    _check(candidates, builder.corpus)  # sampling is slow, so errors come first
-                    builder.add_sample(first.label)
-                notes += _check(candidates, builder.corpus)
-                if path := options.save_reference:
-                    passes.save_reference(first, scorer, builder.corpus, path, options.overwrite)
-                    stream = stack.enter_context(path.open("rb"))
-                else:  # a file with no name, so that even a kill leaves nothing behind
-                    stream = stack.enter_context(tempfile.TemporaryFile())
-                    passes.scratch_reference(first, scorer, builder.corpus, stream)
-            del builder  # the saved reference holds the same corpus
-            saved = SavedReference(stream)
-        comparison = summary.summarise(saved, _measure(candidates, saved), tasks.code)
-
-    findings.add_to(comparison)
-    comparison.notes += [*(note for spec in every for note in spec.notes), *notes]
-    comparison.notes += _lacking_code(saved.corpus, tasks)
-    _publish(comparison, options)
-    errors = [candidate.error for candidate in comparison.candidates]
-    return Status.INTERRUPTED if _INTERRUPTED in errors else any(errors)
+    labelled = (s._replace(label=f"[{n}/{len(specs)}] {s.name}") for n, s in enumerate(specs, 1))
+    return [spec.found() for spec in labelled], [*(note for s in specs for note in s.notes), *notes]
 
 
 def _inputs(options: Namespace) -> building.Inputs:
@@ -89,15 +81,17 @@ def _inputs(options: Namespace) -> building.Inputs:
 
 
 def _check_outputs(options: Namespace, every: list[ModelSpec], inputs: building.Inputs) -> None:
-    written = [options.json, options.report, options.markdown, options.save_reference]
+    written = [options.json, options.report, options.markdown, options.csv, options.save_reference]
     written.append(options.save_reference and passes.journal_beside(options.save_reference))
     read = [path for spec in every for path in spec.files()]
     read += [file.path for file in (*inputs.texts, *inputs.chats)]
     for pattern in ("*.yaml", "*.py") if options.include_path else ():
         read += options.include_path.rglob(pattern)
     outputs.check([path for path in written if path], read)
-    for path in () if options.overwrite else filter(None, written[:3]):
+    for path in () if options.overwrite else filter(None, written[:4]):
         outputs.require_free(path)
+    if options.results:
+        options.results.mkdir(parents=True, exist_ok=True)
 
 
 def _refuse_inputs(saved: ModelSpec, options: Namespace) -> None:
@@ -105,7 +99,7 @@ def _refuse_inputs(saved: ModelSpec, options: Namespace) -> None:
         if getattr(options, name):
             flag = f"--{name.replace('_', '-')}"
             raise InputError(f"{saved.path} is a saved reference with its own inputs; drop {flag}")
-    if saved.has_own_settings:
+    if saved.own_settings:
         raise InputError(f"{saved.path} is a saved reference, so it takes no settings")
 
 
@@ -135,51 +129,12 @@ def _lacking_code(corpus: Corpus, loaded: harness.Loaded) -> list[str]:
     ]
 
 
-def _check(candidates: Sequence[ModelSpec], corpus: Corpus) -> list[str]:
-    """Refuses a bad candidate before any model is scored. Returns notes for the results."""
-    notes = []
-    for candidate in candidates:
-        if reference.is_archive(candidate.path):
-            raise InputError(f"{candidate.path} is not a GGUF; a saved reference must come first")
-        with candidate.open(corpus.add_bos) as scorer:
-            notes += fit.check(candidate.name, scorer, corpus)
-    return notes
-
-
-def _measure(
-    specs: Sequence[ModelSpec], saved: SavedReference
-) -> list[tuple[Candidate, passes.Measured | None]]:
-    """A candidate that fails keeps its error, so that the others' results are not lost."""
-    candidates, corpus = [Candidate(spec.name) for spec in specs], saved.corpus
-    measured: list[passes.Measured | None] = [None] * len(specs)
-    for index, (spec, candidate) in enumerate(zip(specs, candidates, strict=True)):
-        try:
-            if saved.header.transformers:
-                with spec.open() as scorer:
-                    if side := fit.rope_side(spec.name, scorer, corpus):
-                        spec = spec._replace(arguments=spec.arguments | {"longrope": side})
-            with spec.open(corpus.add_bos) as scorer:
-                # The first check may be hours old, and the file may have been replaced since.
-                fit.check(spec.name, scorer, corpus)
-                candidate.tokenizer = tokenization.check(scorer, corpus)
-                measured[index] = passes.measure(spec, scorer, saved)
-        except ScorerError as error:
-            say(f"{spec.name} failed: {error}")
-            candidate.error = str(error)
-        except KeyboardInterrupt:
-            if not index:
-                raise
-            for unfinished in candidates[index + bool(measured[index]) :]:
-                unfinished.error = _INTERRUPTED
-            break
-    return list(zip(candidates, measured, strict=True))
-
-
 def _publish(comparison: Comparison, options: Namespace) -> None:
     """Each output is tried, so that a full disk or a closed terminal does not lose the numbers."""
     writers: dict[Path | None, Callable[[Comparison], str]] = {
         options.json: lambda c: orjson.dumps(c, option=orjson.OPT_INDENT_2).decode() + "\n",
         options.markdown: markdown.render,
+        options.csv: spreadsheet.render,
         options.report: _report,
     }
     failures = []

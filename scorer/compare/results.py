@@ -144,6 +144,10 @@ class ModelResult:
     bits_per_weight: float | None = None
     perplexity: Estimate | None = None
     engine: str | None = None
+    error: str | None = None
+    is_served: bool = False
+    address: str | None = None  # of its server, if its name holds that
+    has_chat_template: bool | None = None  # None unless chat templates were asked for
     task_metrics: list[Measure] = field(default_factory=list)
 
 
@@ -156,7 +160,6 @@ class ReferenceResult(ModelResult):
 
 @dataclass
 class Candidate(ModelResult):
-    error: str | None = None
     kl: Divergence | None = None
     top_agreement: Estimate | None = None
     perplexity_ratio: Estimate | None = None
@@ -196,16 +199,70 @@ class TaskPair:
     distinguishable: bool
 
 
+@dataclass(frozen=True)
+class GridColumn:
+    name: str
+    kind: str  # "kl", "agreement", "perplexity", "task" or "mean"
+    metric: str | None  # of a task
+    is_percent: bool  # its values are shares, which the tables show in percent
+    higher_is_better: bool
+    questions: int | None = None
+    shots: int | None = None
+
+
+@dataclass(frozen=True)
+class GridCell(Estimate):
+    mark: str | None  # "best", or "tied" if a paired test cannot tell it from the best
+
+
+@dataclass(frozen=True)
+class GridRow:
+    name: str
+    size_bytes: int | None
+    cells: list[GridCell | None]
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Its rows are the reference and then the candidates."""
+
+    columns: list[GridColumn] = field(default_factory=list)
+    rows: list[GridRow] = field(default_factory=list)
+    comparisons: int = 0  # the number of tests that the marks are corrected for
+
+
+@dataclass(frozen=True)
+class DisputedQuestion:
+    question: str
+    first_answer: str | None  # None if it is known only that the answer is wrong
+    second_answer: str | None
+    first_is_right: bool
+
+
+@dataclass(frozen=True)
+class Disagreement:
+    """Two rows of the grid, and the questions that only one of them gets right."""
+
+    task: str
+    first: int
+    second: int
+    only_first: int
+    only_second: int
+    examples: list[DisputedQuestion]
+
+
 @dataclass
 class Comparison:
     version: int
     llama_cpp_python: str
-    files: list[str]
-    tokens: int
-    windows: int
-    longest_window: int
     reference: ReferenceResult
     candidates: list[Candidate]
+    grid: Grid = field(default_factory=Grid)
+    files: list[str] = field(default_factory=list)
+    tokens: int = 0
+    windows: int = 0
+    longest_window: int = 0
+    disagreements: list[Disagreement] = field(default_factory=list)
     pairs: list[Pair] = field(default_factory=list)
     task_pairs: list[TaskPair] = field(default_factory=list)
     findings: list[str] = field(default_factory=list)
@@ -214,6 +271,10 @@ class Comparison:
     closest: int | None = None  # a candidate's index
     repeated_windows: int = 0
     checksum: str = CHECKSUM
+
+    @property
+    def models(self) -> list[ModelResult]:
+        return [self.reference, *self.candidates]
 
     @property
     def has_intervals(self) -> bool:

@@ -13,7 +13,7 @@ from scipy import stats
 from scorer import ScorerError
 from scorer.library.scorer import Scorer
 from support import models, oracle, small_models
-from support.compare import browser_page, by_lm_eval, compare
+from support.compare import assert_all_in_view, browser_page, by_lm_eval, compare
 from support.harness import TASKS
 from support.texts import STORY
 
@@ -41,6 +41,7 @@ def run(tmp_path_factory):
     words += [folder / "<b>.gguf", "--text", folder / "texts", "--context", CONTEXT]
     words += ["--tasks", TASK_NAMES, "--include_path", TASKS, "--limit", 24]
     words += ["--json", folder / "out.json", "--report", folder / "out.html"]
+    words += ["--markdown", folder / "out.md"]
     done = compare(*words, "--save-reference", folder / "saved.zip", "--settings", "threads=1")
     results = json.loads((folder / "out.json").read_text())
     return SimpleNamespace(**vars(done), **results, folder=folder, saved=folder / "saved.zip")
@@ -177,7 +178,7 @@ def test_the_report_loads_nothing_and_keeps_text_as_text(run):
         requests = []
         page.on("request", lambda request: requests.append(request.url))
         page.goto((run.folder / "out.html").as_uri())
-        assert len(requests) == 1 and page.locator("svg").count() == 3
+        assert len(requests) == 1 and page.locator("svg").count() == 4
         assert page.locator("img, script, i, b").count() == 0
         text = page.text_content("body")
         assert "<i>[red]b.txt" in text and "<b>.gguf failed" in text
@@ -187,6 +188,7 @@ def test_the_report_loads_nothing_and_keeps_text_as_text(run):
         for token in moved:
             assert token["before"] + token["token"] + token["after"] in TEXTS[token["file"]]
         assert page.locator("mark").count() == 2 * len(moved)
+        assert_all_in_view(page)
 
 
 def test_a_saved_reference_stands_in_for_the_model_and_the_inputs(run, tmp_path):
@@ -221,6 +223,19 @@ def test_numpy_reads_a_saved_reference_as_the_manual_says(run):
         assert archive.getinfo("sketches.npy").compress_size < 2300 * run.tokens
 
 
+def test_a_model_card_has_one_table_with_kl_perplexity_and_tasks(run):
+    lines = (run.folder / "out.md").read_text(encoding="utf-8").splitlines()
+    header, _, *rows = (line for line in lines if line.startswith("|"))
+    assert len(rows) == 5 and header.count("|") == rows[0].count("|")
+    assert all(name in header for name in ("Mean KL", "Perplexity", "own_sums", "Mean |"))
+
+
+def test_another_vocabulary_is_refused_where_only_kl_is_asked_for(tmp_path):
+    swapped = _changed(small_models.write(tmp_path), "near.gguf", _swap_pieces)
+    with pytest.raises(ScorerError, match=r"another vocabulary: token 985.*--tasks"):
+        compare(tmp_path / "base.gguf", swapped)
+
+
 def _changed(folder, name, change):
     (folder / "changed.gguf").write_bytes(change((folder / name).read_bytes()))
     return folder / "changed.gguf"
@@ -242,7 +257,6 @@ def _swap_pieces(data):
         (lambda f: f / "absent.gguf", "absent.gguf: No such file"),
         (lambda f: _changed(f, "near.gguf", _cut_short), "could not load .*changed.gguf"),
         (lambda f: f"{f}/near.gguf:lora={f}/absent.gguf", "absent.gguf: No such file"),
-        (lambda f: _changed(f, "near.gguf", _swap_pieces), "another vocabulary: token 985"),
         (lambda f: f"{f}/near.gguf:cache_typ=q4_0", "did you mean cache_type"),
         (lambda f: f"{f}/near.gguf:max_context=32", "lower --context"),
         (lambda f: f"{f}/near.gguf:add_bos=false", "set add_bos on the reference"),

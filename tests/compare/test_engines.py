@@ -54,6 +54,7 @@ def test_a_server_gives_its_files_results_and_a_bound_of_its_kl(small, tmp_path,
     assert results["pairs"][0]["distinguishable"]  # even its bound is above the other's KL
     for shown in (done.table, outputs[1].read_text(), outputs[2].read_text()):
         assert f"≥{served['kl']['mean']:.3g}" in shown and "each KL is a lower bound" in shown
+    assert "far.gguf at server 1" in (card := outputs[1].read_text()) and "127.0.0.1" not in card
     assert "a-secret" not in "".join([done.table, done.progress, *(p.read_text() for p in outputs)])
 
 

@@ -39,7 +39,7 @@ def test_each_kind_of_name_gets_the_settings_that_apply_to_it():
     assert found[1].source == "an-org/repo:Q4_K_M"
     assert found[4].arguments == {"api_key": "secret=", "name": "q4"}
     with pytest.raises(InputError, match="not the reference"):
-        parse(url, "a.gguf")
+        compare("http://127.0.0.1:1:name=a", "a.gguf")
 
 
 def test_a_repository_gives_each_model_once_and_names_the_rest(tmp_path):
@@ -76,7 +76,7 @@ def test_a_repository_gives_each_model_once_and_names_the_rest(tmp_path):
     ("words", "message"),
     [
         ("a.gguf --text t.txt b.gguf", "name the models before"),
-        ("a.gguf --text t.txt", "at least one candidate"),
+        ("a.gguf b.gguf --apply_chat_template", "needs --tasks"),
         ("a.gguf b.gguf --text t.txt --limit 5", "only to --tasks"),
         ("a.gguf b.gguf --text t.txt --num_fewshot 5", "only to --tasks"),
         ("a.gguf b.gguf --text t.txt --context 1", "at least 2"),

@@ -12,7 +12,6 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from scorer import InputError, LoadError, Scorer
-from scorer.compare.inputs.corpus import Corpus, Window
 from scorer.compare.measuring import fit, passes
 from scorer.compare.measuring.reference import SavedReference
 from scorer.identity import FileVersion
@@ -116,7 +115,8 @@ def test_the_language_model_alone_is_scored_and_weighed(tmp_path, name):
     ],
 )
 def test_a_bos_that_only_the_template_writes_starts_a_text_too(tmp_path, template, bos, expected):
-    shutil.copy(models.hf_folder("tiny") / "config.json", tmp_path)
+    for file in ("config.json", "model.safetensors"):
+        (tmp_path / file).symlink_to(models.hf_folder("tiny") / file)
     own = {"bos_token": bos, "chat_template": template.read_text(encoding="utf-8")}
     AutoTokenizer.from_pretrained(models.hf_folder("tiny"), **own).save_pretrained(tmp_path)
     vocabulary = OriginalTokenizer(options(tmp_path)).vocabulary
@@ -125,8 +125,7 @@ def test_a_bos_that_only_the_template_writes_starts_a_text_too(tmp_path, templat
 
 def test_a_gguf_gets_the_rope_factors_that_transformers_picks():
     def side(*lengths):
-        windows = [Window(np.zeros(n, np.int32), np.ones(n, bool)) for n in lengths]
-        return fit.rope_side("m.gguf", scorer, Corpus([], [], windows))
+        return fit.rope_side("m.gguf", scorer, lengths)
 
     with Scorer(models.path("longrope"), lazy=True) as scorer:
         assert scorer.settings["longrope"] == "long"

@@ -14,15 +14,17 @@ from scorer.compare.inputs.models import Identity
 from scorer.compare.inputs.questions import ANSWER
 from scorer.compare.measuring import bounds, divergence
 from scorer.compare.measuring.noise import Noise
-from scorer.compare.measuring.passes import Measured
+from scorer.compare.measuring.passes import TOKEN
 from scorer.compare.measuring.reference import Header
+from scorer.compare.measuring.shelf import Measured
 from scorer.compare.reporting import findings, markdown, report, tables
-from scorer.compare.results import Candidate, Difference, TokenizerCheck
+from scorer.compare.results import Difference, TokenizerCheck
 from scorer.scores import Scores
-from support.compare import browser_page
+from support.compare import assert_all_in_view, browser_page
 
 NAMES = [f"Meta-Llama-3.1-8B-Instruct-{kind}.gguf" for kind in ("Q4_K_M", "Q8_0", "IQ2_XXS")]
 MARKUP = "<img src=x>|[a](b) *c* _d_ `e` &amp; $f$ \\ http://g.example #1.gguf"
+SPEC = SimpleNamespace(shown_address=None)
 WORDS = [f" word{number}".encode() for number in range(500)]
 
 
@@ -30,7 +32,7 @@ def random_windows(count, length=440):
     return list(np.random.default_rng(0).integers(500, size=(count, length), dtype=np.int32))
 
 
-def compared(means, windows=None, bounded=(), differs=(), floor=1e-4, outlier=(0, {})):
+def compared(means, windows=None, words=WORDS, bounded=(), differs=(), floor=1e-4, outlier=(0, {})):
     """`means` has each candidate's mean KL, by its name."""
     windows = random_windows(24) if windows is None else windows
     windows = [Window(ids, np.arange(len(ids)) > 0, 0, n) for n, ids in enumerate(windows)]
@@ -49,20 +51,19 @@ def compared(means, windows=None, bounded=(), differs=(), floor=1e-4, outlier=(0
         llama_cpp_python="",
         noise_floor=Noise(kl=floor, tokens=1000),
     )
-    corpus = Corpus(WORDS, [False] * len(WORDS), windows, header.files)
+    corpus = Corpus(words, [False] * len(WORDS), windows, header.files)
     saved = SimpleNamespace(corpus=corpus, header=header, predictions=predictions, answers=none)
-    outcomes = []
+    outcomes = [Measured(SPEC, header.model, libraries={"llama_cpp_python": ""})]
     for name, mean in means.items():
         found = [Difference("tokens", "tokenizes otherwise", "tokenizes otherwise")] * (
             name in differs
         )
         kl = mean * np.random.default_rng(0).exponential(size=len(WORDS))[tokens]
         kl[tokens == outlier[0]] += outlier[1].get(name, 0)
-        own = identity(name, 2e9 / mean**0.2), kl, predictions, none, name in bounded
-        outcomes.append(
-            (Candidate(name, tokenizer=TokenizerCheck(["tokens"], found)), Measured(*own))
-        )
-    findings.add_to(found := summary.summarise(saved, outcomes, {}))
+        own = np.array([(*p, value) for p, value in zip(predictions, kl, strict=True)], TOKEN)
+        about = {"is_served": name in bounded, "tokenizer": TokenizerCheck(["tokens"], found)}
+        outcomes.append(Measured(SPEC, identity(name, 2e9 / mean**0.2), tokens=own, **about))
+    findings.add_to(found := summary.summarise(outcomes, [], {}, saved))
     return found
 
 
@@ -146,10 +147,19 @@ def test_the_markdown_is_a_table_whose_names_stay_text():
     shown = ["".join(child.content for child in children) for children in inline]
     row = shown[shown.index(f"{MARKUP} (closest)") :]
     kl = found.candidates[1].kl
-    assert row[3] == "{} ({} to {})".format(*map(tables.nats, (kl.mean, *kl.interval)))
+    assert row[3] == "★ {} ({} to {})".format(*map(tables.nats, (kl.mean, *kl.interval)))
     assert shown[1] == "1. - x tokenizes otherwise." and f"| {NAMES[0]} |" in text
     assert "0.000100 (noise floor)" in shown and "Method" in shown
     assert "10,536 tokens of wiki.txt, in windows of up to 440" in text and "word1" not in text
+
+
+@pytest.mark.quick
+def test_a_moved_token_that_holds_part_of_a_character_is_shown_as_that_character():
+    words = [bytes([byte]) for byte in "灿烂".encode()] + WORDS[6:]
+    windows = [np.resize(np.arange(6, dtype=np.int32), 31)]
+    found = compared({"a": 0.001}, windows, words, outlier=(4, {"a": 5}))
+    moved = found.candidates[0].moved_most[0]
+    assert (moved.before, moved.token, moved.after) == ("灿", "烂", "灿")
 
 
 @pytest.mark.quick
@@ -163,10 +173,6 @@ LEAST_TEXT = """() => Math.min(...[...document.querySelectorAll('svg text')].map
     const {a, b} = text.getScreenCTM();
     return parseFloat(getComputedStyle(text).fontSize) * Math.hypot(a, b);
 }))"""
-CUT = """() => [...document.querySelectorAll('main *:not(svg *), svg text')].filter(one => {
-    const [box, frame] = [one, one.closest('svg, section')].map(e => e.getBoundingClientRect());
-    return box.width && (box.left < frame.left - 1 || box.right > frame.right + 1);
-}).map(one => one.outerHTML.slice(0, 80))"""
 COLOURS = """() => [...document.querySelectorAll('svg text, td, li, mark, .badge, .dot')]
     .filter(one => one.textContent).map(one => {
         const behind = e => (colour => colour.startsWith('rgba') ? behind(e.parentElement) : colour)
@@ -186,7 +192,9 @@ def test_the_page_shows_the_closest_at_a_glance_on_a_phone():
     with browser_page(viewport={"width": 390, "height": 664}) as page:
         page.set_content(report.render(found))
         best = page.locator(".ranking li").first
-        assert best.inner_text().split()[-2:] == [
+        assert best.inner_text()[0] == "1" and best.inner_text().split()[-4:] == [
+            "7.96",
+            "GB",
             "closest",
             tables.nats(found.candidates[1].kl.mean),
         ]
@@ -194,8 +202,8 @@ def test_the_page_shows_the_closest_at_a_glance_on_a_phone():
         assert best.bounding_box()["y"] + best.bounding_box()["height"] < 664
         assert NAMES[1] in page.locator("details[open] summary").inner_text()
         page.evaluate("document.querySelectorAll('details').forEach(one => one.open = true)")
-        assert page.evaluate("document.documentElement.scrollWidth") == 390
-        assert page.evaluate(CUT) == [] and page.evaluate(LEAST_TEXT) >= 11
+        assert page.evaluate(LEAST_TEXT) >= 11
+        assert_all_in_view(page)
         for scheme in ("light", "dark"):
             page.emulate_media(color_scheme=scheme)
             pairs = np.array([[*map(luminance, pair)] for pair in page.evaluate(COLOURS)]) + 0.05

@@ -16,7 +16,7 @@ import numpy as np
 
 from scorer.compare import statistics
 from scorer.compare.inputs import questions
-from scorer.compare.inputs.questions import Task
+from scorer.compare.inputs.questions import Task, TaskQuestion
 from scorer.compare.inputs.task_code import Items, TaskCode
 from scorer.compare.results import Accuracy, Array, Estimate, Flips, Measure, TaskPair
 
@@ -30,6 +30,7 @@ class Part(NamedTuple):
     without_each: Array
     questions: int
     marks: Array | None = None  # of an accuracy: each question's pick, and 1 if that is right
+    asked: Sequence[TaskQuestion] = ()
 
 
 class Values(NamedTuple):
@@ -38,6 +39,12 @@ class Values(NamedTuple):
     parts: list[Part]
     by_size: bool  # each question counts the same; otherwise each task does
     shots: int | None
+    shares: Array | None = None  # the weights of the parts, in a mean of tasks and groups
+
+    @classmethod
+    def mean(cls, columns: Sequence["Values"]) -> "Values":
+        parts = [part for values in columns for part in values.parts]
+        return cls(parts, False, None, np.concatenate([values.weights for values in columns]))
 
     @property
     def is_accuracy(self) -> bool:
@@ -54,6 +61,7 @@ class Values(NamedTuple):
     @property
     def weights(self) -> Array:
         shares = self.sizes if self.by_size else np.ones(len(self.parts))
+        shares = shares if self.shares is None else self.shares
         return np.asarray(shares / shares.sum())
 
     @property
@@ -91,7 +99,7 @@ def compute(
     split = questions.by_task(tasks, answers)
     parts = {task.name: dict(_parts(task, own, code.get(task.name))) for task, own in split}
     found: dict[Key, Values] = {}
-    for task in tasks:
+    for task, _ in split:
         for metric, part in parts[task.name].items():
             for group in task.groups:
                 by_size = task.by_size.get(group, {}).get(metric)
@@ -131,16 +139,18 @@ def pairs(key: Key, candidates: Mapping[int, Values]) -> list[TaskPair]:
     return [TaskPair(key[0], key[2], *test, verdicts[n]) for n, test in enumerate(tests)]
 
 
-def marked(picks: Sequence[float], right: Sequence[float]) -> Part:
+def marked(
+    picks: Sequence[float], right: Sequence[float], asked: Sequence[TaskQuestion] = ()
+) -> Part:
     part = _part(dict(enumerate(right)), partial(questions.aggregate, "acc"), len(right))
-    return part._replace(marks=np.array([picks, right], int))
+    return part._replace(marks=np.array([picks, right], int), asked=asked)
 
 
 def _parts(task: Task, answers: list[Array], code: TaskCode | None) -> Iterator[tuple[str, Part]]:
     asked = list(zip(task.questions, answers, strict=True))
     for name in task.metrics:
         right = [q.value(own, name) for q, own in asked]
-        yield name, marked([q.pick(own, name) for q, own in asked], right)
+        yield name, marked([q.pick(own, name) for q, own in asked], right, task.questions)
     coded: Mapping[str, Items] = {}
     if code and "code" in task.rules.values():
         with suppress(Exception):  # its metrics are then undefined, and the others are not lost
@@ -148,12 +158,25 @@ def _parts(task: Task, answers: list[Array], code: TaskCode | None) -> Iterator[
     for metric, rule in task.rules.items():
         values = [q.value(own, rule) for q, own in asked]
         if rule == "greedy":  # what the model would say in place of the right answer is not known
-            yield metric, marked(values, values)
+            picks = [
+                q.right_choice if is_right else -1
+                for (q, _), is_right in zip(asked, values, strict=True)
+            ]
+            yield metric, marked(picks, values, task.questions)
+        elif rule == "bytes":
+            sizes = (question.choices[0].length for question in task.questions)
+            items = dict(enumerate(zip(values, sizes, strict=True)))
+            yield metric, _part(items, _bits_per_byte, len(asked))
         elif rule != "code":
             join = partial(questions.aggregate, rule)
             yield metric, _part(dict(enumerate(values)), join, len(asked))
         elif code:
             yield metric, _part(coded.get(metric, {}), partial(code.aggregate, metric), len(asked))
+
+
+def _bits_per_byte(items: list[tuple[float, int]]) -> float:
+    logprob, size = np.sum(items, axis=0)
+    return float(-logprob / size / math.log(2))
 
 
 def _part(items: Items, aggregate: Callable[[list[Any]], float], count: int) -> Part:

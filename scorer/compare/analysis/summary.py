@@ -1,17 +1,23 @@
 """Turns each token's and each question's numbers into the results."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from scorer.compare import results, statistics
-from scorer.compare.analysis import metrics, repeats
+from scorer.compare import results
+from scorer.compare.analysis import grid, metrics, repeats
+from scorer.compare.analysis.grid import Contest
+from scorer.compare.analysis.metrics import Key, Values
+from scorer.compare.inputs.building import SAMPLED
+from scorer.compare.inputs.questions import Task
 from scorer.compare.inputs.task_code import TaskCode
-from scorer.compare.measuring.passes import Measured, installed
+from scorer.compare.measuring.passes import installed
 from scorer.compare.measuring.reference import SavedReference
-from scorer.compare.results import Array, Candidate, Comparison, Estimate
+from scorer.compare.measuring.shelf import Measured
+from scorer.compare.results import Array, Candidate, Comparison, Estimate, GridColumn
 from scorer.compare.statistics import Blocks
 
 _MOVED, _TOKENS_BEFORE, _TOKENS_AFTER = 8, 20, 5
@@ -19,64 +25,67 @@ _PERCENTILES = (50, 60, 70, 80, 85, 90, 93, 95, 97, 98, 99, 99.5, 99.8, 99.9, 99
 
 
 def summarise(
-    saved: SavedReference,
-    outcomes: Sequence[tuple[Candidate, Measured | None]],
+    models: Sequence[Measured],
+    tasks: Sequence[Task],
     code: Mapping[str, TaskCode],
+    saved: SavedReference | None,
 ) -> Comparison:
-    """A candidate with no measurements has failed, and holds its error."""
-    corpus, header, floor = saved.corpus, saved.header, saved.header.noise_floor
-    measured = {n: outcome for n, (_, outcome) in enumerate(outcomes) if outcome}
+    """The reference is the first model that has not failed."""
+    first = next(model for model in models if model.identity)
+    models = [first, *(model for model in models if model is not first)]
     comparison = Comparison(
         version=1,
         llama_cpp_python=installed("llama-cpp-python"),
-        files=corpus.files,
-        tokens=len(saved.predictions),
-        windows=len(corpus.windows),
-        longest_window=corpus.longest,
-        reference=results.ReferenceResult(
-            **header.model.model_dump(),
-            llama_cpp_python=header.llama_cpp_python,
-            transformers=header.transformers,
-        ),
+        reference=results.ReferenceResult(**_about(first), **first.libraries),
         candidates=[
-            replace(c, **m.model.model_dump(), kl_is_lower_bound=m.is_bound) if m else c
-            for c, m in outcomes
+            Candidate(**_about(m), tokenizer=m.tokenizer, kl_is_lower_bound=m.is_served)
+            for m in models[1:]
         ],
-        notes=[*corpus.notes],
-        noise_floor=results.NoiseFloor(floor.kl, floor.tokens, header.version < 3)
-        if floor
-        else None,
     )
-    _add_tasks(comparison, saved, measured, code)
-    if corpus.windows:
-        _Tokens(saved).add_to(comparison, measured)
+    working = {row: model for row, model in enumerate(models) if model.identity}
+    values = {row: metrics.compute(tasks, model.answers, code) for row, model in working.items()}
+    _add_tasks(comparison, values)
+    contests, comparison.disagreements = grid.of_tasks(tasks, code, values)
+    if saved and saved.corpus.windows:
+        tokens = {row: m.tokens for row, m in working.items() if m.tokens is not None}
+        contests[:0] = _Tokens(saved, tokens).add_to(comparison)
+    comparison.grid, verdicts = grid.build(comparison.models, contests)
+    comparison.pairs = [
+        replace(pair, distinguishable=verdicts["kl", "Mean KL", pair.first + 1, pair.second + 1])
+        for pair in comparison.pairs
+    ]
     return comparison
 
 
-def _add_tasks(
-    comparison: Comparison,
-    saved: SavedReference,
-    measured: Mapping[int, Measured],
-    code: Mapping[str, TaskCode],
-) -> None:
-    ours = metrics.compute(saved.corpus.tasks, saved.answers, code)
-    theirs = {n: metrics.compute(saved.corpus.tasks, m.answers, code) for n, m in measured.items()}
-    for key, values in ours.items():
-        if values.is_accuracy:
-            comparison.reference.tasks.append(metrics.accuracy(key, values))
-            comparison.task_pairs += metrics.pairs(key, {n: own[key] for n, own in theirs.items()})
-            for n, own in theirs.items():
-                comparison.candidates[n].tasks.append(metrics.flips(key, values, own[key]))
+def _about(model: Measured) -> dict[str, Any]:
+    about = model.identity.model_dump() if model.identity else {"name": model.spec.name}
+    return about | {
+        "error": model.error,
+        "address": model.spec.shown_address,
+        "is_served": model.is_served,
+        "has_chat_template": model.has_template,
+    }
+
+
+def _add_tasks(comparison: Comparison, by_row: Mapping[int, Mapping[Key, Values]]) -> None:
+    for key, ours in by_row[0].items():
+        theirs = {row - 1: own[key] for row, own in by_row.items() if row and key in own}
+        if ours.is_accuracy:
+            comparison.reference.tasks.append(metrics.accuracy(key, ours))
+            comparison.task_pairs += metrics.pairs(key, theirs)
+            for index, own in theirs.items():
+                comparison.candidates[index].tasks.append(metrics.flips(key, ours, own))
         else:
-            comparison.reference.task_metrics.append(metrics.measure(key, values))
-            for n, own in theirs.items():
-                comparison.candidates[n].task_metrics.append(metrics.measure(key, own[key], values))
+            comparison.reference.task_metrics.append(metrics.measure(key, ours))
+            for index, own in theirs.items():
+                comparison.candidates[index].task_metrics.append(metrics.measure(key, own, ours))
 
 
 class _Tokens:
     """The results for text and chats. Each array here has one value for each scored token."""
 
-    def __init__(self, saved: SavedReference) -> None:
+    def __init__(self, saved: SavedReference, by_row: Mapping[int, Array]) -> None:
+        self._header, self._theirs = saved.header, by_row
         self._corpus, self._ours = saved.corpus, saved.predictions
         windows = saved.corpus.windows
         self._position = np.concatenate([np.flatnonzero(window.scored) for window in windows])
@@ -88,25 +97,48 @@ class _Tokens:
         self._blocks = Blocks(self._unit)
         self._counted = np.flatnonzero(np.concatenate([window.counted for window in windows]))
 
-    def add_to(self, comparison: Comparison, measured: Mapping[int, Measured]) -> None:
+    def add_to(self, comparison: Comparison) -> Iterator[Contest]:
+        """Yields the columns of the grid."""
+        corpus, theirs = self._corpus, self._theirs
+        comparison.files, comparison.tokens = corpus.files, len(self._ours)
+        comparison.windows, comparison.longest_window = len(corpus.windows), corpus.longest
+        if floor := self._header.noise_floor:
+            comparison.noise_floor = results.NoiseFloor(
+                floor.kl, floor.tokens, self._header.version < 3
+            )
         comparison.reference.perplexity = self._blocks.mean(-self._ours["logprob"]).exp()
         comparison.repeated_windows = self._repeated
-        for index, outcome in measured.items():
-            self._describe(comparison.candidates[index], outcome.kl, outcome.predictions)
-        tests = [
-            (first, second, *self._test(a, b))
-            for (first, a), (second, b) in itertools.combinations(measured.items(), 2)
-            if len(self._counted)
-        ]
-        verdicts = statistics.holm([p_value for *_, p_value in tests])
-        comparison.pairs = [results.Pair(*test, verdicts[n]) for n, test in enumerate(tests)]
+        found = {row: comparison.candidates[row - 1] for row in theirs}
+        for row, candidate in found.items():
+            self._describe(candidate, theirs[row]["kl"], theirs[row])
+        own = comparison.reference.system_fingerprint
+        copies = [row for row, c in found.items() if c.system_fingerprint == own]
 
-    def _test(self, first: Measured, second: Measured) -> tuple[Estimate, float | None]:
-        blocks, gaps = Blocks(self._unit[self._counted]), (second.kl - first.kl)[self._counted]
-        difference = blocks.mean(gaps)
-        # A lower bound can show that a model is further than another, but never that it is closer.
-        is_open = (first if difference.value >= 0 else second).is_bound
-        return difference, None if is_open else blocks.p_value(gaps)
+        def test_kl(first: int, second: int) -> tuple[Estimate, float | None]:
+            gaps = (theirs[second]["kl"] - theirs[first]["kl"])[self._counted]
+            difference = (blocks := Blocks(self._unit[self._counted])).mean(gaps)
+            # A lower bound can show that a model is further than another, but never closer.
+            is_open = found[first if difference.value >= 0 else second].kl_is_lower_bound
+            return difference, None if is_open else blocks.p_value(gaps)
+
+        if kls := {row: Estimate(c.kl.mean, c.kl.interval) for row, c in found.items() if c.kl}:
+            tests = {pair: test_kl(*pair) for pair in itertools.combinations(kls, 2)}
+            comparison.pairs = [results.Pair(a - 1, b - 1, *tests[a, b], False) for a, b in tests]
+            outsiders = copies + [row for row, c in found.items() if c.kl_is_lower_bound]
+            column = GridColumn("Mean KL", "kl", None, False, False)
+            yield Contest(column, kls, lambda *pair: tests[pair[0], pair[1]][1], outsiders)
+        if shares := {row: c.top_agreement for row, c in found.items() if c.top_agreement}:
+            column = GridColumn("Same top token", "agreement", None, True, True)
+            test = self._test(lambda tokens: 1.0 * (tokens["best"] == self._ours["best"]))
+            yield Contest(column, shares, test, copies)
+        if corpus.files != [SAMPLED]:  # the reference's own text favours it
+            values = {row: m.perplexity for row, m in enumerate(comparison.models) if m.perplexity}
+            column = GridColumn("Perplexity", "perplexity", None, False, False)
+            yield Contest(column, values, self._test(lambda tokens: tokens["logprob"]))
+
+    def _test(self, of: Callable[[Array], Array]) -> Callable[[int, int], float | None]:
+        rows = {0: self._ours, **self._theirs}
+        return lambda first, second: self._blocks.p_value(of(rows[first]) - of(rows[second]))
 
     def _by_position(self, kl: Array) -> Iterator[results.PositionResult]:
         """Each range of positions is twice as long as the one before."""
@@ -153,10 +185,23 @@ class _Tokens:
     def _moved(self, index: int, kl: float, theirs: np.void) -> results.MovedToken:
         window, at = self._corpus.windows[self._window[index]], self._position[index]
         cuts = [max(at - _TOKENS_BEFORE, 0), at, at + 1, at + 1 + _TOKENS_AFTER]
-        before, token, after = map(self._corpus.text, np.split(window.tokens, cuts)[1:-1])
+        before, token, after = _whole_characters(
+            *map(self._corpus.spelling, np.split(window.tokens, cuts)[1:-1])
+        )
         file, ours = self._corpus.files[window.file], self._guess(self._ours[index])
         return results.MovedToken(file, kl, before, token, after, ours, self._guess(theirs))
 
     def _guess(self, prediction: np.void) -> results.Guess:
         true, top = np.exp([prediction["logprob"], prediction["best_logprob"]]).tolist()
         return results.Guess(true, self._corpus.text([prediction["best"]]), top)
+
+
+def _whole_characters(before: bytes, token: bytes, after: bytes) -> list[str]:
+    """A token may hold only a part of a character. It is widened to the whole of it."""
+    data, start, stop = before + token + after, len(before), len(before + token)
+    while 0 < start < len(data) and data[start] & 0xC0 == 0x80:
+        start -= 1
+    while stop < len(data) and data[stop] & 0xC0 == 0x80:
+        stop += 1
+    marked = data[start:stop].decode(errors="backslashreplace")
+    return [data[:start].decode(errors="ignore"), marked, data[stop:].decode(errors="ignore")]

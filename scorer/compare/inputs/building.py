@@ -1,10 +1,10 @@
 """Tokenizes the inputs with the reference, and cuts them into the corpus's windows."""
 
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -22,9 +22,9 @@ from scorer.text import omissions, prompts, templates, turns
 from scorer.text.windows import longest_window, start_token
 from scorer.work import Sample
 
-_TEXT_CONTEXT = 512
-_SAMPLED_CONTEXT, _SAMPLED_WINDOWS = 256, 20
-_SAMPLED = "text sampled from the reference"
+TEXT_CONTEXT = 512
+SAMPLED_CONTEXT, _SAMPLED_WINDOWS = 256, 20
+SAMPLED = "text sampled from the reference"
 _QUESTIONS_CHECKED = 20  # of each task, by the tokenizer check
 # Pre-tokenizers differ on digits, contractions, runs of spaces and other scripts.
 _SAMPLE_TEXT = (
@@ -32,6 +32,7 @@ _SAMPLE_TEXT = (
     "def area(r):\n    return 3.14159*r**2  # m²\n\n\tnaïve café, Straße, привет, 東京へ行く, 🦔!"
 )
 
+T = TypeVar("T")
 _Units = Generator[list[Window], None, None]  # the windows of each chat, or each window of a text
 
 
@@ -45,6 +46,49 @@ class Inputs(NamedTuple):
     separator: str | None = None
     layout: Layout = Layout()  # `plain` is for the texts alone
     skips_bad_rows: bool = False
+
+    def files(self, noun: str) -> list[InputFile]:
+        if noun == "chats":
+            return [file._replace(layout=self.layout._replace(plain=False)) for file in self.chats]
+        named = (self.text_field,) if self.text_field else ()
+        return [file._replace(layout=self.layout._replace(named=named)) for file in self.texts]
+
+    def documents(self, remarks: Remarks, most: int | None) -> Iterator[tuple[str, str]]:
+        """The place and the text of each. Of a plain text, only `most` characters are read."""
+        fields = {"text": self.text_field} if self.text_field else {}
+        return examples.documents(remarks, Meaning(fields, separator=self.separator), most)
+
+
+def read_each(
+    inputs: Inputs,
+    noun: str,
+    units: Callable[[Remarks, int | None], Generator[T, None, None]],
+    notes: list[str],
+) -> Iterator[tuple[str, list[T]]]:
+    """Each file's name and units, as far as --chunks allows. `noun` is "rows" or "chats"."""
+    chunks, taken, unread = inputs.chunks, Counter[int](), dict[str, list[str]]()
+    for file in inputs.files(noun):
+        left = chunks and chunks - taken[file.argument]
+        if file.is_metadata or left == 0:
+            why = "describe a data set" if file.is_metadata else "lie beyond --chunks"
+            unread.setdefault(why, []).append(file.name)
+            continue
+        remarks = Remarks(file, noun, inputs.skips_bad_rows)
+        with closing(units(remarks, left)) as stream:
+            count = len(found := list(islice(stream, left)))
+        if not count:
+            why = " ".join(remarks.sentences())
+            why = why or "a text needs two tokens, and a chat needs an assistant message"
+            raise InputError(f"{file.path} holds nothing to score: {why}")
+        yield file.name, found
+        taken[file.argument] += count
+        notes += remarks.notes()
+        if count == left:
+            kind = ("chat" if noun == "chats" else "window") + "s" * (count > 1)
+            notes.append(f"{file.name}: --chunks stops after {count:,} {kind}.")
+    for why, names in unread.items():
+        listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
+        notes.append(f"These files {why}, and are left out: {listed}.")
 
 
 class Builder:
@@ -71,20 +115,17 @@ class Builder:
         self._keep(None, _SAMPLE_TEXT, self._encode(_SAMPLE_TEXT))
 
     def add_files(self) -> None:
-        inputs = self._inputs
-        named = (inputs.text_field,) if inputs.text_field else ()
-        texts = [file._replace(layout=inputs.layout._replace(named=named)) for file in inputs.texts]
-        chats = [file._replace(layout=inputs.layout._replace(plain=False)) for file in inputs.chats]
-        self._add_each(texts, "rows", self._text_units)
-        self._add_each(chats, "chats", self._chat_units)
+        for noun, units in (("rows", self._text_units), ("chats", self._chat_units)):
+            for name, found in read_each(self._inputs, noun, units, self.corpus.notes):
+                self._add(name, found)
 
-    def add_tasks(self, tasks: Sequence[Task], rolling: Iterable[str]) -> None:
-        """The tasks named in `rolling` get the longest window that their texts can fill."""
+    def add_tasks(self, tasks: Sequence[Task]) -> None:
+        """A rolling task gets the longest window that its texts can fill."""
         for task in tasks:
             texts = ["".join(question.pairs()[0]) for question in task.questions]
             for text in texts[:_QUESTIONS_CHECKED]:
                 self._keep(task.name, text, self._encode(text))
-            if task.name in rolling:
+            if task.window:
                 longest = max(len(self._encode(text)) for text in texts)
                 window = min(max(longest, 1), longest_window(self._scorer.framing))
                 task = task.model_copy(update={"window": window})
@@ -93,7 +134,7 @@ class Builder:
     def add_sample(self, label: str) -> None:
         """Lets the reference write the text. It is then tokenized as any other text would be."""
         scorer, count = self._scorer, self._inputs.chunks or _SAMPLED_WINDOWS
-        context = self._inputs.context or min(_SAMPLED_CONTEXT, scorer.max_length)
+        context = self._inputs.context or min(SAMPLED_CONTEXT, scorer.max_length)
         banned = {*np.flatnonzero(self.corpus.spare).tolist(), *scorer.vocabulary.end_tokens}
         length = context - 1
         with progress_bar(f"{label}, sampling", "token", count * length) as progress:
@@ -101,39 +142,13 @@ class Builder:
             sample = Sample(start, count, length, tuple(sorted(banned)), scorer.adapters)
             drawn = scorer.loop.run(scorer.model.sample(sample, progress.update))
         texts = (scorer.detokenize(ids).replace("\0", "") for ids in drawn)
-        windows = [window for text in texts for window in self._cut(_SAMPLED, text, context, 1)]
-        if not self._add(_SAMPLED, ([window] for window in windows)):
+        windows = [window for text in texts for window in self._cut(SAMPLED, text, context, 1)]
+        if not self._add(SAMPLED, ([window] for window in windows)):
             raise InputError("the reference wrote too little to score; raise --context")
         self.corpus.notes.append(
             "No text was given, so the reference wrote its own, at temperature 1. Perplexity on it "
             "favours the reference. For the figures on your kind of text, give --text or --chats."
         )
-
-    def _add_each(
-        self, files: Sequence[InputFile], noun: str, units: Callable[[Remarks, int | None], _Units]
-    ) -> None:
-        chunks, taken, unread = self._inputs.chunks, Counter[int](), dict[str, list[str]]()
-        for file in files:
-            left = chunks and chunks - taken[file.argument]
-            if file.is_metadata or left == 0:
-                why = "describe a data set" if file.is_metadata else "lie beyond --chunks"
-                unread.setdefault(why, []).append(file.name)
-                continue
-            remarks = Remarks(file, noun, self._inputs.skips_bad_rows)
-            with closing(units(remarks, left)) as found:
-                count = self._add(file.name, islice(found, left))
-            if not count:
-                why = " ".join(remarks.sentences())
-                why = why or "a text needs two tokens, and a chat needs an assistant message"
-                raise InputError(f"{file.path} holds nothing to score: {why}")
-            taken[file.argument] += count
-            self.corpus.notes += remarks.notes()
-            if count == left:
-                kind = ("chat" if noun == "chats" else "window") + "s" * (count > 1)
-                self.corpus.notes.append(f"{file.name}: --chunks stops after {count:,} {kind}.")
-        for why, names in unread.items():
-            listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
-            self.corpus.notes.append(f"These files {why}, and are left out: {listed}.")
 
     def _add(self, name: str, units: Iterable[list[Window]]) -> int:
         """Returns the number of units."""
@@ -147,12 +162,10 @@ class Builder:
 
     def _text_units(self, remarks: Remarks, left: int | None) -> _Units:
         inputs, vocabulary = self._inputs, self._scorer.vocabulary
-        context = inputs.context or min(_TEXT_CONTEXT, self._scorer.max_length)
+        context = inputs.context or min(TEXT_CONTEXT, self._scorer.max_length)
         # This many characters hold more tokens than are needed, even if each is the longest.
         most = left and (left + 1) * context * vocabulary.longest_piece
-        fields = {"text": inputs.text_field} if inputs.text_field else {}
-        meaning = Meaning(fields, separator=inputs.separator)
-        for place, text in examples.documents(remarks, meaning, most):
+        for place, text in inputs.documents(remarks, most):
             windows = self._cut(_place(remarks, place), text, context, left)
             if place and not windows:
                 remarks.count("hold a single token, which cannot be scored", place)

@@ -1,7 +1,7 @@
 """What every model is scored on: windows of the reference's tokens, and questions."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -77,10 +77,18 @@ class Corpus:
     def longest(self) -> int:
         return max((len(window.tokens) for window in self.windows), default=0)
 
+    def windows_alone(self) -> "Corpus":
+        """Only what the reference's sketches depend on."""
+        sources = self.sources and self.sources.model_copy(update={"texts": [], "chats": []})
+        return replace(self, notes=[], tasks=[], sources=sources, source_tokens=[])
+
     def text(self, tokens: Iterable[int]) -> str:
         """A token with no bytes, or one that only a candidate has, is shown by its id."""
+        return self.spelling(tokens).decode(errors="backslashreplace")
+
+    def spelling(self, tokens: Iterable[int]) -> bytes:
         pieces = (b"".join(self.pieces[t : t + 1]) or f"[token {t}]".encode() for t in tokens)
-        return b"".join(pieces).decode(errors="backslashreplace")
+        return b"".join(pieces)
 
 
 def cut(tokens: Ids, scored: NDArray[np.bool_], bos: int | None, context: int) -> Iterator[Window]:

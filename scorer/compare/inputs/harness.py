@@ -1,6 +1,5 @@
 """Takes the questions from lm-eval's log-likelihood tasks, with its default prompts and seeds."""
 
-import itertools
 import random
 from collections.abc import Sequence
 from pathlib import Path
@@ -88,9 +87,7 @@ def _prepared(name: str, task: Any, limit: float | None, shots: int | None, seed
         raise InputError(f"{name} runs unsafe code or holds media, so it cannot be compared")
     own = task.get_config("num_fewshot")
     task.set_config(key="num_fewshot", value=(own or 0) if shots is None or own == 0 else shots)
-    task.set_fewshot_seed(seed=seed)
-    task.build_all_requests(limit=get_sample_size(task, limit), rank=0, world_size=1)
+    code = TaskCode(task, get_sample_size(task, limit), seed)
     if any(request.request_type == "generate_until" for request in task.instances):
         raise refusal
-    by_document = itertools.groupby(task.instances, lambda request: request.doc_id)
-    return TaskCode(task, [list(requests) for _, requests in by_document])
+    return code

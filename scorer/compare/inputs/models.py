@@ -3,7 +3,8 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
@@ -11,11 +12,12 @@ from pydantic import Field, PositiveFloat
 
 from scorer import identity
 from scorer.commands.settings import SEPARATOR, arguments_of, pairs, template_files
+from scorer.compare.inputs import logged, routers
 from scorer.compare.inputs.questions import Strict
 from scorer.compare.inputs.selection import Given
-from scorer.errors import InputError, Unsupported
+from scorer.errors import Unsupported
 from scorer.library.scorer import Scorer
-from scorer.opening import names, opener
+from scorer.opening import folders, names, opener
 from scorer.options import Overrides, ScorerSettings, comma_separated, scaled_path
 from scorer.reader import files
 
@@ -31,26 +33,50 @@ class Identity(Strict):
     """How results and saved references describe a model. They get published, so it has no path."""
 
     name: str
-    system_fingerprint: str
-    settings: dict[str, _Scalar | list[_Scalar]]
-    size_bytes: int = Field(ge=0, lt=2**63)
-    bits_per_weight: PositiveFloat
+    system_fingerprint: str | None = None
+    settings: dict[str, _Scalar | list[_Scalar]] = Field(default_factory=dict)
+    size_bytes: int | None = Field(None, ge=0, lt=2**63)
+    bits_per_weight: PositiveFloat | None = None
     engine: str = "local"
 
 
 class ModelSpec(NamedTuple):
     name: str
-    label: str  # of its progress bars
     is_reference: bool
     source: str  # a path, a name or a URL
     arguments: dict[str, Any]  # for `Scorer`
-    has_own_settings: bool
+    own_settings: Collection[str]  # the names of those that follow it
     template_files: list[Path]
     notes: list[str]
+    label: str = ""  # of its progress bars
+    unloads: bool = False  # a router loads it for us, and must free it for the next model
 
     @property
     def path(self) -> Path:
         return Path(self.source)
+
+    @property
+    def is_address(self) -> bool:
+        return names.is_address(self.source)
+
+    @property
+    def shown_address(self) -> str | None:
+        """A router's model goes by its own name."""
+        return self.name if self.is_address and self.name != self.arguments.get("name") else None
+
+    @property
+    def is_logged(self) -> bool:
+        """Whether it is a run of lm-eval."""
+        return bool(logged.files(self.path)) and not folders.weights(self.path)
+
+    def expanded(self) -> list["ModelSpec"]:
+        """A router stands for all its models."""
+        is_open = self.is_address and "name" not in self.arguments
+        listed = routers.models(self.source, self.arguments.get("api_key")) if is_open else {}
+        return [
+            self._replace(name=name, arguments=self.arguments | {"name": name}, unloads=not loaded)
+            for name, loaded in listed.items()
+        ] or [self]
 
     def found(self) -> "ModelSpec":
         """Replaces a model's name by its path, which may take a download."""
@@ -63,13 +89,24 @@ class ModelSpec(NamedTuple):
     def files(self) -> list[Path]:
         """Those that it reads, which no output may replace."""
         own = self.path.iterdir() if os.path.isdir(self.path) else identity.shards(self.source)
-        return [*map(Path, (*own, *self._adapters())), *self.template_files]
+        own = (
+            self.path.parent.glob("samples_*.jsonl")
+            if self.is_logged and self.path.is_file()
+            else own
+        )
+        return [*map(Path, (self.source, *own, *self._adapters())), *self.template_files]
 
-    def open(self, add_bos: bool | None = None) -> Scorer:
+    @contextmanager
+    def open(self) -> Iterator[Scorer]:
         """Reads the vocabulary. The weights are loaded when they are first needed."""
-        arguments = self.arguments if add_bos is None else dict(self.arguments, add_bos=add_bos)
-        with files.errors_at(self.name):
-            return Scorer(self.source, lazy=True, **arguments)
+        try:
+            with files.errors_at(self.name):
+                scorer = Scorer(self.source, lazy=True, **self.arguments)
+            with scorer:
+                yield scorer
+        finally:
+            if self.unloads:
+                routers.unload(self.source, self.arguments.get("api_key"), self.name)
 
     def identify(self, scorer: Scorer) -> Identity:
         """Loads the weights."""
@@ -82,7 +119,7 @@ class ModelSpec(NamedTuple):
         if os.path.isfile(self.source):
             parts = (*scorer.options.files, *map(identity.FileVersion.of, self._adapters()))
             size = sum(part.size for part in parts)
-        elif names.is_address(self.source):
+        elif self.shown_address:
             name = f"{PureWindowsPath(scorer.path).name} at {name}"
         return Identity(
             name=name,
@@ -106,23 +143,13 @@ def parse(given: Sequence[Given], shared: str | None = None) -> list[ModelSpec]:
     for number, model in enumerate(given, 1):
         # A name keeps its folders only if two different models would have the same name without.
         name = _name(model, is_short=uses[_name(model)] == 1)
-        if number == 1 and names.is_address(model.source):
-            raise InputError(
-                "a llama-server shows only its likeliest tokens, so it can be a candidate but not "
-                "the reference; name a GGUF or a Transformers model first"
-            )
         applying = opener.arguments_taken(model.source, prefers_original=number == 1)
         with files.errors_at(name):
             own, (taken, notes) = pairs(model.settings), _shared(shared, applying, name)
-            for key in dict(own).keys() & _FOR_EVERY_KIND if number > 1 else ():
-                raise InputError(f"all models read the same tokens; set {key} on the reference")
             arguments = arguments_of(taken + own)
         templates = template_files(taken + own)
-        label = f"[{number}/{len(given)}] {name}"
         models.append(
-            ModelSpec(
-                name, label, number == 1, model.source, arguments, bool(own), templates, notes
-            )
+            ModelSpec(name, number == 1, model.source, arguments, {*dict(own)}, templates, notes)
         )
     return models
 

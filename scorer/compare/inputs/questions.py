@@ -15,10 +15,14 @@ Metric = Literal["acc", "acc_norm"]
 #   greedy      the share of questions whose right answer has only top tokens, as in LAMBADA
 #   mass        the mean share of probability that the right choices get, as in TruthfulQA's mc2
 #   perplexity  of the first choice, taken as one word
+#   bytes       bits per byte of the first choice, whose `length` is its bytes
 #   code        only by the task's own code, which a saved reference does not hold
-Rule = Literal["greedy", "mass", "perplexity", "code"]
+Rule = Literal["greedy", "mass", "perplexity", "bytes", "code"]
 
 ANSWER = np.dtype([("logprob", "<f8"), ("is_greedy", "?")])
+ANY_WINDOW = 2**31 - 1  # as `Task.window`: the longest that each model takes
+
+Pairs = list[tuple[str, str]]  # each is a context and a continuation
 
 
 class Strict(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
@@ -47,7 +51,11 @@ class TaskQuestion(Strict):
     def size(self) -> int:
         return len(self.choices) + len(self.others)
 
-    def pairs(self) -> list[tuple[str, str]]:
+    @property
+    def right_choice(self) -> int:
+        return int(np.argmax([choice.is_right for choice in self.choices]))
+
+    def pairs(self) -> Pairs:
         own = [(self.contexts[choice.context], choice.continuation) for choice in self.choices]
         return own + self.others
 
@@ -95,5 +103,7 @@ class Task(Strict):
 
 
 def by_task(tasks: Sequence[Task], answers: Array) -> list[tuple[Task, list[Array]]]:
-    parts = np.split(answers, np.cumsum([task.size for task in tasks], dtype=int)[:-1])
-    return [(task, task.split(part)) for task, part in zip(tasks, parts, strict=False)]
+    """Leaves out the last tasks, if the answers end before them."""
+    stops = np.cumsum([task.size for task in tasks], dtype=int)
+    parts = zip(tasks, np.split(answers, stops), strict=False)
+    return [(task, task.split(part)) for task, part in parts if len(part)]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from scorer import identity
 from scorer.commands.settings import SEPARATOR
+from scorer.compare.inputs import logged
 from scorer.errors import InputError
 from scorer.opening import folders
 from scorer.opening.names import is_address
@@ -66,6 +67,7 @@ def _expanded(given: Given, is_first: bool) -> list[Given]:
     if os.path.isdir(source):
         if not (is_first and folders.weights(Path(source))):
             found = glob.glob(os.path.join(glob.escape(source), "**", "*.gguf"), recursive=True)
+            found += [] if folders.weights(Path(source)) else logged.folders(source)
     elif not (os.path.lexists(source) or is_address(source)):
         paths = glob.glob(source, recursive=True)  # Windows' shells leave this to the program
         found = [one.source for path in paths for one in _expanded(Given(path, None), False)]

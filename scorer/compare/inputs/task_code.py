@@ -4,6 +4,8 @@ A saved reference holds no code. So each metric is tried on made-up scores, and 
 in `questions.py` always agrees with it, that rule stands in for it.
 """
 
+import functools
+import itertools
 import math
 import warnings
 from collections import defaultdict
@@ -15,9 +17,19 @@ from typing import Any, get_args
 import numpy as np
 
 from scorer.compare.inputs import questions
-from scorer.compare.inputs.questions import ANSWER, Choice, Metric, Rule, Task, TaskQuestion
+from scorer.compare.inputs.questions import (
+    ANSWER,
+    ANY_WINDOW,
+    Choice,
+    Metric,
+    Pairs,
+    Rule,
+    Task,
+    TaskQuestion,
+)
 from scorer.compare.results import Array
 from scorer.errors import InputError
+from scorer.text.task_prompts import ChatFormat
 
 Items = dict[int, Any]  # what a metric keeps of each question, by the question's index
 
@@ -28,7 +40,33 @@ _RULES: tuple[Rule, ...] = ("greedy", "mass", "perplexity")
 @dataclass
 class TaskCode:
     task: Any
-    requests: list[list[Any]]  # lm-eval's, for each question
+    limit: int | None
+    seed: int  # of the examples before each question
+
+    def __post_init__(self) -> None:
+        self.requests = self._built()
+
+    def _built(self, **options: Any) -> list[list[Any]]:
+        """lm-eval's requests, for each question."""
+        self.task.set_fewshot_seed(seed=self.seed)
+        self.task.build_all_requests(limit=self.limit, **options)
+        by_document = itertools.groupby(self.task.instances, lambda request: request.doc_id)
+        return [list(requests) for _, requests in by_document]
+
+    def as_chats(self, chat: ChatFormat, multiturn: bool) -> list[Pairs]:
+        """Each question's pairs under a chat template, as `scoreproxy-eval` scores them."""
+
+        def render(messages: list[Any], add_generation_prompt: bool = True) -> str:
+            return chat.render(messages, add_generation_prompt)
+
+        options = {"apply_chat_template": True, "fewshot_as_multiturn": multiturn}
+        try:
+            built = self._built(**options, chat_template=render)
+        finally:  # the task's filters read its own list
+            self.task._instances = [*itertools.chain.from_iterable(self.requests)]
+        asked = ([request.args[:2] for request in requests] for requests in built)
+        for_choices = functools.lru_cache(1)(chat.for_choices)
+        return [[(for_choices(context), choice) for context, choice in pairs] for pairs in asked]
 
     @property
     def is_rolling(self) -> bool:
@@ -90,6 +128,7 @@ class TaskCode:
             rules=rules,
             by_size={group: means for group, means in groups.items() if means},
             shots=self.task.get_config("num_fewshot"),
+            window=ANY_WINDOW if self.is_rolling else None,
         )
 
     def _marks(self, requests: list[Any], results: list[Any]) -> dict[str, Any]:

@@ -139,6 +139,11 @@ class SavedReference:
                 parts.append(divergence.predictions(sketches, window.sketch_counts()))
             self.predictions = np.concatenate(parts)
 
+    @property
+    def checksums(self) -> list[int]:
+        """They tell this file from any other."""
+        return [member.CRC for member in self._archive.infolist()]
+
     def sketches(self) -> Iterator[Array]:
         """Yields the sketches of each window in turn."""
         return self._read("sketches", [w.sketch_counts().sum() for w in self.corpus.windows])

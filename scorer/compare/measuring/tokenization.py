@@ -54,7 +54,7 @@ def check(scorer: Scorer, corpus: Corpus) -> TokenizerCheck:
         own, sample = ([t for t in texts if bool(t.place) is has] for has in (True, False))
         found["tokens"] = _other_tokens(scorer, corpus, own), _other_tokens(scorer, corpus, sample)
         found["flags"] = None, _other_flags(corpus, vocabulary, sources)
-        if sources.template and templates.is_jinja(sources.template):
+        if corpus.windows and sources.template and templates.is_jinja(sources.template):
             private = _other_rendering(scorer, sources, sources.chats) if sources.chats else None
             is_same = sources.chats and not private
             public = None if is_same else _other_rendering(scorer, sources, _SAMPLE_CHATS)

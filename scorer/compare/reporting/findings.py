@@ -1,19 +1,18 @@
 """The verdict: the sentences that say what the results show."""
 
-import itertools
-import math
 from collections.abc import Iterator
 
+from scorer.commands.messages import listed
 from scorer.compare import statistics
 from scorer.compare.reporting import notes, tables
-from scorer.compare.results import Accuracy, Comparison
+from scorer.compare.results import Comparison
 
 _NEAR_THE_FLOOR = 2  # times the noise floor
 
 
 def add_to(comparison: Comparison) -> None:
     comparison.closest = closest(comparison)
-    parts = (on_tokenizers, _on_divergence, _on_noise, _on_accuracy, _on_other_metrics)
+    parts = (on_tokenizers, _on_divergence, _on_noise, _on_tasks)
     comparison.findings = [sentence for part in parts for sentence in part(comparison)]
     comparison.notes[:0] = notes.notes(comparison)
 
@@ -22,6 +21,24 @@ def ranked(comparison: Comparison) -> list[int]:
     """The indices of the candidates that have a KL, from the lowest."""
     means = {n: c.kl.mean for n, c in enumerate(comparison.candidates) if c.kl}
     return sorted(means, key=means.__getitem__)
+
+
+def headline(comparison: Comparison) -> int | None:
+    """The column that ranks the models: KL if all have it, or else the tasks' mean, or a task."""
+    kinds = [column.kind for column in comparison.grid.columns]
+    is_shared = all(candidate.kl or candidate.error for candidate in comparison.candidates)
+    wanted = ("kl", "mean", "task") if is_shared else ("mean", "task", "kl")
+    return next((kinds.index(kind) for kind in wanted if kind in kinds), None)
+
+
+def ranks(comparison: Comparison) -> dict[int, int]:
+    """Each model's place in that column, by its row, from the first place."""
+    if (n := headline(comparison)) is None:
+        return {}
+    grid = comparison.grid
+    values = {row: cell.value for row, one in enumerate(grid.rows) if (cell := one.cells[n])}
+    order = sorted(values, key=values.__getitem__, reverse=grid.columns[n].higher_is_better)
+    return {row: place for place, row in enumerate(order, 1)}
 
 
 def closest(comparison: Comparison) -> int | None:
@@ -88,50 +105,23 @@ def _on_noise(comparison: Comparison) -> Iterator[str]:
     exact = (c for c in comparison.candidates if not c.kl_is_lower_bound)
     if names := [c.name for c in exact if c.kl and 0 < c.kl.mean <= limit]:
         yield (
-            f"The KL of {tables.listed(names)} is at most twice the noise floor, so rounding alone "
+            f"The KL of {listed(names)} is at most twice the noise floor, so rounding alone "
             "could cause it."
         )
 
 
-def _on_accuracy(comparison: Comparison) -> Iterator[str]:
-    candidates = comparison.candidates
-    scored = [candidate for candidate in candidates if candidate.tasks]
-    for index, task in enumerate(comparison.reference.tasks):
-        if task.groups or not scored:
+def _on_tasks(comparison: Comparison) -> Iterator[str]:
+    grid, level = comparison.grid, []
+    for n, column in enumerate(grid.columns):
+        marks = [(row.name, cell.mark) for row in grid.rows if (cell := row.cells[n])]
+        if column.kind not in ("task", "mean") or len(marks) < 2:
             continue
-        significant = statistics.holm([candidate.tasks[index].p_value for candidate in scored])
-        differences = [
-            f"{candidate.name} is {_verdict(candidate.tasks[index], task)} the reference"
-            for candidate in itertools.compress(scored, significant)
-        ]
-        for pair in comparison.task_pairs:
-            if pair.distinguishable and (pair.task, pair.metric) == (task.task, task.metric):
-                first, second = candidates[pair.first], candidates[pair.second]
-                verdict = _verdict(first.tasks[index], second.tasks[index])
-                differences.append(f"{first.name} is {verdict} {second.name}")
-        place = f"On {task.task} ({task.metric})"
-        if not differences:
-            yield f"{place}, this data cannot tell any two models apart."
-        elif len(differences) == math.comb(len(scored) + 1, 2):
-            yield f"{place}, {'; '.join(differences)}."
+        place = "the mean" if column.kind == "mean" else column.name
+        best, tied = ([name for name, own in marks if own == mark] for mark in ("best", "tied"))
+        if len(best + tied) == len(marks):
+            level.append(place)
         else:
-            yield f"{place}, {'; '.join(differences)}. This data cannot tell other models apart."
-
-
-def _verdict(first: Accuracy, second: Accuracy) -> str:
-    return "better than" if first.accuracy.value > second.accuracy.value else "worse than"
-
-
-def _on_other_metrics(comparison: Comparison) -> Iterator[str]:
-    scored = [candidate for candidate in comparison.candidates if candidate.task_metrics]
-    for index, ours in enumerate(comparison.reference.task_metrics):
-        theirs = [candidate.task_metrics[index] for candidate in scored]
-        if ours.groups or all(measure.p_value is None for measure in theirs):
-            continue
-        significant = statistics.holm([measure.p_value for measure in theirs])
-        differences = "; ".join(
-            f"{c.name} is {'above' if m.value.value > ours.value.value else 'below'} the reference"
-            for c, m in itertools.compress(zip(scored, theirs, strict=True), significant)
-        )
-        none = "this data cannot tell any candidate from the reference"
-        yield f"On {ours.task} ({ours.metric}), {differences or none}."
+            rivals = f", but this data cannot tell that from {listed(tied)}" if tied else ""
+            yield f"On {place}, {listed(best)} {'are' if best[1:] else 'is'} best{rivals}."
+    if level:
+        yield f"On {listed(level)}, this data cannot tell any model from the best."

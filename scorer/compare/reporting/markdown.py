@@ -1,12 +1,12 @@
-"""The results as a section of a model card: the tables, the verdict and the method."""
+"""The results as a section of a model card: the grid, the verdict and the method."""
 
 import re
 from collections.abc import Iterable, Iterator
 from importlib.metadata import version
 
-from scorer.commands.messages import printable
+from scorer.commands.messages import listed, printable
 from scorer.compare.reporting import findings, tables
-from scorer.compare.results import Comparison
+from scorer.compare.results import Comparison, ModelResult
 
 # An underscore inside a word, as in Q4_K_M, has no meaning in Markdown and stays as it is.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//|\w+:)|(?<=www)\.")
@@ -17,21 +17,27 @@ _QUOTATIONS = re.compile(r" The first is .*|(?<=fields are not read):.*|(?<=a fi
 
 
 def render(comparison: Comparison) -> str:
-    main, *others = tables.tables(comparison)
     alarms = findings.on_tokenizers(comparison, is_public=True)
     failures = [f"{c.name} failed." for c in comparison.candidates if c.error]
+    roles = {0: "reference"} if comparison.tokens else {}
+    if comparison.closest is not None:
+        roles[comparison.closest + 1] = findings.closest_label(comparison)
     blocks = [
-        f"## Compared with {_text(comparison.reference.name)}",
+        f"## {_text(tables.title(comparison))}",
         "\n>\n".join(f"> {_text(line)}" for line in alarms),
-        _table(main, {comparison.closest: findings.closest_label(comparison), None: "reference"}),
+        _table(next(tables.tables(comparison)), roles),
+        tables.legend(comparison),
     ]
-    for table in (table for table in others if table.kind == "task" and not table.is_detail):
-        blocks += [f"### {_text(table.title)}", _table(table, {None: "reference"})]
     blocks.append(_list([*failures, *comparison.findings[len(alarms) :]]))
     notes = (_QUOTATIONS.sub("", note) for note in comparison.notes)
-    blocks += ["### Method", " ".join(_method(comparison)), _list(notes)]
-    blocks += [_fingerprints(comparison), f"<!-- {comparison.checksum} -->"]
-    return "\n\n".join(filter(None, blocks)) + "\n"
+    blocks += ["### Method", " ".join(_method(comparison))]
+    blocks.append(f"{_list(notes)}\n{_fingerprints(comparison)}".strip())
+    blocks.append(f"<!-- {comparison.checksum} -->")
+    text = "\n\n".join(filter(None, blocks)) + "\n"
+    servers = sorted([m.address for m in comparison.models if m.address], key=len, reverse=True)
+    for number, address in enumerate(servers, 1):  # a private network is no part of a model card
+        text = text.replace(_text(address), f"server {number}")
+    return text
 
 
 def _text(text: str) -> str:
@@ -50,9 +56,9 @@ def _row(cells: Iterable[str]) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def _table(table: tables.Table, roles: dict[int | None, str]) -> str:
-    """`roles` is by a candidate's index, or None for the reference."""
-    lines = [_row(["Model", *table.columns]), "|---|" + "--:|" * len(table.columns)]
+def _table(table: tables.Table, roles: dict[int, str]) -> str:
+    """`roles` is by a model's row."""
+    lines = [_row(["Model", *map(_text, table.columns)]), "|---|" + "--:|" * len(table.columns)]
     for name, index, cells in table.rows:
         role = f" ({roles[index]})" if index in roles else ""
         parts = (cells.get(column, "").partition("\n") for column in table.columns)
@@ -72,27 +78,27 @@ def _method(comparison: Comparison) -> Iterator[str]:
     yield _text(tables.scope(comparison))
     if len(files) > 1:
         more = [f"{len(files) - _MOST_FILES} more"] if len(files) > _MOST_FILES else []
-        yield f"The files are {_text(tables.listed(files[:_MOST_FILES] + more))}."
+        yield f"The files are {_text(listed(files[:_MOST_FILES] + more))}."
     if files:
         yield (
             "Every model read the reference's tokens. All but the first token of each window were "
             "scored, and of a chat only the assistant's. KL is KL(reference ‖ model) over the "
             "whole vocabulary, with the unlikely tokens' part estimated from a sample, and leaves "
-            "out each window's first prediction. Same top "
-            "token is the share of positions at which both pick the same token. The perplexity "
-            "ratio is the model's over the reference's."
+            "out each window's first prediction. Same top token is the share of positions at "
+            "which both pick the same token."
         )
     if comparison.has_intervals:
         yield "Intervals come from the jackknife over windows."
-    if reference.tasks or reference.task_metrics:
-        yield "Tasks are lm-eval's, with no chat template; p tests the change from the reference."
+    if any(column.kind == "task" for column in comparison.grid.columns):
+        is_chat = any(model.has_chat_template for model in comparison.models)
+        prompts = "each model's own chat template, with thinking off unless it was asked for"
+        yield f"Tasks are lm-eval's, with {prompts if is_chat else 'no chat template'}."
 
 
 def _fingerprints(comparison: Comparison) -> str:
-    lines = [_row(["Model", "Fingerprint", "Settings"]), "|---|---|---|"]
-    for model in (comparison.reference, *comparison.candidates):
-        if model.system_fingerprint:
-            settings = ", ".join(f"{name}={value}" for name, value in model.settings.items())
-            settings = "unknown" if getattr(model, "kl_is_lower_bound", False) else settings
-            lines.append(_row(map(_text, (model.name, model.system_fingerprint, settings))))
-    return "\n".join(lines)
+    def settings(model: ModelResult) -> str:
+        own = ", ".join(f"{name}={value}" for name, value in model.settings.items())
+        return "settings unknown" if model.is_served else own
+
+    known = (model for model in comparison.models if model.system_fingerprint)
+    return _list(f"{m.name} is {m.system_fingerprint} ({settings(m)})." for m in known)

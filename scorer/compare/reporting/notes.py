@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from scorer.compare.reporting.tables import listed
+from scorer.commands.messages import listed
 from scorer.compare.results import Candidate, Comparison, ModelResult
 
 _ENOUGH_WINDOWS = 20
@@ -14,15 +14,22 @@ _MORE_BITS = 1.1
 def notes(comparison: Comparison) -> Iterator[str]:
     yield from _on_data(comparison)
     reference, binding = comparison.reference, comparison.llama_cpp_python
-    if binding and reference.llama_cpp_python not in ("", binding):
+    if comparison.tokens and binding and reference.llama_cpp_python not in ("", binding):
         yield (
             f"The reference was scored with llama-cpp-python {reference.llama_cpp_python}, and "
             f"the candidates with {binding}, so KL includes their differences."
         )
-    for candidate in (candidate for candidate in comparison.candidates if not candidate.error):
+    if served := [model.name for model in comparison.models if model.is_served and not model.error]:
+        is_bound = any(c.kl and c.is_served for c in comparison.candidates)
+        bound = " It shows only its likeliest tokens, so each KL is a lower bound." * is_bound
+        yield (
+            f"For {listed(served)}, llama-server shows neither the file's hash nor its settings, "
+            f"such as the KV cache type, and the size counts only the tensors.{bound}"
+        )
+    for candidate in (c for c in comparison.candidates if not (c.error or c.is_served)):
         yield from _on_candidate(comparison, candidate)
     least = _MORE_BITS * (reference.bits_per_weight or 0)
-    finer = [c.name for c in comparison.candidates if (c.bits_per_weight or 0) > least]
+    finer = [c.name for c in comparison.candidates if c.kl and (c.bits_per_weight or 0) > least]
     if finer and not reference.transformers and least < _MORE_BITS * 15:
         yield (
             f"The reference has fewer bits per weight than {listed(finer)}, so the figures hold "
@@ -31,7 +38,7 @@ def notes(comparison: Comparison) -> Iterator[str]:
 
 
 def _on_data(comparison: Comparison) -> Iterator[str]:
-    reference, tokens = comparison.reference, comparison.tokens
+    tokens = comparison.tokens
     if repeated := comparison.repeated_windows:
         yield (
             f"{repeated:,} windows or chats repeat earlier ones. They count in the means, and do "
@@ -45,11 +52,12 @@ def _on_data(comparison: Comparison) -> Iterator[str]:
             f"Too little data for KL at {listed(thin)}: fewer than {_ENOUGH_IN_TAIL} of the "
             f"{tokens:,} tokens lie above."
         )
-    few = [t.task for t in reference.tasks if not t.groups and t.questions < _ENOUGH_QUESTIONS]
+    tasks = (column for column in comparison.grid.columns if column.is_percent)
+    few = [task.name for task in tasks if task.questions and task.questions < _ENOUGH_QUESTIONS]
     if few:
         yield (
-            f"Too little data in {listed(list(dict.fromkeys(few)))}: under {_ENOUGH_QUESTIONS} "
-            "questions show only a large change in accuracy."
+            f"Too little data in {listed(few)}: under {_ENOUGH_QUESTIONS} "
+            "questions show only a large difference in accuracy."
         )
 
 
@@ -60,13 +68,7 @@ def _on_candidate(comparison: Comparison, candidate: Candidate) -> Iterator[str]
             f"{name} is the reference itself, so its KL of {kl.mean:.2g} is the rounding of this "
             "hardware and placement. Smaller differences mean nothing."
         )
-    if candidate.kl_is_lower_bound:
-        bound = "shows only its likeliest tokens, so each KL is a lower bound. It " if kl else ""
-        yield (
-            f"{name} {bound}does not show its file's hash or its settings, such as the KV cache "
-            "type, and its size counts only the model's tensors."
-        )
-    elif kl and _cache_types(candidate) != _cache_types(reference):
+    if kl and _cache_types(candidate) != _cache_types(reference):
         is_plain = {*_cache_types(candidate)} <= {"f16", "f32"}
         if not (is_plain and reference.transformers) and None not in _cache_types(candidate):
             yield (

@@ -18,6 +18,10 @@ def render(comparison: Comparison) -> str:
     environment.filters |= {
         "nats": tables.nats,
         "kl_of": lambda value, candidate: tables.kl_of(candidate)(value),
+        "size": tables.size,
+        "heading": tables.heading,
+        "mark": lambda cell: tables.MARKS[cell.mark],
+        "spelt": lambda value, column, model: tables.spelling(column, model)(value),
         "visible": lambda text: printable(text.replace("\n", "↵")),
         "percent": lambda share: "<0.1%" if share < 0.0005 else f"{share:.1%}",
     }
@@ -26,8 +30,11 @@ def render(comparison: Comparison) -> str:
         scope=tables.scope(comparison),
         tables=list(tables.tables(comparison)),
         alarms=findings.on_tokenizers(comparison),
-        ranked=findings.ranked(comparison),
+        title=tables.title(comparison),
+        legend=tables.legend(comparison),
+        ranks=(ranks := findings.ranks(comparison)),
+        headline=findings.headline(comparison),
         closest_label=findings.closest_label(comparison),
-        charts=charts.draw(comparison),
+        charts=charts.draw(comparison, ranks),
         colours=charts.COLOURS,
     )

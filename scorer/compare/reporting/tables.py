@@ -1,7 +1,7 @@
 """The tables that the terminal, the report and the Markdown show."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from scorer.compare.results import (
@@ -11,6 +11,7 @@ from scorer.compare.results import (
     Estimate,
     FileResult,
     Flips,
+    GridColumn,
     Measure,
     ModelResult,
     TaskResult,
@@ -18,35 +19,72 @@ from scorer.compare.results import (
 
 Cells = dict[str, str]  # by column; a cell's second line, if it has one, is its interval
 
+MARKS = {"best": "★", "tied": "☆", None: ""}
+
 _MOST_FILES_SHOWN = 6
 
 
 class Table(NamedTuple):
-    kind: str  # "distance", "percentiles", "positions", "true token", "task" or "file"
+    kind: str  # "grid", "percentiles", "positions", "true token", "task" or "file"
     title: str
-    rows: list[tuple[str, int | None, Cells]]  # a name, and a candidate's index or None
+    rows: list[tuple[str, int, Cells]]  # a name, and the model's row in the grid
     is_detail: bool  # the terminal leaves it out, and the report folds it
+    columns: list[str]
 
-    @property
-    def columns(self) -> list[str]:
-        widest_first = sorted((cells for *_, cells in self.rows), key=len, reverse=True)
-        return list(dict.fromkeys(column for cells in widest_first for column in cells))
+
+def title(comparison: Comparison) -> str:
+    if comparison.tokens:
+        return f"Compared with {comparison.reference.name}"
+    return (
+        f"{len(comparison.models)} models compared"
+        if comparison.candidates
+        else comparison.reference.name
+    )
 
 
 def scope(comparison: Comparison) -> str:
     """Says what was scored."""
-    files, reference, sentences = comparison.files, comparison.reference, []
+    files, grid, sentences = comparison.files, comparison.grid, []
     if files:
         source = files[0] if len(files) == 1 else f"{len(files)} files"
         scored = f"{comparison.tokens:,} tokens of {source}, in windows of up to"
         sentences += [f"{scored} {comparison.longest_window:,}.", "KL is in nats."]
     if comparison.noise_floor:
         sentences.append("The noise floor is the reference's KL from itself, with other rounding.")
-    if comparison.has_intervals:
+    tasks = (column for column in grid.columns if column.kind == "task")
+    if asked := [_about_task(column) for column in tasks]:
+        sentences.append(f"{'; '.join(asked)}.")
+    if any(cell and cell.interval for row in grid.rows for cell in row.cells):
         sentences.append("Ranges are 95% intervals.")
-    elif reference.tasks or any(measure.value.interval for measure in reference.task_metrics):
-        sentences.append("The tasks' ranges are 95% intervals.")
     return " ".join(sentences)
+
+
+def _about_task(column: GridColumn) -> str:
+    unit = "stretches" if " " in column.name else "questions"
+    shots = f", {column.shots}-shot" if column.shots else ""
+    return f"{column.name}: {column.metric} on {column.questions:,} {unit}{shots}"
+
+
+def legend(comparison: Comparison) -> str:
+    count = comparison.grid.comparisons
+    return bool(count) * (
+        f"{MARKS['best']} is the best of its column. A paired test cannot tell {MARKS['tied']} "
+        f"from it, at 5% for all {count:,} comparison{'s' * (count > 1)} together."
+    )
+
+
+def heading(column: GridColumn) -> str:
+    return (
+        f"{column.name}, {column.metric}"
+        if column.metric and not column.is_percent
+        else column.name
+    )
+
+
+def spelling(column: GridColumn, model: ModelResult) -> Callable[[float], str]:
+    if column.kind == "kl" and isinstance(model, Candidate):
+        return kl_of(model)
+    return "{:.1%}".format if column.is_percent else "{:.3f}".format
 
 
 def tables(comparison: Comparison) -> Iterator[Table]:
@@ -55,37 +93,55 @@ def tables(comparison: Comparison) -> Iterator[Table]:
     def table(
         kind: str, title: str, ours: Cells, theirs: Iterable[Cells], folds: object = 0
     ) -> Table:
-        rows = [(candidates[n].name, n, cells) for n, cells in enumerate(theirs) if cells]
-        first = [(reference.name, None, ours)] if ours else []
-        return Table(kind, title, [*first, *rows], bool(folds))
+        named = zip(comparison.models, (ours, *theirs), strict=True)
+        rows = [(model.name, row, cells) for row, (model, cells) in enumerate(named) if cells]
+        widest_first = sorted((cells for *_, cells in rows), key=len, reverse=True)
+        columns = dict.fromkeys(column for cells in widest_first for column in cells)
+        return Table(kind, title, rows, bool(folds), [*columns])
 
-    title, ours = "Distance from the reference" if comparison.tokens else "Models", _size(reference)
-    if floor := comparison.noise_floor:
-        ours["Mean KL"] = f"{'≤' * floor.is_upper_bound}{nats(floor.kl)}\nnoise floor"
-    theirs = (_size(c) | _distance(c, kl_of(c)) | _tokenizer(c) for c in candidates)
-    yield table("distance", title, ours, theirs)
+    yield _grid(comparison)
     if any(candidate.kl for candidate in candidates):
         yield table("percentiles", "KL by token", {}, map(_percentiles, candidates))
         yield table(
             "positions", "KL by position in the context", {}, map(_positions, candidates), 1
         )
-    if reference.perplexity:
+    if any(candidate.true_token_change for candidate in candidates):
         title = "The true token (Δp in percentage points)"
-        ours = {"Perplexity": _cell(reference.perplexity, "{:.3f}".format)}
-        yield table("true token", title, ours, map(_true_token, candidates))
+        yield table("true token", title, {}, map(_true_token, candidates))
     for n, task in enumerate(reference.tasks):
         theirs = (_answers(c.tasks[n]) if c.tasks else {} for c in candidates)
-        yield table("task", _title(task), _answers(task), theirs, task.groups)
-    grouped = {(measure.task, measure.metric) for measure in reference.task_metrics}
+        yield table("task", _title(task), _answers(task), theirs, True)
     for n, measure in enumerate(reference.task_metrics):
-        theirs = (_measure(c.task_metrics[n]) if c.task_metrics else {} for c in candidates)
-        has_mean = any((group, measure.metric) in grouped for group in measure.groups)
-        yield table("task", _title(measure), _measure(measure), theirs, has_mean)
+        theirs = (_measure(c.task_metrics[n]) if c.task_metrics[n:] else {} for c in candidates)
+        yield table("task", _title(measure), _measure(measure), theirs, True)
     files = max((candidate.files for candidate in candidates), key=len, default=[])
     for n, file in enumerate(files if len(files) > 1 else []):
         theirs = (_distance(c.files[n], kl_of(c)) if c.files else {} for c in candidates)
         title = f"{file.name}: {file.tokens:,} tokens"
         yield table("file", title, {}, theirs, len(files) > _MOST_FILES_SHOWN)
+
+
+def _grid(comparison: Comparison) -> Table:
+    grid, rows = comparison.grid, []
+    for row, model in enumerate(comparison.models):
+        kl = model.kl if isinstance(model, Candidate) else None
+        cells = {"Size": "failed" if model.error else size(model), "Bits/weight": ""}
+        if comparison.tokens and model.bits_per_weight:
+            cells["Bits/weight"] = f"{model.bits_per_weight:.2f}"
+        for column, cell in zip(grid.columns, grid.rows[row].cells, strict=True):
+            spell = spelling(column, model)
+            cells[heading(column)] = (
+                f"{MARKS[cell.mark]} {_cell(cell, spell)}".strip() if cell else ""
+            )
+            if column.kind == "kl":
+                cells["99% KL"] = spell(kl.p99) if kl else ""
+        if (floor := comparison.noise_floor) and not row:
+            cells["Mean KL"] = f"{'≤' * floor.is_upper_bound}{nats(floor.kl)}\nnoise floor"
+        cells["Chat template"] = {None: "", True: "yes", False: "none"}[model.has_chat_template]
+        cells["Tokenizer"] = _tokenizer(model) if comparison.tokens else ""
+        rows.append((model.name, row, cells))
+    columns = [name for name in rows[0][2] if any(cells.get(name) for *_, cells in rows)]
+    return Table("grid", "All models", rows, False, columns)
 
 
 def nats(value: float) -> str:
@@ -100,10 +156,6 @@ def kl_of(candidate: Candidate) -> Callable[[float], str]:
     return (lambda value: f"≥{nats(value)}") if candidate.kl_is_lower_bound else nats
 
 
-def listed(names: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
-
-
 def _points(change: float) -> str:
     return f"{100 * change:+.2f}"
 
@@ -114,15 +166,14 @@ def _cell(estimate: Estimate, spell: Callable[[float], str]) -> str:
     return f"{spell(estimate.value)}\n{' to '.join(map(spell, estimate.interval or ()))}".strip()
 
 
-def _size(model: ModelResult) -> Cells:
-    if (size := model.size_bytes) is None:
-        return {"Size": "failed"}
-    text = f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
-    return {"Size": text, "Bits/weight": f"{model.bits_per_weight:.2f}"}
+def size(model: ModelResult) -> str:
+    if (count := model.size_bytes) is None:
+        return ""
+    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
 
 
-def _distance(result: Candidate | FileResult, spell: Callable[[float], str]) -> Cells:
-    if not ((kl := result.kl) and result.top_agreement and result.perplexity_ratio):
+def _distance(result: FileResult, spell: Callable[[float], str]) -> Cells:
+    if not (kl := result.kl):
         return {}
     return {
         "Mean KL": _cell(Estimate(kl.mean, kl.interval), spell),
@@ -132,12 +183,12 @@ def _distance(result: Candidate | FileResult, spell: Callable[[float], str]) -> 
     }
 
 
-def _tokenizer(candidate: Candidate) -> Cells:
-    if (check := candidate.tokenizer) is None:
-        return {}
+def _tokenizer(model: ModelResult) -> str:
+    if not (check := isinstance(model, Candidate) and model.tokenizer):
+        return ""
     kinds = ", ".join(d.kind for d in check.differences) or ", ".join(check.checked)
     verdict = "differs" if check.differences else "same" if check.checked else "not checked"
-    return {"Tokenizer": f"{verdict}\n{kinds}".strip()}
+    return f"{verdict}\n{kinds}".strip()
 
 
 def _percentiles(candidate: Candidate) -> Cells:
@@ -155,10 +206,10 @@ def _positions(candidate: Candidate) -> Cells:
 
 
 def _true_token(candidate: Candidate) -> Cells:
-    if not ((change := candidate.true_token_change) and candidate.perplexity):
+    if not ((change := candidate.true_token_change) and candidate.perplexity_ratio):
         return {}
     return {
-        "Perplexity": _cell(candidate.perplexity, "{:.3f}".format),
+        "Perplexity ratio": _cell(candidate.perplexity_ratio, "{:.4f}".format),
         "Mean Δp": _cell(Estimate(change.mean, change.interval), _points),
         "RMS Δp": f"{100 * change.rms:.2f}",
         "1% Δp": _points(change.p1),
