@@ -25,6 +25,7 @@ from transformers import (
 )
 from transformers.modeling_utils import load_state_dict
 
+from scorer.engine.decoder import Rows
 from scorer.engine.rows import Query, Reducer
 from scorer.errors import LoadError, Unscorable
 from scorer.options import ScorerInfo
@@ -67,7 +68,7 @@ class Network:
             for row, n in enumerate(part):
                 own, readers = (int(scores.tokens[n]),), [span.reader] if span.reader else []
                 queries.append(Query(row, 0, own, own, (), tuple(partial(r, n) for r in readers)))
-            for n, reduced in zip(part, self._reducer.reduce(logits, queries), strict=True):
+            for n, reduced in zip(part, self._reducer.take(Rows(logits), queries)(), strict=True):
                 scores.logprobs[n], scores.ranks[n] = reduced.summary.scores[int(scores.tokens[n])]
                 values += reduced.row_values
         return Scored(scores, Scores.blank(span.tokens[:0], 0), 0, np.empty(0, np.float32), values)
