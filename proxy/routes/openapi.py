@@ -131,8 +131,9 @@ async def openapi(exchange: Exchange) -> web.Response:
 def document() -> bytes:
     kinds = (kind for one in OPERATIONS for kind in (*one.request, one.reply))
     models: list[Model] = [kind for kind in kinds if not isinstance(kind, str)]
+    models.append(replies.ErrorReply)
     links, found = models_json_schema(
-        [(model, "validation") for model in dict.fromkeys([*models, replies.ErrorReply])],
+        [(model, "validation") for model in dict.fromkeys(models)],
         ref_template="#/components/schemas/{model}",
     )
 
