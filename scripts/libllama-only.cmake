@@ -13,3 +13,16 @@ endfunction()
 if(PROJECT_NAME STREQUAL "llama.cpp")
     cmake_language(DEFER CALL optimise_cold_code_less)
 endif()
+
+# libmtmd mostly describes graphs, which ggml computes. Only two files work on pixels.
+function(optimise_mtmd_less)
+    if(TARGET mtmd)
+        target_compile_options(mtmd PRIVATE -O0)
+        set(folder vendor/llama.cpp/tools/mtmd)
+        set_source_files_properties(${folder}/mtmd-helper.cpp ${folder}/mtmd-image.cpp
+            TARGET_DIRECTORY mtmd PROPERTIES COMPILE_OPTIONS -O1)
+    endif()
+endfunction()
+if(PROJECT_NAME STREQUAL "llama_cpp")
+    cmake_language(DEFER CALL optimise_mtmd_less)
+endif()

@@ -61,11 +61,11 @@ use_environment() {
         "$python" -m venv "$venv"
     fi
     export PATH=$venv/bin:$PATH
-    if ! python -c "import llama_cpp as l; assert l.__version__ == '$binding' and l.llama_supports_rpc()" 2>/dev/null; then
+    if ! python -c "import llama_cpp as l, llama_cpp.mtmd_cpp; assert l.__version__ == '$binding' and l.llama_supports_rpc()" 2>/dev/null; then
         command -v c++ >/dev/null || fail "a C++ compiler is needed (build-essential, or xcode-select --install)"
         with_progress pip uninstall -y llama-cpp-python
         say "Compiling llama-cpp-python $binding (once; some minutes)"
-        CMAKE_ARGS="-DLLAVA_BUILD=OFF -DLLAMA_OPENSSL=OFF -DGGML_RPC=ON ${CMAKE_ARGS:-}" \
+        CMAKE_ARGS="-DMTMD_VIDEO=OFF -DLLAMA_OPENSSL=OFF -DGGML_RPC=ON ${CMAKE_ARGS:-}" \
             with_progress pip install -v --no-cache-dir "llama-cpp-python==$binding" \
             --config-settings "cmake.define.CMAKE_PROJECT_INCLUDE=$root/scripts/libllama-only.cmake"
     fi
@@ -91,7 +91,7 @@ use_peer() {
     rm -rf "$to/llama_cpp" "$to"/llama_cpp_python-*.dist-info
     cp -R "$from/llama_cpp" "$from/llama_cpp_python-$binding.dist-info" "$to/"
     (cd "$root" && with_progress "$venv/bin/pip" install --no-compile -r "$list")
-    # No test reads images, and Transformers fails beside a torchvision made for another PyTorch build.
+    # No peer reads images, and Transformers fails beside a torchvision made for another PyTorch build.
     with_progress "$venv/bin/pip" uninstall -y torchvision
     echo "$wanted" >"$venv/installed"
 }
