@@ -54,6 +54,9 @@ scorer:
   batch_size: null           # tokens in a batch; null takes 512, or up to 2048 on a GPU with room
   initial_context: 4096      # the context grows from here on demand
   max_context: null          # lowers the limit: llama-server's, or without one the model's
+  mmproj: null               # the vision projector's GGUF; null takes llama-server's
+  image_min_tokens: null     # for a projector whose images vary in size; null takes llama-server's
+  image_max_tokens: null
   repack: true               # faster kernels for some formats, on a private copy of the weights
   idle_timeout: null         # seconds until an unused scorer is unloaded
   load_timeout: 1800         # seconds that loading may take

@@ -1,6 +1,7 @@
 """The core's errors. Their messages are shown to users, and they must survive pickling."""
 
 import difflib
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -72,6 +73,19 @@ class NewerModel(LoadError):
 
 class NoLayerFits(LoadError):
     """The scorer must start again without its devices. The message is the warning for that."""
+
+
+class NoRoomForImages(LoadError):
+    """The scorer with this `pid` must start again, and keep `needed` more bytes free on devices."""
+
+    pid: int
+    needed: int
+
+    @classmethod
+    def of(cls, needed: int) -> "NoRoomForImages":
+        error = cls("the device has no room for the projector; lower scorer.gpu_layers")
+        error.pid, error.needed = os.getpid(), needed
+        return error
 
 
 class ServerChanged(Unavailable):

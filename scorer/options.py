@@ -51,6 +51,10 @@ def _listed(value: object) -> object:
     return comma_separated(os.fspath(value)) if isinstance(value, str | os.PathLike) else value
 
 
+def _path(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 def _numbers(value: object) -> object:
     return re.split(r"[,/\s]+", value.strip()) if isinstance(value, str) else value
 
@@ -176,6 +180,9 @@ class ScorerSettings(Placement, Overrides):
     initial_context: Count = 4096
     max_context: Count | None = None
     repack: bool = True
+    mmproj: Annotated[str, BeforeValidator(_path)] | None = None
+    image_min_tokens: Count | None = None
+    image_max_tokens: Count | None = None
     server_slots: Count | None = None
     idle_timeout: Positive | None = None
     load_timeout: Positive = 1800
@@ -207,6 +214,7 @@ class UpstreamServer(NamedTuple):
     is_asleep: bool = False  # its devices then look free, but it will need them back
     variables: tuple[tuple[str, str], ...] = ()  # those that choose its GPUs
     gpu_layers: int = 0  # the most that it runs on a GPU; 0 unless we may still score there instead
+    batch: int = 512  # its --ubatch-size, to which it scales some models' images
 
 
 @dataclass(frozen=True)
@@ -218,6 +226,8 @@ class ScorerOptions:
     add_bos: bool | None = None  # None follows the GGUF
     server: UpstreamServer | None = None
     control_vectors: tuple[Adapter, ...] = ()
+    projector: FileVersion | None = None
+    room_for_images: int = 0  # bytes of `device_margin` that are kept for the projector
     repacking_crashed: bool = False  # in an earlier process, so this one must not repack
     no_layer_fits: str = ""  # an earlier process's warning; this one opens no device
     replica: int = 0  # which share of the devices this process takes
@@ -232,7 +242,13 @@ class ScorerOptions:
     ) -> "ScorerOptions":
         """Records the versions that the files have now."""
         vectors = tuple(Adapter.of(*scaled_path(text)) for text in settings.control_vector or ())
-        return cls(identity.versions(path), settings, add_bos, server, vectors)
+        projector = FileVersion.of(identity.absolute(settings.mmproj)) if settings.mmproj else None
+        return cls(identity.versions(path), settings, add_bos, server, vectors, projector)
+
+    def with_room_for_images(self, size: int) -> "ScorerOptions":
+        margin = ByteSize(self.settings.device_margin - self.room_for_images + size)
+        settings = self.settings.model_copy(update={"device_margin": margin})
+        return replace(self, settings=settings, room_for_images=size)
 
     def for_replica(self, replica: int) -> "ScorerOptions":
         """With its share of the cores, the cache and the RPC servers."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scorer.identity import Adapter
+from scorer.identity import Adapter, FileVersion
 from scorer.scores import Floats, Ids, Scores
 
 # Called in the scoring process for each scored token, with its index among the scored tokens, the
@@ -72,6 +72,8 @@ class Work:
     exclusive: bool = False  # waits for earlier exclusive work, unless scores repeat in any batch
     # By image token. If there are any, every span has one, before the token at `first - 1`.
     images: Mapping[int, Image] = field(default_factory=dict)
+    projector: FileVersion | None = None  # the local engine adds these two for its processes
+    max_length: int = 0  # of a span with its images expanded
 
 
 class Trial(NamedTuple):

@@ -111,7 +111,7 @@ def _llama(name, target, seed=0, tokenizer=_bpe, **settings):
     smollm2.convert(folder, target, tokenizer())
 
 
-def _run_converter(folder, target, *flags):
+def run_converter(folder, target, *flags):
     converter = LLAMA_SOURCE / "convert_hf_to_gguf.py"
     command = [sys.executable, converter, folder, "--outtype", "f32", "--outfile", target]
     done = subprocess.run([*command, *flags], capture_output=True, text=True)
@@ -119,7 +119,7 @@ def _run_converter(folder, target, *flags):
 
 
 def _converted(config_class, *flags, **settings):
-    return lambda name, target: _run_converter(
+    return lambda name, target: run_converter(
         _random_model(name, config_class, **settings), target, *flags
     )
 
@@ -127,7 +127,7 @@ def _converted(config_class, *flags, **settings):
 def _bert(name, target):
     patterns = ["*.json", "*.txt", "model.safetensors"]
     repository = "sentence-transformers/all-MiniLM-L6-v2"
-    _run_converter(snapshot_download(repository, allow_patterns=patterns), target)
+    run_converter(snapshot_download(repository, allow_patterns=patterns), target)
 
 
 def _tiny_with(changes=(), renamed=()):

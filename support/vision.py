@@ -6,15 +6,22 @@ gives an image's tokens positions in two dimensions, and `hybrid` has a recurren
 
 import base64
 import io
+import json
+import shutil
 
 import numpy as np
+from huggingface_hub import hf_hub_download
 from PIL import Image, ImageDraw
 
 from scripts import smollm2
 from support import models, small_models
 
-SIDE = 56  # no projector here resizes such a picture, and builds resize in different ways
+SIDE = 84  # no projector here resizes such a picture, and builds resize in different ways
 _WIDTH, _PATCH = 32, 14
+_SMOLVLM_FILES = (
+    *("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"),
+    *("preprocessor_config.json", "processor_config.json", "chat_template.json"),
+)
 
 
 def _projector(path, kind, width):
@@ -66,17 +73,27 @@ def _language_model(path, arch):
         metadata["qwen2vl.rope.freq_base"] = 100.0  # so that every section's position matters
         names = [f"blk.{n}.attn_{part}.bias" for n in (0, 1) for part in "qkv"]
         tensors |= dict.fromkeys(names, np.zeros(64, "f4"))
+    if arch == "lfm2":  # its first layer is a convolution over three tokens
+        metadata |= {"lfm2.attention.head_count_kv": [0, 2], "lfm2.shortconv.l_cache": 3}
+        old = {part: tensors.pop(f"blk.0.attn_{part}.weight") for part in (*"qkv", "output")}
+        new = {
+            "blk.0.shortconv.in_proj": np.concatenate([old[part] for part in "qkv"]),
+            "blk.0.shortconv.conv": 4 * old["q"][:, :3],
+            "blk.0.shortconv.out_proj": old["output"],
+            "token_embd_norm": tensors.pop("output_norm.weight"),
+            **{f"blk.1.attn_{part}_norm": np.ones(32, "f4") for part in "qk"},
+        }
+        tensors |= {f"{name}.weight": values for name, values in new.items()}
     smollm2.write_gguf(path, metadata, tensors, arch)
     return path
 
 
-def write(folder, family):
+def write(folder, family, width=64):
     """Returns the paths of a model and of its projector."""
     kind = "qwen2vl_merger" if family == "qwen" else "gemma3"
-    if family == "hybrid":
-        return models.path("hybrid"), _projector(folder / "mmproj-hybrid.gguf", kind, 128)
-    model = _language_model(folder / f"{family}.gguf", "qwen2vl" if family == "qwen" else "llama")
-    return model, _projector(folder / f"mmproj-{family}.gguf", kind, 64)
+    arch = {"gemma": "llama", "qwen": "qwen2vl", "hybrid": "lfm2"}[family]
+    model = _language_model(folder / f"{family}.gguf", arch)
+    return model, _projector(folder / f"mmproj-{family}.gguf", kind, width)
 
 
 def drawn(colour, shape="circle", size=(SIDE, SIDE)):
@@ -105,3 +122,21 @@ def part(picture):
 def user(*parts):
     content = [{"type": "text", "text": one} if isinstance(one, str) else one for one in parts]
     return {"role": "user", "content": content}
+
+
+def smolvlm():
+    """SmolVLM-256M's folder, and in F32 its GGUF and its projector. A picture is one tile."""
+    folder = models.FOLDER / "smolvlm"
+    model, projector = folder / "smolvlm.gguf", folder / "mmproj-smolvlm.gguf"
+    if not projector.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in _SMOLVLM_FILES:
+            shutil.copyfile(
+                hf_hub_download("HuggingFaceTB/SmolVLM-256M-Instruct", name), folder / name
+            )
+        settings = smollm2.read_json(path := folder / "preprocessor_config.json")
+        path.write_text(json.dumps(settings | {"size": {"longest_edge": 512}}))
+        models.run_converter(folder, model)
+        models.run_converter(folder, partial := projector.with_suffix(".partial"), "--mmproj")
+        partial.rename(projector)
+    return folder, model, projector

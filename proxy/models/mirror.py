@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from proxy.config.settings import Settings
-from proxy.models import files
+from proxy.models import files, projector
 from proxy.upstream.client import Caller, Upstream
 from proxy.upstream.flags import DEVICE_VARIABLES, Flags
 from proxy.upstream.process import ServerProcess
@@ -118,6 +118,7 @@ def mirror_of(
         _rope_n_ctx(flags, props),
         _placement(flags, numbers_agree),
         variables=tuple(gpus.items()) if follows else (),
+        batch=projector.batch(flags),
     )
     try:
         theirs = _overrides(flags, process, model, needs_files=own.control_vector is None)
@@ -125,6 +126,7 @@ def mirror_of(
     except Unsupported as error:
         return Mirror(own, server, None, process, f"llama-server runs with {error}")
     mirrored = {name: value for name, value in theirs if getattr(own, name) is None}
+    mirrored |= projector.mirrored(own, flags, process, model) if props.has_vision else {}
     settings = own.model_copy(update=mirrored)
     ours, served = settings.overrides(), theirs.overrides()
     for name in sorted(ours.keys() | served.keys()):

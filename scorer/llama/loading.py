@@ -13,6 +13,7 @@ from scorer.identity import OpenFile
 from scorer.llama import devices, placement, sizing, verdicts
 from scorer.llama.decoder import LlamaDecoder
 from scorer.llama.header import GgufHeader
+from scorer.llama.image_engine import ImageEngine
 from scorer.llama.model import LlamaModel
 from scorer.llama.placement import Layout
 from scorer.options import Hardware, ScorerInfo, ScorerOptions
@@ -46,6 +47,7 @@ class LoadedScorer:
         self._warnings.append(unused_gpu or shortfall)
         self.engine = Engine(self.decoder, options.settings.cache_size, options.threads, shapes)
         model = self._model
+        self.images = ImageEngine(model, options)
         self.info = ScorerInfo(
             parameters=llama.llama_model_n_params(model.handle),
             tensor_bytes=llama.llama_model_size(model.handle),

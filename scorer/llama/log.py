@@ -47,7 +47,7 @@ def load_failure(path: str) -> LoadError:
 
 
 # The binding's own callback hides errors. This one must live as long as the process.
-_log_callback = llama.llama_log_callback(_keep_errors)
-llama.llama_log_set(_log_callback, None)
+CALLBACK = llama.llama_log_callback(_keep_errors)
+llama.llama_log_set(CALLBACK, None)
 llama.llama_backend_init()
 START_ERRORS = take_errors()  # such as why CUDA did not start

@@ -5,7 +5,7 @@ Both use the Hub's own cache, so a model that either has downloaded is there for
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -13,11 +13,12 @@ from scorer import identity
 from scorer.errors import LoadError
 
 _DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
+_BITS = re.compile(r"[-.][a-z_]*(\d+)\w*?(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
 _NOT_A_MODEL = re.compile("imatrix|mmproj|mtp-|dflash-|eagle3-|dspark-")
 
 
-def gguf(repository: str, tag: str | None) -> str:
-    """The path of the file, or of its first shard."""
+def gguf(repository: str, tag: str | None) -> tuple[str, Callable[[], str | None]]:
+    """The path of the file or of its first shard, and a function that gets its projector."""
     import huggingface_hub  # slow to import
 
     cache = Path(os.environ.get("LLAMA_CACHE") or huggingface_hub.constants.HF_HUB_CACHE)
@@ -30,9 +31,16 @@ def gguf(repository: str, tag: str | None) -> str:
             raise failure(repository, error) from None
         cached = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*.gguf")]
         place = f"the cache's copy of {repository} (the Hub cannot be reached)"
-        return identity.absolute(snapshot / choose(cached, tag, place))
-    first = choose([file.rfilename for file in listed.siblings or ()], tag, repository)
-    return download(repository, first, "main", api=api, cache=cache)
+        path = identity.absolute(snapshot / choose(cached, tag, place))
+        return path, lambda: cached_projector(path)
+    files = [file.rfilename for file in listed.siblings or ()]
+    first = choose(files, tag, repository)
+
+    def projector() -> str | None:
+        file = choose_projector(files, first)
+        return file and download(repository, file, "main", api=api, cache=cache)
+
+    return download(repository, first, "main", api=api, cache=cache), projector
 
 
 def download(
@@ -69,6 +77,32 @@ def choose(files: Sequence[str], tag: str | None, place: str) -> str:
     if models:
         raise LoadError(f"{place} has no {tag}; it has {', '.join(models)}")
     raise LoadError(f"{place} holds no GGUF of a model")
+
+
+def choose_projector(files: Sequence[str], model: str) -> str | None:
+    """The one in the nearest folder above the model, and then with the nearest number of bits."""
+    folders = list(PurePosixPath(model).parents)
+
+    def distance(file: str) -> tuple[int, int]:
+        return folders.index(PurePosixPath(file).parent), abs(_bits(file) - _bits(model))
+
+    found = (file for file in sorted(files) if "mmproj" in file and file.endswith(".gguf"))
+    return min((f for f in found if PurePosixPath(f).parent in folders), key=distance, default=None)
+
+
+def _bits(file: str) -> int:
+    found = _BITS.search(file)
+    return int(found[1]) if found else 0
+
+
+def cached_projector(model: str) -> str | None:
+    """For a model that lies in the Hub's cache."""
+    for snapshot in Path(model).parents:
+        if snapshot.parent.name == "snapshots":
+            cached = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*.gguf")]
+            file = choose_projector(cached, Path(model).relative_to(snapshot).as_posix())
+            return file and str(snapshot / file)
+    return None
 
 
 def failure(repository: str, error: Exception) -> LoadError:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from scorer import identity
@@ -17,6 +17,7 @@ _REPOSITORY = re.compile(r"(?:(?:hf|huggingface)\.co/)?([\w.-]+/[\w.-]+)(?::([\w
 class Found(NamedTuple):
     path: str
     adapters: Mapping[str, float] = {}  # that belong to the model, each with its scale
+    projector: Callable[[], str | None] = lambda: None  # it may have to be downloaded
 
 
 def is_address(model: str | os.PathLike[str]) -> bool:
@@ -46,9 +47,10 @@ def find(model: str | os.PathLike[str], prefers_original: bool = False) -> Found
     if prefers_original and is_untagged_repository(name):
         return Found(folders.download(name))
     if layers := ollama.find(name):
-        return Found(layers.model, dict.fromkeys(layers.adapters, 1.0))
+        return Found(layers.model, dict.fromkeys(layers.adapters, 1.0), lambda: layers.projector)
     if named := _REPOSITORY.fullmatch(name):
-        return Found(hub.gguf(named[1], named[2]))
+        path, projector = hub.gguf(named[1], named[2])
+        return Found(path, projector=projector)
     raise LoadError(f"cannot read {name}: No such file, and {ollama.lacks(name)}")
 
 

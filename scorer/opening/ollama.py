@@ -14,6 +14,7 @@ _SERVICE_STORES = ("/usr/share/ollama/.ollama/models", "/var/lib/ollama")
 class Layers(NamedTuple):
     model: str
     adapters: list[str]
+    projector: str | None
 
 
 def find(name: str) -> Layers | None:
@@ -27,12 +28,12 @@ def find(name: str) -> Layers | None:
 
     try:
         layers = json.loads(manifest.read_bytes())["layers"] or []
-        models, adapters = blobs("model"), blobs("adapter")
+        models, adapters, projectors = blobs("model"), blobs("adapter"), blobs("projector")
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise LoadError(f"cannot read Ollama's manifest {manifest}: {error}") from None
     if len(models) != 1:
         raise LoadError(f"Ollama holds {name}, but not as one GGUF; it may be a cloud model")
-    return Layers(models[0], adapters)
+    return Layers(models[0], adapters, next(iter(projectors), None))
 
 
 def lacks(name: str) -> str:

@@ -101,7 +101,7 @@ async def _open_gguf(
     scales = (*found.adapters.items(), *own.items())
     adapters = tuple(Adapter.of(os.fspath(path), scale) for path, scale in scales if scale)
     options = ScorerOptions.of(found.path, settings, add_bos)
-    return Opened(LocalModel(options), options, adapters)
+    return Opened(LocalModel(options, find_projector=found.projector), options, adapters)
 
 
 async def _open_server(

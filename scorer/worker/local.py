@@ -5,16 +5,17 @@ import math
 from array import array
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Concatenate, ParamSpec, TypeVar, cast
 
 import numpy as np
 
 from scorer import identity
-from scorer.identity import Adapter
+from scorer.errors import Unsupported
+from scorer.identity import Adapter, FileVersion
 from scorer.model import Description, Model, Progress
 from scorer.options import ScorerInfo, ScorerOptions
-from scorer.tasks import spawn
+from scorer.tasks import Once, in_thread, spawn
 from scorer.text.pairs import Item
 from scorer.text.prompts import Framing
 from scorer.text.vocabulary import Tokenizer, Vocabulary
@@ -44,7 +45,15 @@ class Host:
 
 
 class LocalModel(Model):
-    def __init__(self, options: ScorerOptions, host: Host | None = None) -> None:
+    """Without `mmproj`, `find_projector` is asked at the first image. It may download one."""
+
+    def __init__(
+        self,
+        options: ScorerOptions,
+        host: Host | None = None,
+        find_projector: Callable[[], str | None] = lambda: None,
+    ) -> None:
+        self._find_projector, self._projector = find_projector, Once[FileVersion]()
         self._options = options
         self._host = host or Host()
         for file in options.every_file:
@@ -93,6 +102,9 @@ class LocalModel(Model):
             if on_part and all(file.now() == file for file in files):
                 on_part(part)
 
+        if isinstance(work, Work) and work.images:
+            longest = self.framing(await self.vocabulary()).max_length
+            work = replace(work, projector=await self._projector_file(), max_length=longest)
         async with self._host.slot(self.scorers):
             results = await self.scorers.score(work, pass_on)
         if changed := await identity.overwritten(files):
@@ -135,6 +147,23 @@ class LocalModel(Model):
         if vectors := self._options.control_vectors:
             overrides["control_vector"] = await identity.describe(vectors)
         return await identity.fingerprint(self._options.files, adapters, overrides)
+
+    async def projector(self) -> str:
+        settings, server = self._options.settings, self._options.server
+        sizes = settings.image_min_tokens, settings.image_max_tokens, server and server.batch
+        return f"{await identity.digest([await self._projector_file()])} {sizes}"
+
+    async def _projector_file(self) -> FileVersion:
+        async def find() -> FileVersion:
+            if path := await in_thread(self._find_projector):
+                return FileVersion.of(path)
+            cure = "name its file in the setting mmproj"
+            if self._options.server:
+                cure = "start llama-server with --mmproj. If it has one, use --engine server, or "
+                cure += "name that file in scorer.mmproj"
+            raise Unsupported(f"images need this model's vision projector; {cure}", "messages")
+
+        return self._options.projector or await self._projector.get(find)
 
     def _overrides(self, vocabulary: Vocabulary) -> dict[str, object]:
         options, overrides = self._options, self._options.settings.overrides()

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import cast
 
-from scorer.errors import Crashed, Unavailable
+from scorer.errors import Crashed, NoRoomForImages, Unavailable
 from scorer.model import Progress
 from scorer.options import REMOTE, ScorerInfo, ScorerOptions
 from scorer.tasks import together
@@ -71,8 +71,19 @@ class Replicas:
 
     async def score(self, work: Work | Trial, on_part: OnPart) -> list[Scored]:
         if len(self.supervisors) == 1 or isinstance(work, Trial) or not work.spans:
-            return cast(list[Scored], await self.supervisors[0].call(work, on_part))
+            return await self._call(0, work, on_part)
         return await self._spread(work, on_part, set(range(len(self.supervisors))))
+
+    async def _call(self, replica: int, work: Work | Trial, on_part: OnPart) -> list[Scored]:
+        scorer = self.supervisors[replica]
+        try:
+            return cast(list[Scored], await scorer.call(work, on_part))
+        except NoRoomForImages as error:
+            if error.pid == scorer.pid:  # else another request has seen to it
+                log.warning("loading the model again, with room on the device for its projector")
+                scorer.options = scorer.options.with_room_for_images(error.needed)
+                await scorer.stop()
+        return cast(list[Scored], await scorer.call(work, on_part))
 
     async def _spread(self, work: Work, on_part: OnPart, among: set[int]) -> list[Scored]:
         if work.exclusive:  # its batches must not depend on what else is waiting
@@ -89,7 +100,7 @@ class Replicas:
 
             own = replace(work, spans=[work.spans[index] for index in share.indices])
             try:
-                done = cast(list[Scored], await self.supervisors[replica].call(own, renumber))
+                done = await self._call(replica, own, renumber)
             except Unavailable as error:
                 # An input that has crashed one replica twice would crash the others too.
                 if isinstance(error, Crashed) or among == {replica}:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def serve(channel: Channel, scorer: "LoadedScorer") -> None:
-    engine = scorer.engine
+    engine, images = scorer.engine, scorer.images
 
     def send(reply: Reply) -> None:
         try:
@@ -27,10 +27,10 @@ def serve(channel: Channel, scorer: "LoadedScorer") -> None:
 
     while True:
         # Take in all that has arrived, so that it shares the next batch.
-        for _ in range(channel.inbox.qsize() or int(not engine.busy)):
+        for _ in range(channel.inbox.qsize() or int(not (engine.busy or images.busy))):
             match channel.inbox.get():
                 case Call(id, Work() as work):
-                    engine.submit(id, work)
+                    (images if work.images else engine).submit(id, work)
                 case Call(id, Trial() as trial):
                     try:
                         send(Reply(id, scorer.try_out(trial)))
@@ -38,6 +38,7 @@ def serve(channel: Channel, scorer: "LoadedScorer") -> None:
                         send(Reply(id, error))
                 case Cancel(id):
                     engine.cancel(id)
+                    images.cancel(id)
         engine.tokens_decoded, engine.decode_seconds = 0, 0.0
         replies = engine.step()
         channel.send(Progress(engine.tokens_decoded, engine.decode_seconds, engine.tree.bytes))
@@ -45,6 +46,12 @@ def serve(channel: Channel, scorer: "LoadedScorer") -> None:
             send(reply)
         for part in engine.take_parts():
             channel.send(part)
+        if images.busy:
+            images.tokens_decoded, images.decode_seconds = 0, 0.0
+            replies = images.step()
+            channel.send(Progress(images.tokens_decoded, images.decode_seconds, engine.tree.bytes))
+            for reply in replies:
+                send(reply)
 
 
 def main() -> None:

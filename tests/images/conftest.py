@@ -23,7 +23,11 @@ def running(files):
         if (family, engine) not in started:
             model, projector = files[family]
             if engine:
-                settings = {"scorer_engine": engine, "scorer_threads": 1, "limits_images": 3}
+                settings = {
+                    "scorer_engine": engine,
+                    "limits_images": 3,
+                    "scorer_image_max_tokens": 16,
+                }
                 new = servers.proxy(server(family), **settings)
             else:
                 new = servers.llama_server(model, "--mmproj", projector, *EXACT)

@@ -16,8 +16,8 @@ CHATS = {
     "adjacent": [user(RED, BLUE, "which")],
     "an earlier turn": [user("see", RED), ANSWER, user("and its colour")],
 }
-ENGINES = ("server",)
-CLOSE = 2e-3
+ENGINES = ("server", "local")
+CLOSE = 5e-3  # a projector's attention rounds to 16 bits, and in each build differently
 
 
 def generated(server, messages):
@@ -30,6 +30,7 @@ def generated(server, messages):
     return [entry["id"] for entry in entries], [entry["logprob"] for entry in entries]
 
 
+@pytest.mark.filterwarnings("ignore:with this model and hardware")
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("family", ["gemma", "qwen", "hybrid"])
 def test_scores_are_those_of_llama_servers_own_reply(files, running, family, engine):
@@ -38,9 +39,8 @@ def test_scores_are_those_of_llama_servers_own_reply(files, running, family, eng
     ids, expected = zip(*(generated(server, chat) for chat in chats.values()), strict=True)
     assert abs(expected[0][0] - expected[1][0]) > 10 * CLOSE  # the image matters
     exact = {"mmproj": projector, "cache_type_k": "f32", "cache_type_v": "f32", "threads": 1}
-    template = server.get("/props").json()["chat_template"]
     name, settings = (server.url, {}) if engine == "server" else (model, exact)
-    with Scorer(name, chat_template=template, **settings) as scorer:
+    with Scorer(name, **settings) as scorer:
         pairs = list(zip(chats.values(), ids, strict=True))
         together = scorer.score(pairs, top=0)
         # Alone, every image is its call's first, and the caches hold another one of its size.

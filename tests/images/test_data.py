@@ -14,7 +14,7 @@ REPLY = {"role": "assistant", "content": "a dot"}
 
 @pytest.fixture(scope="module")
 def scorer(running):
-    with Scorer(running("gemma").url) as opened:
+    with Scorer(running("qwen").url) as opened:
         yield opened
 
 
@@ -34,7 +34,7 @@ def test_a_path_bytes_and_a_picture_score_alike_and_a_bad_one_fails_alone(scorer
     red, path = drawn("red"), folder / "red.png"
     parts = [part(red), *map(image, (path, str(path), saved(red), red, folder / "cut.png"))]
     pairs = [([user(one, "what is it")], " a") for one in parts]
-    pairs.append(([user(*[image(red)] * 60, "and these")], " a"))
+    pairs.append(([user(*[image(red)] * 99, "and these")], " a"))
     *good, damaged, long = scorer.score(pairs, return_exceptions=True)
     assert [one.logprob for one in good] == pytest.approx([good[0].logprob] * 5, abs=1e-5)
     assert "cut.png" in str(damaged) and damaged.item == 5
@@ -57,13 +57,13 @@ def test_labels_classify_paths_and_the_images_that_datasets_stores(running, scor
     flags = "--labels", "a", "b", "--prompt", "{{ image }}which", "--user-turn", "--overwrite"
 
     (listed := folder / "pictures.csv").write_text("image\nred.png\nblue.png\ncut.png\nno.png\n")
-    status, rows = run(running("gemma").url, listed, *flags)
+    status, rows = run(running("qwen").url, listed, *flags)
     assert [row["probability_a"] for row in rows[:2]] == pytest.approx(expected, abs=1e-5)
     assert status == 1 and "damaged" in rows[2]["error"] and "no file" in rows[3]["error"]
 
     cells = [{"bytes": saved(drawn(colour)), "path": "gone.png"} for colour in COLOURS]
     parquet.write_table(pa.table({"image": cells}), stored := folder / "pictures.parquet")
-    status, rows = run(running("gemma").url, stored, *flags)
+    status, rows = run(running("qwen").url, stored, *flags)
     assert [row["probability_a"] for row in rows] == pytest.approx(expected, abs=1e-5)
 
 
@@ -80,10 +80,10 @@ def test_a_chats_images_go_where_its_row_marks_them(running, scorer, folder):
     ]
     rows = [{"messages": [{"role": "user", "content": c}, REPLY], "images": i} for c, i in given]
     source = datasets.save(folder / "chats.jsonl", rows)
-    _, scored = run(running("gemma").url, source)
+    _, scored = run(running("qwen").url, source)
     assert [row["logprob"] for row in scored[:3]] == pytest.approx(expected, abs=1e-5)
     assert "1 places for an image, and the row has 2" in scored[3]["error"]
 
     drawn("green").save(folder / "red.png")  # the saved scores are of another picture now
     with pytest.raises(InputError, match="--overwrite"):
-        run(running("gemma").url, source)
+        run(running("qwen").url, source)

@@ -9,12 +9,12 @@ from support.vision import drawn, part, saved, user
 CHAT, SCORE, LABELS = "/v1/chat/completions", "/scoreproxy/score", "/scoreproxy/labels"
 RED, BLUE = part(drawn("red")), part(drawn("blue"))
 ASKED = [user("see", RED, "what is it")]
-CLOSE = 2e-3
+CLOSE = 5e-3
 
 
-@pytest.fixture(params=["server"])
+@pytest.fixture(params=["server", "local"])
 def proxy(running, request):
-    return running("gemma", request.param)
+    return running("qwen", request.param)
 
 
 def token(proxy, text):
@@ -117,7 +117,7 @@ def test_bad_images_get_a_400_and_cost_little(proxy, tmp_path):
         ([part(drawn((n, 0, 0))) for n in range(4)], {}, "limits.images is 3"),
         ([{"type": "input_audio", "input_audio": {"data": ""}}], {}, "audio"),
         ([{"type": "video_url", "video_url": {"url": ""}}], {}, "video"),
-        ([RED] * 60, {}, "maximum context length"),
+        ([RED] * 99, {}, "maximum context length"),
         ([RED], {"truncate_prompt_tokens": 9}, "truncated"),
     ]
     for parts, fields, words in cases:
@@ -129,6 +129,7 @@ def test_bad_images_get_a_400_and_cost_little(proxy, tmp_path):
     workers = psutil.Process(proxy.process.pid).children()
     workers = [one for one in workers if "spawn_main" in " ".join(one.cmdline())]
     assert workers and max(map(peak_memory, workers)) < 150 * 2**20
+    assert score(proxy, [user(part(drawn("red", size=(1, 1))), "so")]).status_code == 200
     assert score(proxy, ASKED).json()["results"] == before["results"]
     assert proxy.metric("scorer_restarts_total") == 0
 

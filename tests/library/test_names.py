@@ -76,14 +76,28 @@ def test_a_tag_picks_the_file_that_llama_server_would(tag, file):
     assert hub.choose(FILES[::-1], tag, "repo") == file
 
 
+def test_the_projector_is_the_one_that_llama_server_would_pick():
+    files = [
+        "mmproj-F16.gguf",
+        "mmproj-Q8_0.gguf",
+        "Q5_K/mmproj-F32.gguf",
+        "other/mmproj-Q4_0.gguf",
+    ]
+    models = ["m-Q4_K_M.gguf", "m-BF16.gguf", "Q5_K/m-Q5_K-00001-of-00002.gguf"]
+    assert [hub.choose_projector(files, model) for model in models] == [files[n] for n in (1, 0, 2)]
+
+
 def test_a_model_is_downloaded_with_its_shards_and_is_then_found_offline(server, tmp_path):
     snapshot = tmp_path / "cache" / "models--an-org--repo" / "snapshots" / COMMIT
     assert names.find("an-org/repo:q8_0").path == str(snapshot / SHARDS[0])
     assert sorted(path.read_text() for path in snapshot.rglob("*.gguf")) == SHARDS
+    projector = names.find("an-org/repo:q8_0").projector()  # only an image downloads it
+    assert Path(projector).read_text() == "a-mmproj-F16.gguf"
     with pytest.raises(LoadError, match=r"has no Q4_K; it has .*m-Q4_K_M\.gguf"):
         names.find("an-org/repo:Q4_K")
     server.is_up = False
     assert names.find("hf.co/an-org/repo:Q8_0").path == str(snapshot / SHARDS[0])
+    assert names.find("an-org/repo:Q8_0").projector() == projector
     with pytest.raises(LoadError, match=r"an-org/other: No such file, and the Hugging Face Hub"):
         names.find("an-org/other:Q8_0")
 
@@ -100,6 +114,7 @@ def test_a_model_is_downloaded_with_its_shards_and_is_then_found_offline(server,
 def test_an_ollama_name_gives_its_weights(name, place):
     pull(place, template=b"a template", model=b"the weights", projector=b"a projector")
     assert Path(names.find(name).path).read_bytes() == b"the weights"
+    assert Path(names.find(name).projector()).read_bytes() == b"a projector"
 
 
 def test_a_name_that_nobody_holds_says_where_it_was_sought():

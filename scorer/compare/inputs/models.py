@@ -82,7 +82,7 @@ class ModelSpec(NamedTuple):
         """Replaces a model's name by its path, which may take a download."""
         if not names.is_name(self.source):
             return self
-        path, adapters = names.find(self.source, prefers_original=self.is_reference)
+        path, adapters, _ = names.find(self.source, prefers_original=self.is_reference)
         lora = {"lora": {**adapters, **self.arguments.get("lora", {})}} if adapters else {}
         return self._replace(source=path, arguments=self.arguments | lora)
 
