@@ -38,7 +38,8 @@ def run(
             say(line)
         status = Status.REFUSED
     except KeyboardInterrupt as interruption:
-        say("; ".join([f"{program}: interrupted", *getattr(interruption, "__notes__", ())]))
+        notes = dict.fromkeys(getattr(interruption, "__notes__", ()))  # each open journal adds one
+        say("; ".join([f"{program}: interrupted", *notes]))
         status = Status.INTERRUPTED
     except Exception:
         traceback.print_exc()

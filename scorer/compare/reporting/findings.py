@@ -11,13 +11,15 @@ _NEAR_THE_FLOOR = 2  # times the noise floor
 
 
 def add_to(comparison: Comparison) -> None:
-    comparison.closest = closest(comparison)
+    rivals = _rivals(comparison)  # a lower bound that comes first leaves the matter open
+    if len(rivals) > 1 and not comparison.candidates[rivals[0]].kl_is_lower_bound:
+        comparison.closest = rivals[0]
     parts = (on_tokenizers, _on_divergence, _on_noise, _on_tasks)
     comparison.findings = [sentence for part in parts for sentence in part(comparison)]
     comparison.notes[:0] = notes.notes(comparison)
 
 
-def ranked(comparison: Comparison) -> list[int]:
+def _by_kl(comparison: Comparison) -> list[int]:
     """The indices of the candidates that have a KL, from the lowest."""
     means = {n: c.kl.mean for n, c in enumerate(comparison.candidates) if c.kl}
     return sorted(means, key=means.__getitem__)
@@ -41,20 +43,15 @@ def ranks(comparison: Comparison) -> dict[int, int]:
     return {row: place for place, row in enumerate(order, 1)}
 
 
-def closest(comparison: Comparison) -> int | None:
-    """The reference itself is no rival. A lower bound that comes first leaves the matter open."""
+def _rivals(comparison: Comparison) -> list[int]:
+    """The candidates from the closest, without the reference itself."""
     candidates, own = comparison.candidates, comparison.reference.system_fingerprint
-    rivals = [n for n in ranked(comparison) if candidates[n].system_fingerprint != own]
-    return rivals[0] if len(rivals) > 1 and not candidates[rivals[0]].kl_is_lower_bound else None
+    return [n for n in _by_kl(comparison) if candidates[n].system_fingerprint != own]
 
 
 def closest_label(comparison: Comparison) -> str:
-    """It says so if the data leaves open that another candidate is the closest."""
-    own = comparison.reference.system_fingerprint
-    rivals = {n for n, c in enumerate(comparison.candidates) if c.system_fingerprint != own}
-    tied = ({pair.first, pair.second} for pair in comparison.pairs if not pair.distinguishable)
-    is_open = any(comparison.closest in both and both <= rivals for both in tied)
-    return "closest, but not surely" if is_open else "closest"
+    cells = (comparison.grid.rows[n + 1].cells[0] for n in _rivals(comparison)[1:])
+    return "closest, but not surely" if any(cell and cell.mark for cell in cells) else "closest"
 
 
 def on_tokenizers(comparison: Comparison, is_public: bool = False) -> list[str]:
@@ -70,7 +67,7 @@ def on_tokenizers(comparison: Comparison, is_public: bool = False) -> list[str]:
 
 def _on_divergence(comparison: Comparison) -> Iterator[str]:
     candidates, pairs = comparison.candidates, comparison.pairs
-    order = [candidates[n] for n in ranked(comparison)]
+    order = [candidates[n] for n in _by_kl(comparison)]
     if order and not comparison.has_intervals:
         yield (
             f"These {comparison.tokens:,} tokens are too few for intervals, which take at least "
