@@ -15,14 +15,17 @@ from support import models, servers
 
 KEY = "a-key-that-stays-private"
 ON_THE_DEVICE = """
-import numpy as np
+from scorer.engine.decoder import Rows
 from scorer.llama.decoder import LlamaDecoder
 def decode(self, batch, real=LlamaDecoder.decode):
-    logits = real(self, batch)
-    if self.is_device:
+    real(self, batch)
+    self.batch = batch
+def rows(self, real=LlamaDecoder.rows):
+    logits, batch = real(self).logits, self.batch
+    if self._model.layout.layers:
         {}
-    return logits
-LlamaDecoder.decode = decode
+    return Rows(logits)
+LlamaDecoder.decode, LlamaDecoder.rows = decode, rows
 """
 
 
@@ -117,6 +120,7 @@ def test_a_faulty_device(tmp_path, fault, expected):
     variables = servers.preloaded(tmp_path, ON_THE_DEVICE.format(fault), "scorer.worker.scoring")
     with servers.rpc_server() as device:
         variables["SCOREPROXY_SCORER_RPC"] = device.endpoint
+        variables["SCOREPROXY_SCORER_GPU_LAYERS"] = "4"  # with all five, nothing is promised
         status, _, found = check(tmp_path, models.path("tiny"), **variables)
     assert (status, failed(found)) == (1, expected)
 
