@@ -66,10 +66,11 @@ class Normalisers:
         for tensor, array in zip(self._outputs, (best, chances), strict=True):
             ggml.read_tensor(tensor, array.ctypes.data, 0, array.nbytes)
         with np.errstate(all="ignore"):
-            normalisers = logits[np.arange(len(logits)), best] - np.log(chances, dtype=np.float64)
+            peaks = logits[np.arange(len(logits)), best].astype(np.float64)
+            normalisers = peaks - np.log(chances.astype(np.float64))
         # Most backends are untested, so the host checks one row of each batch.
         row, scratch = logits[-1], np.empty(logits.shape[1], np.float32)
-        if np.isfinite(normalisers).all() and (peak := float(row.max())) == row[best[-1]]:
+        if np.isfinite(normalisers).all() and (peak := float(row.max())) == peaks[-1]:
             expected = peak + math.log(self._sum_of_exps(row, peak, scratch))
             if abs(normalisers[-1] - expected) < _TOLERANCE:
                 return Rows(logits, best, normalisers)

@@ -32,7 +32,7 @@ def larger_sizes(
     settings, state = options.settings, _state_bytes(least)
     spare = (model.layout.least_free_bytes() - settings.device_margin) // 2
     cell = sum(placement.kv_bytes_per_cell(model.header, settings))
-    token = _ACTIVATION_BYTES * llama.llama_model_n_embd(model.handle)
+    token: int = _ACTIVATION_BYTES * llama.llama_model_n_embd(model.handle)
 
     def extra_bytes(batch: int, sizes: Sizes) -> int:
         rows = sizes.rows * (1 + sizes.normalises) - least.most_rows  # the soft max doubles them

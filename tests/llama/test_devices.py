@@ -1,8 +1,8 @@
 """Devices, with a real ggml-rpc-server on loopback as the GPU."""
 
+import asyncio
 import os
 import socket
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -19,6 +19,7 @@ from scorer.llama.header import GgufHeader
 from scorer.llama.model import LlamaModel
 from scorer.llama.placement import Layout, kv_bytes_per_cell, layers_that_fit
 from scorer.options import ScorerOptions, ScorerSettings
+from scorer.worker.local import LocalModel
 from scripts import smollm2
 from support import devices, models, oracle, servers
 from support.replies import E, assert_error
@@ -72,14 +73,26 @@ def test_a_nan_on_a_device_fails_its_own_request_only(device):
         assert_right(proxy)
 
 
-def test_the_same_call_gives_the_same_bits_however_slowly_it_is_read(device):
-    pairs = [(random_ids(n // 3, 4 + n // 3 % 9), random_ids(-n, 1 + n % 2)) for n in range(420)]
+def test_a_call_has_the_same_batches_and_bits_however_slow_its_tokenizer(
+    device, tmp_path, monkeypatch
+):
+    pairs = [(random_ids(n // 3, 4 + n // 3 % 9), random_ids(-n, 1 + n % 2)) for n in range(300)]
+    log, apply = tmp_path / "batches", LocalModel.apply
+    spy = servers.before_each_decode(tmp_path, f"print(len(batch), file=open({str(log)!r}, 'a'))")
+    monkeypatch.setenv(*spy.popitem())
 
-    def scores(pause):
+    def run(pause):
+        async def slowly(*given):
+            await asyncio.sleep(pause)
+            return await apply(*given)
+
+        monkeypatch.setattr(LocalModel, "apply", slowly)
         with Scorer(models.path("qwen35"), rpc=device.endpoint, threads=1) as scorer:
-            return {n: time.sleep(pause) or s.logprob for n, s in scorer.as_scored(pairs)}
+            log.write_text("")
+            return scorer.score(pairs), log.read_text().split()
 
-    assert scores(0) == scores(0.005)
+    scores, batches = run(0)
+    assert len(batches) > 3 and run(1) == (scores, batches)
 
 
 GB = 10**9
