@@ -237,7 +237,16 @@ def write_split(folder):
     return min(folder.glob("split-*.gguf"))
 
 
+def _narrow(name, target):
+    """The least width that K-quants take, in the kind that ends the name."""
+    whole = target.with_suffix(".f32")
+    _llama("narrow", whole, hidden_size=256, intermediate_size=512, initializer_range=0.05)
+    smollm2.quantise(whole, target, name.removeprefix("narrow-"))
+    whole.unlink()
+
+
 RECIPES = {
+    **dict.fromkeys(("narrow-Q8_0", "narrow-Q4_K_M", "narrow-F16"), _narrow),
     "tiny": _llama,
     "other": functools.partial(_llama, seed=1),
     "spm": functools.partial(

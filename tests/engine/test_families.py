@@ -13,7 +13,7 @@ FAMILIES = ["sliding", "hybrid", "qwen35", "recurrent"]
 
 @pytest.fixture(scope="module", params=FAMILIES)
 def family(request):
-    with servers.pair(models.path(request.param)) as proxy:
+    with servers.scorer_alone(models.path(request.param)) as proxy:
         proxy.name = request.param
         yield proxy
 

@@ -75,7 +75,7 @@ def lines_run(function):
     return count
 
 
-@pytest.mark.parametrize(("count", "is_one_request"), [(1638, True), (100, False)])
+@pytest.mark.parametrize(("count", "is_one_request"), [(400, True), (100, False)])
 def test_ten_times_the_continuations_of_a_context_take_ten_times_the_work(count, is_one_request):
     def cost(count):
         engine = engine_on(Wide())

@@ -11,7 +11,9 @@ from support import models, oracle, servers
 from support.replies import in_parallel
 from support.texts import STORY, distinct_prefixes, prompt_tree, random_ids
 
-KINDS = pytest.mark.parametrize(("kind", "threads"), [("Q8_0", 2), ("Q4_K_M", 1), ("F16", 1)])
+# Kernels depend on the kind of weights, and a narrow model reaches all of them. One real model
+# shows that this holds at a real size.
+NARROW = [("narrow-Q8_0", 2), ("narrow-Q4_K_M", 1), ("narrow-F16", 1)]
 
 
 def story_tree():
@@ -20,9 +22,9 @@ def story_tree():
     return [story[:75], *forks]
 
 
-@KINDS
-def test_order_clients_eviction_restart_and_route_change_no_bit(kind, threads):
-    model, prompts = models.path(f"smol-{kind}"), story_tree()
+@pytest.mark.parametrize(("name", "threads"), [*NARROW, ("smol-Q4_K_M", 1)])
+def test_order_clients_eviction_restart_and_route_change_no_bit(name, threads):
+    model, prompts = models.path(name), story_tree()
     shuffled = random.Random(1).sample(prompts, len(prompts))
     with servers.scorer_alone(model, "-t", threads) as proxy:
         assert proxy.status()["repeatable"] is True
@@ -48,9 +50,9 @@ def forks_around_pages():
     return [*items, (story[:300], [story[30:120]]), (story[:3], [story[3:330]])]
 
 
-@KINDS
-def test_forks_on_both_sides_of_a_page_boundary_change_no_bit(kind, threads):
-    model, items = models.path(f"smol-{kind}"), forks_around_pages()
+@pytest.mark.parametrize(("name", "threads"), NARROW)
+def test_forks_on_both_sides_of_a_page_boundary_change_no_bit(name, threads):
+    model, items = models.path(name), forks_around_pages()
     pairs = [(context, ending) for context, endings in items for ending in endings]
     with Scorer(model, threads=threads) as scorer:
         assert scorer.repeatable
@@ -58,7 +60,7 @@ def test_forks_on_both_sides_of_a_page_boundary_change_no_bit(kind, threads):
 
     order = random.Random(1).sample(range(len(pairs)), len(pairs))
     # The smallest KV cache is cleared again and again, and the tree holds one copy of the story.
-    cramped = {"scorer_cache_size": "9 MB", "scorer_initial_context": 1}
+    cramped = {"scorer_cache_size": "1 MB", "scorer_initial_context": 1}
     with servers.scorer_alone(model, "-t", threads, **cramped) as proxy:
 
         def score(index, **fields):
@@ -70,7 +72,7 @@ def test_forks_on_both_sides_of_a_page_boundary_change_no_bit(kind, threads):
         assert score(-3, cache_prompt=False) == reference[-3]
 
 
-@pytest.mark.parametrize("name", ["smol-Q4_K_M", "sliding"])
+@pytest.mark.parametrize("name", ["narrow-Q4_K_M", "sliding"])
 def test_a_quantised_cache_gives_the_same_bits_in_large_batches_as_in_small_ones(name):
     ids, quantised = random_ids("quantised", 300), {"cache_type_k": "q8_0", "cache_type_v": "q8_0"}
     pairs = [(ids[:1], ids[1:]), (ids[:270], ids[:5]), (ids[:30], ids[:9])]
@@ -111,7 +113,7 @@ def test_k_quantised_experts_are_called_repeatable_only_if_they_are(tmp_path):
 
 def test_in_fast_mode_a_request_without_the_cache_runs_alone():
     prompts = story_tree()
-    with servers.scorer_alone(models.path("smol-Q8_0"), "--fast") as proxy:
+    with servers.scorer_alone(models.path("narrow-Q8_0"), "--fast") as proxy:
         quiet = proxy.scores(prompts[1], cache_prompt=False)
         jobs = [(ids, True) for ids in prompts]
         jobs[3:3] = jobs[12:12] = [(prompts[1], False)]

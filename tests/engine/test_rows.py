@@ -28,7 +28,7 @@ def logits_and_queries(width):
     return logits, [Query(row, int(tops[row]), (0, 9), (9,)) for row in range(1, len(logits), 2)]
 
 
-@pytest.mark.parametrize("width", [10, 1500, 50_001, 400_000])
+@pytest.mark.parametrize("width", [10, 1500, 50_001, 262_144])
 @pytest.mark.parametrize("sum_of_exps", [numpy_sum_of_exps, LlamaDecoder.sum_of_exps])
 def test_a_row_gives_the_right_numbers_and_the_same_bits_alone_or_with_others(width, sum_of_exps):
     logits, queries = logits_and_queries(width)

@@ -1,6 +1,5 @@
 """GGUFs that libllama misreads or cannot read, as old converters and Ollama wrote them."""
 
-import gguf
 import numpy as np
 import pytest
 
@@ -50,10 +49,10 @@ def test_another_model_without_a_pre_tokenizer_is_refused_until_one_is_named(tmp
     ids=["another name", "missing keys", "a projector inside"],
 )
 def test_a_blob_that_only_ollama_can_load_says_so(tmp_path, architecture, extra):
-    reader = gguf.GGUFReader(models.path("tiny"))
-    kept = ("llama.", "tokenizer.")
-    metadata = {key: f.contents() for key, f in reader.fields.items() if key.startswith(kept)}
-    tensors = {tensor.name: tensor.data for tensor in reader.tensors} | extra
+    folder = models.hf_folder("tiny")
+    config = smollm2.read_json(folder / "config.json")
+    metadata = smollm2.model_metadata(config) | smollm2.tokenizer_metadata(folder)
+    tensors = smollm2.read_tensors(folder, config) | extra
     smollm2.write_gguf(blob := tmp_path / f"sha256-{'0' * 64}", metadata, tensors, architecture)
     with pytest.raises(LoadError, match=r"only its own loader reads\. .* Hugging Face$"):
         LoadedScorer(ScorerOptions.of(str(blob), ScorerSettings(threads=1)))
