@@ -81,6 +81,12 @@ def test_sentencepiece_with_bos(reference, spm, where, tmp_path):
     assert_same(lighteval(tmp_path, model, WITH_GENERATION)[1], reference("spm"))
 
 
+def test_choices_are_scored_with_thinking_off_and_generation_thinks(tmp_path):
+    _, answers = lighteval(tmp_path, models.path("thinker"), "own_choice,own_generate")
+    endings = {(bool(a["logprobs"]), a["input"].partition("<think>")[2]) for a in answers.values()}
+    assert endings == {(True, "\n\n</think>\n\n"), (False, "\n")}
+
+
 def test_a_trained_model(reference, tmp_path):
     tasks = "own_choice,own_generate"
     assert_same(lighteval(tmp_path, models.path("smol"), tasks)[1], reference("smol", tasks=tasks))
