@@ -13,6 +13,8 @@ from scorer.work import Reply, Sample, Trial, Work
 from scorer.worker.channel import Channel
 from scorer.worker.messages import Apply, Call
 
+_SECONDS_TO_REMOVE = 10
+
 
 def serve(channel: Channel, options: OriginalOptions) -> None:
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
@@ -66,11 +68,18 @@ def _or_error(function: Callable[[], object], options: OriginalOptions) -> objec
         )
 
 
+def _remove(folder: str) -> None:
+    """Transformers may still be writing weights there, until it finds the folder gone."""
+    deadline = time.monotonic() + _SECONDS_TO_REMOVE
+    while os.path.exists(folder) and time.monotonic() < deadline:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 def main() -> None:
     channel = Channel()
     options = channel.inbox.get()
     assert isinstance(options, OriginalOptions)
-    channel.clean_up = functools.partial(shutil.rmtree, options.scratch, ignore_errors=True)
+    channel.clean_up = functools.partial(_remove, options.scratch)
     channel.send(Reply(0, _or_error(lambda: serve(channel, options), options)))
 
 
