@@ -12,7 +12,7 @@ from scorer.identity import Adapter
 from scorer.options import ScorerInfo
 from scorer.text.prompts import Framing
 from scorer.text.vocabulary import Tokenizer, Vocabulary
-from scorer.work import OnPart, Sample, Scored, Trial, Work
+from scorer.work import OnPart, Sampling, Scored, Trial, Work
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -72,7 +72,7 @@ class Model(Protocol):
     async def score(self, work: Work | Trial, on_part: OnPart | None = None) -> list[Scored]:
         """`on_part` may get a span's result early, and may get it twice after a retry."""
 
-    async def sample(self, sample: Sample, on_tokens: Callable[[int], object]) -> list[list[int]]:
+    async def sample(self, sample: Sampling, on_tokens: Callable[[int], object]) -> list[list[int]]:
         """The seed is fixed."""
         raise Unsupported("a llama-server cannot sample a text to measure on")
 

@@ -84,7 +84,7 @@ class Trial(NamedTuple):
     batch_size: int
 
 
-class Sample(NamedTuple):
+class Sampling(NamedTuple):
     """Asks for `sequences` of `length` tokens, each drawn at temperature 1 after `start`."""
 
     start: int

@@ -8,7 +8,7 @@ from proxy.routes.exchange import Exchange
 from proxy.routes.images import ImageReader
 from scorer.errors import InputError
 from scorer.text import templates, thinking
-from scorer.text.probes import Probe
+from scorer.text.probes import MarkedChat
 from scorer.text.templates import Chat
 from scorer.text.vocabulary import Tokenizer
 
@@ -49,7 +49,7 @@ class Renderer:
         return await self.binding.model.apply(_render, template, chat)
 
     async def lost_by_server(self, chat: Chat) -> list[str]:
-        probe = Probe.of(chat.messages, chat.variables.get("tools"), calls=True)
+        probe = MarkedChat.of(chat.messages, chat.variables.get("tools"), calls=True)
         variables = dict(chat.variables) | ({"tools": probe.tools} if probe.tools else {})
         marked = chat._replace(messages=probe.messages, variables=variables)
         if (key := orjson.dumps([*marked])) not in self._lost:

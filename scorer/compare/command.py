@@ -75,7 +75,7 @@ def _inputs(options: Namespace) -> building.Inputs:
         variables=options.chat_template_args,
         text_field=options.text_field,
         separator=options.separator,
-        layout=files.Layout((), options.no_header, options.tsv_quotes, options.plain),
+        layout=files.FileLayout((), options.no_header, options.tsv_quotes, options.plain),
         skips_bad_rows=options.skip_bad_rows,
     )
 

@@ -21,11 +21,11 @@ from scorer.dataset.confusion import Confusion
 from scorer.dataset.likelihoods import Likelihoods
 from scorer.dataset.options import Options
 from scorer.dataset.scoring import DEFAULTS
-from scorer.dataset.tally import Summary, Tally
+from scorer.dataset.tally import RunSummary, Tally
 from scorer.errors import InputError
 from scorer.library.scorer import Scorer
 from scorer.reader import fields, files, shapes
-from scorer.reader.files import InputFile, Layout
+from scorer.reader.files import FileLayout, InputFile
 from scorer.reader.rows import Row
 
 _LATER_FLAGS = ("no_header", "tsv_quotes", "plain", "trl", "user_turn", "truth_field")
@@ -44,7 +44,7 @@ def run(given: argparse.Namespace) -> int:
     """Returns the exit status."""
     options, output = _options(given), Path(given.output)
     named = classification.columns_in(options.prompt) if options.prompt else options.all_named
-    layout = Layout(named, given.no_header, given.tsv_quotes, given.plain)
+    layout = FileLayout(named, given.no_header, given.tsv_quotes, given.plain)
     inputs, pairs = reading.find(given.inputs, layout), settings.pairs(given.settings)
     arguments = settings.arguments_of(pairs)
     templates = filter(None, [*settings.template_files(pairs), given.prompt_file])
@@ -74,7 +74,7 @@ def run(given: argparse.Namespace) -> int:
         with journal.opened(state_beside(output)) as saved:
             this = Run(scorer.fingerprint, chosen, digest + seen)
             if finished := saved.begin(this, output, given.overwrite):
-                summary = Summary(*finished)
+                summary = RunSummary(*finished)
                 say(f"{output} is already complete.")
             else:
                 others = f" These columns play no part: {shapes.listed(unread)}." * bool(unread)

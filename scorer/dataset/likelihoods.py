@@ -18,12 +18,12 @@ from scorer.images import parts
 from scorer.reader import images, shapes
 from scorer.reader.chats import Conversation
 from scorer.reader.fields import Fields
-from scorer.reader.shapes import CONTINUATION, PREFERENCE, TEXT, Shape
+from scorer.reader.shapes import CONTINUATION, PREFERENCE, TEXT, RowShape
 
 
 @dataclass(frozen=True)
 class Likelihoods(Assignment):
-    shape: Shape
+    shape: RowShape
 
     def __str__(self) -> str:
         return str(self.shape)

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from scorer.dataset.assignment import Assignment, Content, digest_of
 from scorer.errors import InputError
 from scorer.reader import containers, files, images
-from scorer.reader.files import InputFile, Layout
+from scorer.reader.files import FileLayout, InputFile
 from scorer.reader.rows import Row
 from scorer.text.words import WordsJoined
 
@@ -24,7 +24,7 @@ class Survey(NamedTuple):
     names: list[str]  # of the columns, in the order in which they first appear
 
 
-def find(arguments: Sequence[Path], layout: Layout) -> list[InputFile]:
+def find(arguments: Sequence[Path], layout: FileLayout) -> list[InputFile]:
     found = [file._replace(layout=layout) for file in files.find(arguments) if not file.is_metadata]
     for file in found:
         if not file.path.is_file():

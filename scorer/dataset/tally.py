@@ -11,7 +11,7 @@ from scorer.reader.rows import Row
 _ERRORS_SHOWN = 5
 
 
-class Summary(NamedTuple):
+class RunSummary(NamedTuple):
     errors: int
     lines: list[str]  # for the user
 
@@ -38,7 +38,7 @@ class Tally:
             self._notes[note] += 1
             self._firsts.setdefault(note, row.place)
 
-    def summary(self, output: Path) -> Summary:
+    def summary(self, output: Path) -> RunSummary:
         total = f"of {self._rows:,} rows"
         lines = [
             f"{n:,} {total} {what}. The first is {self._firsts[what]}."
@@ -48,4 +48,6 @@ class Tally:
         ending += f", and the same command tries {self.may_pass:,} again" * bool(self.may_pass)
         scored = f"{output} has scores for {self._rows - self._errors:,} {total}"
         lines += [*self._shown, f"{scored}{ending * bool(self._errors)}."]
-        return Summary(self._errors, lines + (self._confusion.lines() if self._confusion else []))
+        return RunSummary(
+            self._errors, lines + (self._confusion.lines() if self._confusion else [])
+        )

@@ -13,7 +13,7 @@ from scorer.errors import InputError
 from scorer.options import ScorerInfo
 from scorer.reader import chats, messages, shapes
 from scorer.reader.fields import Fields
-from scorer.reader.shapes import PREFERENCE, Shape
+from scorer.reader.shapes import PREFERENCE, RowShape
 from scorer.text import templates
 from scorer.text.pairs import common_length
 from scorer.text.templates import Chat
@@ -27,7 +27,7 @@ class Preference(NamedTuple):
     variables: dict[str, Any]
 
 
-def check_columns(shape: Shape) -> None:
+def check_columns(shape: RowShape) -> None:
     for name, own in zip(PREFERENCE, (shape.lead, *shape.scored), strict=True):
         # Many sets repeat the chosen chat in "messages", which is then no prompt.
         if own not in (name, None, "messages"):

@@ -12,7 +12,7 @@ from scorer.options import ScorerInfo
 from scorer.original.messages import Load, OriginalOptions
 from scorer.text.prompts import Framing
 from scorer.text.vocabulary import Tokenizer, Vocabulary
-from scorer.work import OnPart, Sample, Scored, Trial, Work
+from scorer.work import OnPart, Sampling, Scored, Trial, Work
 from scorer.worker.messages import Apply
 from scorer.worker.supervisor import Supervisor
 
@@ -56,7 +56,7 @@ class OriginalModel(Model):
                 raise identity.changed_while_loaded(file)
         return results
 
-    async def sample(self, sample: Sample, on_tokens: Callable[[int], object]) -> list[list[int]]:
+    async def sample(self, sample: Sampling, on_tokens: Callable[[int], object]) -> list[list[int]]:
         self._on_tokens = on_tokens
         return cast(list[list[int]], await self._child.call(sample))
 

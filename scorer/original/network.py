@@ -31,7 +31,7 @@ from scorer.errors import LoadError, Unscorable
 from scorer.options import ScorerInfo
 from scorer.original.messages import OriginalOptions
 from scorer.scores import Floats, Scores
-from scorer.work import Sample, Scored, Span
+from scorer.work import Sampling, Scored, Span
 
 _ROWS_AT_ONCE = 256
 _LEAST_BUDGET = 4 * 2**30  # a small model is held whole, since that is faster
@@ -73,7 +73,7 @@ class Network:
                 values += reduced.row_values
         return Scored(scores, Scores.blank(span.tokens[:0], 0), 0, np.empty(0, np.float32), values)
 
-    def sample(self, command: Sample) -> list[list[int]]:
+    def sample(self, command: Sampling) -> list[list[int]]:
         torch.manual_seed(0)
         self._model.generation_config = GenerationConfig()  # the model's own has penalties
         config = GenerationConfig(

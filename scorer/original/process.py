@@ -9,7 +9,7 @@ from collections.abc import Callable
 from scorer.errors import LoadError, ScorerError
 from scorer.model import Progress
 from scorer.original.messages import Load, OriginalOptions
-from scorer.work import Reply, Sample, Trial, Work
+from scorer.work import Reply, Sampling, Trial, Work
 from scorer.worker.channel import Channel
 from scorer.worker.messages import Apply, Call
 
@@ -42,7 +42,7 @@ def serve(channel: Channel, options: OriginalOptions) -> None:
                 return rule(tokenizer, *args, **kwargs)
             case Load():
                 return network().info
-            case Sample():
+            case Sampling():
                 return network().sample(command)
             case Trial(work):
                 with network().rounding_to_16_bits():

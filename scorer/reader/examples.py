@@ -12,7 +12,7 @@ from scorer.reader import containers, shapes
 from scorer.reader.chats import Conversation
 from scorer.reader.fields import Fields
 from scorer.reader.remarks import Remarks
-from scorer.reader.shapes import Example, Kind, Meaning, Passage, Shape
+from scorer.reader.shapes import Example, Kind, Meaning, Passage, RowShape
 
 _CHATS = (shapes.PREFERENCE, shapes.COMPLETION, shapes.MESSAGES)
 _DOCUMENTS = (shapes.TEXT, shapes.CONTINUATION, shapes.COMPLETION)
@@ -46,7 +46,7 @@ def _read(
     """Of a pair of answers, only the chosen one is taken."""
 
     @functools.lru_cache
-    def shape_of(names: tuple[str, ...]) -> Shape | None:
+    def shape_of(names: tuple[str, ...]) -> RowShape | None:
         # Trainers join a prompt and its completion as text. Under other names they are a chat.
         return shapes.find(names, meaning, kinds, takes_other_names=kinds is _CHATS)
 

@@ -24,7 +24,7 @@ _ABOUT_A_DATA_SET = {"readme.md", "license", "license.md", "license.txt", "state
 _ABOUT_A_DATA_SET |= {"dataset_info.json", "dataset_infos.json", "dataset_dict.json"}
 
 
-class Layout(NamedTuple):
+class FileLayout(NamedTuple):
     """What the user has said about a file, where its content leaves a doubt."""
 
     named: tuple[str, ...] = ()  # the columns that flags name
@@ -38,7 +38,7 @@ class InputFile(NamedTuple):
     name: str  # results get published, so this has folders only where two files need them
     argument: int = 0  # the files of one folder share this number
     is_metadata: bool = False  # it describes the data set in its folder, and is no part of it
-    layout: Layout = Layout()
+    layout: FileLayout = FileLayout()
 
     @property
     def suffix(self) -> str:

@@ -60,7 +60,7 @@ class Meaning:
 
 
 @dataclass(frozen=True)
-class Shape:
+class RowShape:
     kind: Kind
     lead: str | None  # the column of the prompt or the context
     scored: tuple[str, ...]  # the columns that each give an example
@@ -181,7 +181,7 @@ def find(
     meaning: Meaning,
     kinds: Sequence[Kind] = KINDS,
     takes_other_names: bool = True,
-) -> Shape | None:
+) -> RowShape | None:
     """The first of `kinds` that these columns fit. One that has them under their own names wins."""
     columns = Fields(dict.fromkeys(names, True))
     for role in meaning.fields:
@@ -194,7 +194,7 @@ def find(
             hint = did_you_mean(name, names)
             raise InputError(f'there is no column "{name}"{hint}; the input has {listed(names)}')
 
-    def fitted(kind: Kind, loosely: bool) -> Shape | None:
+    def fitted(kind: Kind, loosely: bool) -> RowShape | None:
         found: dict[str, list[str]] = {}
         taken = {name.lower() for name in meaning.all_named}
         for role in kind:
@@ -208,7 +208,7 @@ def find(
             return None
         lead = found.pop(kind[0]) if len(kind) > 1 else []
         scored = tuple(name for own in found.values() for name in own)
-        return Shape(kind, lead[0] if lead else None, scored, meaning)
+        return RowShape(kind, lead[0] if lead else None, scored, meaning)
 
     possible = [kind for kind in kinds if {*meaning.fields} <= {*kind}]
     shapes = (fitted(kind, loosely) for loosely in (False, takes_other_names) for kind in possible)

@@ -25,12 +25,12 @@ _EXCELS_HINT = re.compile(r'"?sep=(.)"?[,;\t]*[\r\n]', re.IGNORECASE)
 _QUOTED_NAMES = re.compile(r'"[\w.]+"( "[\w.]+")*\r?\n["\d]')  # as `write.table` starts
 
 
-class Table(NamedTuple):
+class TableStart(NamedTuple):
     dialect: Dialect
     above: int  # the number of records above the header
 
 
-def detect(file: InputFile, head: str) -> Table | None:
+def detect(file: InputFile, head: str) -> TableStart | None:
     """None for plain text."""
     hint, is_from_r = _EXCELS_HINT.match(head), bool(_QUOTED_NAMES.match(head))
     is_table = file.suffix in (".csv", ".tsv") or bool(hint)
@@ -42,7 +42,7 @@ def detect(file: InputFile, head: str) -> Table | None:
         # Commas may be those of prose, unless the file's name says otherwise.
         usable = delimiters if file.suffix == ".csv" else delimiters[0]
         fitting = (one for one in usable if _is_grid(samples[one], 1))
-        return Table(Dialect(next(fitting, delimiters[0])), bool(hint))
+        return TableStart(Dialect(next(fitting, delimiters[0])), bool(hint))
     found = {d: headers.wanted_among(rows, file.layout.named) for d, rows in samples.items()}
     places = {delimiter: index for delimiter, index in found.items() if index is not None}
     if not (is_table or is_from_r):
@@ -57,7 +57,7 @@ def detect(file: InputFile, head: str) -> Table | None:
     header = {delimiter: samples[delimiter][index] for delimiter, index in places.items()}
     delimiter = max(places, key=lambda one: len(header[one]))
     is_spaced = delimiter == " " or any(name[:1] == " " for name in header[delimiter][1:])
-    return Table(Dialect(delimiter, is_spaced), places[delimiter])
+    return TableStart(Dialect(delimiter, is_spaced), places[delimiter])
 
 
 def _sample(head: str, delimiter: str, has_hint: bool) -> list[list[str]]:
@@ -93,7 +93,7 @@ def _is_table(file: InputFile, delimiter: str, rows: list[list[str]], header: in
     return bool(file.layout.named)
 
 
-def rows(file: InputFile, table: Table, lines: Lines) -> Iterator[Row]:
+def rows(file: InputFile, table: TableStart, lines: Lines) -> Iterator[Row]:
     dialect, layout = table.dialect, file.layout
     deque(islice(quoting.cells_in(lines, dialect), table.above), 0)
     place, is_quoted = f"{file.path}, line {lines.number + 1}", False

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from scorer.errors import Unsupported
-from scorer.server.forcing import LONGEST_RUN, Forcer, Row, is_whole_text
+from scorer.server.forcing import LONGEST_RUN, Forcer, KnownRow, is_whole_text
 
 log = logging.getLogger(__name__)
 
@@ -54,14 +54,14 @@ async def _try(forcer: Forcer, sample: list[int], n_ctx: int) -> Abilities:
     prompt = (random.choices(sample, k=6) + sample)[: n_ctx - _RUN - 2]
     ordinary = (token for token in sample if is_whole_text(forcer.pieces[token]))
     run = list(dict.fromkeys(ordinary))[:_RUN]
-    rows = [Row() for _ in run]
+    rows = [KnownRow() for _ in run]
     timings = await forcer.force(np.array(prompt), run, rows, TOP)
     follows = all(row.top for row in rows)
     forcer.fields["cache_prompt"] = timings["predicted_n"] == len(run)
 
     # One position of the run is read again, with another token forced there.
     place = 2 if follows else 0
-    earlier, again = np.array(prompt + run[:place]), Row()
+    earlier, again = np.array(prompt + run[:place]), KnownRow()
     cached = (await forcer.force(earlier, [forcer.anchor], [again], TOP)).get("cache_n", 0)
     if not (again.top and rows[place].top):
         raise _refusal("it gives no log-probabilities")
@@ -77,17 +77,20 @@ async def _try(forcer: Forcer, sample: list[int], n_ctx: int) -> Abilities:
     return Abilities(LONGEST_RUN if follows else 1, forcer.fields["cache_prompt"], step_cost)
 
 
-async def _check_odds(forcer: Forcer, prompt: Sequence[int], row: Row) -> None:
+async def _check_odds(forcer: Forcer, prompt: Sequence[int], row: KnownRow) -> None:
     """Hides the end of the top, and gets those scores again by their odds."""
     listed = [item for item in row.top.items() if row.logprob(item[0]) is not None]
-    shown, hidden = Row(dict(listed[:-5] or listed[:1]), dict(row.others)), dict(listed[1:][-5:])
+    shown, hidden = (
+        KnownRow(dict(listed[:-5] or listed[:1]), dict(row.others)),
+        dict(listed[1:][-5:]),
+    )
     await forcer.by_odds(np.array(prompt), list(hidden), shown)
     errors = [abs(shown.others[t] - value) for t, value in hidden.items() if t in shown.others]
     if errors and statistics.median(errors) > _SAME:
         raise _refusal("its probabilities after sampling do not follow from the raw ones")
 
 
-def is_same(first: Row, second: Row) -> bool:
+def is_same(first: KnownRow, second: KnownRow) -> bool:
     """Whether two readings of one position agree, up to rounding."""
     compared = list(first.top.items())[: TOP // 2]
     lowest = min(second.top.values(), default=-math.inf)

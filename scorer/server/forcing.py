@@ -58,7 +58,7 @@ _REPLY_FIELDS = ["tokens", "completion_probabilities", "timings", "id_slot", "to
 
 
 @dataclass(slots=True)
-class Row:
+class KnownRow:
     """What is known of the distribution at one position."""
 
     top: dict[int, float] = field(default_factory=dict)  # best first
@@ -113,14 +113,14 @@ class Forcer:
                 break
         return run
 
-    async def force(self, prompt: Ids, run: list[int], rows: Sequence[Row], top: int) -> Json:
+    async def force(self, prompt: Ids, run: list[int], rows: Sequence[KnownRow], top: int) -> Json:
         """Fills the rows for as long as llama-server follows the run. Returns its timings."""
         is_single = len(run) == 1
         if lead := await self._lead(prompt):
             prompt, run = prompt[: -len(lead)], self.forceable([*lead, *run])
             if run[: len(lead)] != lead or len(run) == len(lead):
                 raise cannot_spell()
-            rows = [*(Row() for _ in lead), *rows]
+            rows = [*(KnownRow() for _ in lead), *rows]
         # The anchor comes last, in case the model's GGUF bans all of the run's tokens.
         order = list(dict.fromkeys([*run, self.anchor]))
         # The penalty also counts the prompt's tokens, so the biases make up for those.
@@ -152,7 +152,7 @@ class Forcer:
                 break
         return dict(reply["timings"])
 
-    async def by_odds(self, prompt: Ids, tokens: Sequence[int], row: Row) -> None:
+    async def by_odds(self, prompt: Ids, tokens: Sequence[int], row: KnownRow) -> None:
         """Scores tokens that are no likelier than the last of the row's top."""
         known = [
             t for t in (*row.top, *row.others) if t not in tokens and row.logprob(t) is not None
@@ -178,7 +178,7 @@ class Forcer:
                     ratio = math.log(odds[token] / odds[base])
                     row.others[token] = score + _ODDS_TEMPERATURE * ratio + lead
 
-    async def by_whole_row(self, prompt: Ids, tokens: Sequence[int], row: Row) -> None:
+    async def by_whole_row(self, prompt: Ids, tokens: Sequence[int], row: KnownRow) -> None:
         """The last resort, for tokens that the GGUF bans from sampling. The reply is megabytes."""
         whole = await self._whole_row(prompt)
         for token in tokens:
@@ -208,8 +208,8 @@ class Forcer:
             raise cannot_spell()
         return lead
 
-    async def _whole_row(self, prompt: Ids) -> Row:
-        await self.force(prompt, [self.anchor], [row := Row()], len(self.pieces))
+    async def _whole_row(self, prompt: Ids) -> KnownRow:
+        await self.force(prompt, [self.anchor], [row := KnownRow()], len(self.pieces))
         return row
 
     async def _ask_for_any_token(self, prompt: Ids, body: Json) -> Json:

@@ -13,8 +13,8 @@ from scorer.scores import UNKNOWN_RANK, Ids, Scores
 from scorer.server.api import Json
 from scorer.server.chain import Chain
 from scorer.server.check import TOP, Abilities
-from scorer.server.forcing import Forcer, Row
-from scorer.server.plan import Copy, Piece, Plan
+from scorer.server.forcing import Forcer, KnownRow
+from scorer.server.plan import Copy, Itinerary, Piece
 from scorer.server.rows import RowCache
 from scorer.server.slots import Slots
 from scorer.tasks import in_thread
@@ -28,7 +28,7 @@ _SECONDS_PER_PART = 0.2  # each part costs a request that checks the server, so 
 
 
 @dataclass
-class Job:
+class ServerJob:
     work: Work
     forcer: Forcer
     abilities: Abilities
@@ -53,13 +53,13 @@ class Job:
             raise errors.exceptions[0] from None
         return await in_thread(self._finish)
 
-    def _prepare(self) -> tuple[Plan, list[Scored]]:
+    def _prepare(self) -> tuple[Itinerary, list[Scored]]:
         def blank(span: Span) -> Scored:
             scores = Scores.blank(span.tokens[span.first :], self.work.top)
             drawn = np.zeros(len(span.draws.uniforms) if span.draws else 0, np.int32)
             return Scored(scores, Scores.blank(drawn, self.work.top), 0, span.blank_named(), [])
 
-        return Plan(self.work.spans), list(map(blank, self.work.spans))
+        return Itinerary(self.work.spans), list(map(blank, self.work.spans))
 
     def _finish(self) -> list[Scored]:
         for copy in self._plan.copies:
@@ -139,10 +139,10 @@ class Job:
             stem = self._prompt(index)[:fork]
             if forcer.images and await forcer.images.lead(stem) != []:
                 continue
-            timings = await forcer.force(stem, [forcer.anchor], [Row()], 0)
+            timings = await forcer.force(stem, [forcer.anchor], [KnownRow()], 0)
             self._decoded[piece.span] += decoded_tokens(timings)
 
-    def _rows(self, piece: Piece) -> list[Row]:
+    def _rows(self, piece: Piece) -> list[KnownRow]:
         tokens = self.work.spans[piece.span].tokens
         key = self.work.adapters, self.forcer.images and self.forcer.images.digests(tokens.tolist())
         return self.cache.rows(key, tokens, piece.start, piece.stop, self._top)
@@ -192,13 +192,13 @@ class Job:
         forcer: Forcer,
         prompt: Ids,
         tokens: list[int],
-        rows: list[Row],
+        rows: list[KnownRow],
         named: list[int],
     ) -> None:
         """Makes the first row know its token and the named ones. Later rows may fill as well."""
         row, width = rows[0], min(self._top, len(forcer.pieces))
 
-        def lacks(token: int, row: Row = row) -> bool:
+        def lacks(token: int, row: KnownRow = row) -> bool:
             return len(row.top) < width or (token != NO_TOKEN and row.logprob(token) is None)
 
         async with self.cache.lock(row, tokens[0]):
@@ -221,7 +221,7 @@ def decoded_tokens(timings: Json) -> int:
     return int(timings["prompt_n"] + timings["predicted_n"] - 1)
 
 
-def _write(scores: Scores, place: int, token: int, row: Row) -> None:
+def _write(scores: Scores, place: int, token: int, row: KnownRow) -> None:
     values, width = list(row.top.values()), scores.top_tokens.shape[1]
     scores.tokens[place], scores.logprobs[place] = token, row.logprob(token)
     scores.ranks[place] = list(row.top).index(token) + 1 if token in row.top else UNKNOWN_RANK

@@ -21,9 +21,9 @@ from scorer.model import Description, Model, Progress
 from scorer.options import ScorerInfo, ScorerOptions
 from scorer.server import check, discovery
 from scorer.server.api import Api, Json, Refusal
-from scorer.server.forcing import Forcer, Row
+from scorer.server.forcing import Forcer, KnownRow
 from scorer.server.images import ImagePrompts
-from scorer.server.job import Job, decoded_tokens
+from scorer.server.job import ServerJob, decoded_tokens
 from scorer.server.props import Props, listed_model
 from scorer.server.rows import RowCache
 from scorer.server.slots import Slots
@@ -50,7 +50,7 @@ class _Opened(NamedTuple):
     found: discovery.Discovery
     abilities: check.Abilities
     meta: Json
-    reference: Row  # the scores after a fixed text, by which another model is noticed
+    reference: KnownRow  # the scores after a fixed text, by which another model is noticed
 
 
 @dataclass
@@ -152,7 +152,9 @@ class ServerModel(Model):
             assert on_part
             on_part(part)
 
-        job = Job(work, forcer, opened.abilities, self._slots, cache, pass_on if on_part else None)
+        job = ServerJob(
+            work, forcer, opened.abilities, self._slots, cache, pass_on if on_part else None
+        )
         self._jobs += 1
         try:
             results = await job.run()
@@ -238,10 +240,10 @@ class ServerModel(Model):
     def _forcer(self, found: discovery.Discovery, fields: Json) -> Forcer:
         return Forcer(self._ask, found.vocabulary.pieces, found.anchor, fields)
 
-    async def _reference(self, found: discovery.Discovery) -> Row:
+    async def _reference(self, found: discovery.Discovery) -> KnownRow:
         forcer, prompt = self._forcer(found, {"lora": _NO_ADAPTERS}), np.array(found.sample[:8])
         async with self._slots.hold(len(prompt), prompt):
-            await forcer.force(prompt, [found.anchor], [row := Row()], check.TOP)
+            await forcer.force(prompt, [found.anchor], [row := KnownRow()], check.TOP)
         self._last_reply = time.monotonic()
         return row
 

@@ -28,7 +28,7 @@ class Copy(NamedTuple):
     stop: int
 
 
-class Plan:
+class Itinerary:
     """Sorted spans are a depth-first walk of their prefix tree, so each prefix is decoded once."""
 
     def __init__(self, spans: Sequence[Span]) -> None:

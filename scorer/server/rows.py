@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 
 from scorer.scores import Ids
 from scorer.server.check import TOP
-from scorer.server.forcing import Row
+from scorer.server.forcing import KnownRow
 
 _BYTES_PER_SCORE = 100  # in a dictionary, with its id
 _MOST_ROWS = 200_000  # more would give the garbage collector pauses that clients notice
@@ -17,7 +17,7 @@ class RowCache:
     """The least recently used rows are dropped first."""
 
     def __init__(self, size: int) -> None:
-        self._rows: OrderedDict[object, Row] = OrderedDict()
+        self._rows: OrderedDict[object, KnownRow] = OrderedDict()
         self.added_positions: dict[str, int] = {}  # for `ImagePrompts`
         self._size = size
         self._row_bytes = _BYTES_PER_SCORE * (TOP + 4)
@@ -28,7 +28,7 @@ class RowCache:
         """An estimate, as if every row were as wide as the widest."""
         return len(self._rows) * self._row_bytes
 
-    def rows(self, key: object, tokens: Ids, start: int, stop: int, top: int) -> list[Row]:
+    def rows(self, key: object, tokens: Ids, start: int, stop: int, top: int) -> list[KnownRow]:
         """The rows that predict these positions. A new one is empty.
 
         `key` names whatever else they depend on: the adapters and the images.
@@ -38,7 +38,7 @@ class RowCache:
         found = []
         for position in range(start, stop):
             digest = prefix.digest()
-            self._rows[digest] = row = self._rows.pop(digest, None) or Row()
+            self._rows[digest] = row = self._rows.pop(digest, None) or KnownRow()
             found.append(row)
             prefix.update(tokens[position : position + 1].tobytes())
         self._row_bytes = max(self._row_bytes, _BYTES_PER_SCORE * (top + 4))
@@ -46,6 +46,6 @@ class RowCache:
             self._rows.popitem(last=False)
         return found
 
-    def lock(self, row: Row, token: int) -> asyncio.Lock:
+    def lock(self, row: KnownRow, token: int) -> asyncio.Lock:
         """Requests that need the same score at the same time ask llama-server for it once."""
         return self._locks.setdefault((id(row), token), asyncio.Lock())

@@ -28,7 +28,7 @@ _SPACE = re.compile(r"\s*")
 _LOOKAHEAD = 32  # bytes after a value, which decide how its end is tokenized
 
 
-class Value(NamedTuple):
+class Scalar(NamedTuple):
     """A scalar of the answer."""
 
     path: str  # a JSON Pointer
@@ -38,20 +38,20 @@ class Value(NamedTuple):
     end: int
 
 
-class Reply(NamedTuple):
+class JsonAnswer(NamedTuple):
     prompt: Sequence[int] | None  # None if it holds media
     tokens: Sequence[int]
     content: str
 
 
 class Field(NamedTuple):
-    value: Value
+    value: Scalar
     tokens: range | None = None  # the value's, among the reply's; None if they are not known
     plan: Plan | None = None  # of its options, if they can be scored
 
 
 def plan(
-    tokenizer: Tokenizer, framing: Framing, schema: Node, reply: Reply, most_options: int
+    tokenizer: Tokenizer, framing: Framing, schema: Node, reply: JsonAnswer, most_options: int
 ) -> list[Field]:
     found = _Scanner(Schema(schema), reply.content).values()
     pieces = [tokenizer.vocabulary.generated_piece(token) for token in reply.tokens]
@@ -91,7 +91,12 @@ class _Spelling(NamedTuple):
 
 
 def _question(
-    tokenizer: Tokenizer, reply: Reply, spelling: _Spelling, value: Value, start: int, end: int
+    tokenizer: Tokenizer,
+    reply: JsonAnswer,
+    spelling: _Spelling,
+    value: Scalar,
+    start: int,
+    end: int,
 ) -> Question:
     data, pieces, options = spelling.data, tokenizer.vocabulary.pieces, value.options or []
     first = spelling.token_at(start)
@@ -117,11 +122,11 @@ class _Scanner:
     """Reads an answer as far as it is JSON, since `max_tokens` may have cut it."""
 
     def __init__(self, schema: Schema, text: str) -> None:
-        self._schema, self._text, self._found = schema, text, list[Value]()
+        self._schema, self._text, self._found = schema, text, list[Scalar]()
         self._at = skipped.end() if (skipped := _BEFORE_JSON.match(text)) else 0
         self._decoder = json.JSONDecoder(strict=False)
 
-    def values(self) -> list[Value]:
+    def values(self) -> list[Scalar]:
         with suppress(ValueError, RecursionError):
             self._read("", self._schema.alternatives(self._schema.root))
         if self._found and (last := self._found[-1]).end == len(self._text) and last.path:
@@ -138,7 +143,7 @@ class _Scanner:
         value, self._at = self._decoder.raw_decode(self._text, self._at)
         return value
 
-    def _read(self, path: str, nodes: list[Node]) -> Value | None:
+    def _read(self, path: str, nodes: list[Node]) -> Scalar | None:
         """Returns the value if it is a scalar."""
         if (is_object := self._takes("{")) or self._takes("["):
             index = 0
@@ -159,5 +164,5 @@ class _Scanner:
         start, value = self._at, self._scalar()
         options = json_schemas.options(nodes) or []
         is_listed = json_schemas.spelled(value) in map(json_schemas.spelled, options)
-        self._found.append(Value(path, value, options if is_listed else None, start, self._at))
+        self._found.append(Scalar(path, value, options if is_listed else None, start, self._at))
         return self._found[-1]

@@ -27,12 +27,14 @@ class Whole(NamedTuple):
     size: windows.Size
 
 
-class Plan(NamedTuple):
+class ItemsPlan(NamedTuple):
     prepared: list[Prepared]  # one for each continuation or window, in order
     documents: dict[int, windows.Document]  # by the index of each whole text
 
 
-def plan(tokenizer: Tokenizer, framing: Framing, items: Sequence[Item | Dialogue | Whole]) -> Plan:
+def plan(
+    tokenizer: Tokenizer, framing: Framing, items: Sequence[Item | Dialogue | Whole]
+) -> ItemsPlan:
     documents, index = dict[int, windows.Document](), 0
 
     def of_dialogue(item: Dialogue) -> Iterator[Item]:
@@ -68,4 +70,4 @@ def plan(tokenizer: Tokenizer, framing: Framing, items: Sequence[Item | Dialogue
     except InputError as error:
         error.item = index
         raise
-    return Plan(prepared, documents)
+    return ItemsPlan(prepared, documents)

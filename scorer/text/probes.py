@@ -19,13 +19,15 @@ _MARKER = "9071{:06}3317"  # digits survive `trim`, `upper` and `tojson`
 _RENDERED = re.compile(r"""(?<!text['"]: ['"])9071\d{6}3317""")
 
 
-class Probe(NamedTuple):
+class MarkedChat(NamedTuple):
     messages: list[dict[str, Any]]
     tools: Any
     markers: dict[str, str]  # what each one stands for
 
     @classmethod
-    def of(cls, messages: Sequence[Message], tools: Any = None, calls: bool = False) -> "Probe":
+    def of(
+        cls, messages: Sequence[Message], tools: Any = None, calls: bool = False
+    ) -> "MarkedChat":
         """With `calls`, the names of the tools and of their calls are marked too."""
         markers: dict[str, str] = {}
 

@@ -21,7 +21,7 @@ class Cuts(NamedTuple):
     keeps_end: bool = False
 
 
-class Request(NamedTuple):
+class RerankQuery(NamedTuple):
     query: str
     documents: Sequence[str]
     variables: Mapping[str, Any] = {}
@@ -29,7 +29,11 @@ class Request(NamedTuple):
 
 
 def plan(
-    tokenizer: Tokenizer, framing: Framing, template: str, answers: Sequence[str], request: Request
+    tokenizer: Tokenizer,
+    framing: Framing,
+    template: str,
+    answers: Sequence[str],
+    request: RerankQuery,
 ) -> tuple[list[Plan], list[bool]]:
     """Also returns whether each document was cut."""
     framing, limits, truncated = framing._replace(truncate=None), request.cuts, list[bool]()

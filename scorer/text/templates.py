@@ -16,7 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from scorer.errors import InputError
 from scorer.text import probes
-from scorer.text.probes import Probe
+from scorer.text.probes import MarkedChat
 from scorer.text.vocabulary import Tokenizer, Vocabulary
 
 T = TypeVar("T")
@@ -154,7 +154,7 @@ def cached_if_short(function: Callable[[str, str], T]) -> Callable[[str, str], T
 def _arranged(source: str, variables: dict[str, Any], checks_tools: bool) -> list[dict[str, Any]]:
     """The messages with their content in a form that the template reads."""
     messages = variables["messages"]
-    probe = Probe.of(messages, variables["tools"], checks_tools)
+    probe = MarkedChat.of(messages, variables["tools"], checks_tools)
     # An answer that the template drops is for `omissions.py` and `_mark_end` to report.
     excused = len(messages) - 1 if messages[-1]["role"] == "assistant" else None
     marked = variables | {"messages": probe.messages, "tools": probe.tools}
@@ -168,7 +168,7 @@ def _arranged(source: str, variables: dict[str, Any], checks_tools: bool) -> lis
 def _best_form(source: str, probed: str) -> tuple[_Form, list[str]]:
     """The first form that loses least, and what it loses."""
     variables, markers = json.loads(probed)
-    probe, tried = Probe(variables["messages"], None, markers), dict[_Form, list[str]]()
+    probe, tried = MarkedChat(variables["messages"], None, markers), dict[_Form, list[str]]()
     for form in (probes.as_given, probes.as_strings, probes.as_parts):
         with suppress(InputError):
             tried[form] = probe.lost(run(source, variables | {"messages": form(probe.messages)}))

@@ -19,7 +19,7 @@ from scorer.tasks import Once, in_thread, spawn
 from scorer.text.pairs import Item
 from scorer.text.prompts import Framing
 from scorer.text.vocabulary import Tokenizer, Vocabulary
-from scorer.work import Draws, OnPart, Sample, Scored, Span, Trial, Work
+from scorer.work import Draws, OnPart, Sampling, Scored, Span, Trial, Work
 from scorer.worker import applying
 from scorer.worker.messages import Apply, OverBudget
 from scorer.worker.pool import WorkerPool
@@ -112,7 +112,7 @@ class LocalModel(Model):
             raise identity.changed_while_loaded(changed)
         return results
 
-    async def sample(self, sample: Sample, on_tokens: Callable[[int], object]) -> list[list[int]]:
+    async def sample(self, sample: Sampling, on_tokens: Callable[[int], object]) -> list[list[int]]:
         start, count, length, banned, adapters = sample
         uniforms = np.random.default_rng(0).random((count, length)).tolist()
         sequences, settings = [[start] for _ in range(count)], self._options.settings

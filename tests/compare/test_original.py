@@ -20,7 +20,7 @@ from scorer.options import ScorerSettings
 from scorer.original import network
 from scorer.original.messages import OriginalOptions
 from scorer.original.tokenizer import OriginalTokenizer
-from scorer.work import Sample, Span
+from scorer.work import Sampling, Span
 from support import models, oracle
 from support.compare import TEXT, compare
 from support.texts import random_ids
@@ -103,7 +103,7 @@ def test_the_language_model_alone_is_scored_and_weighed(tmp_path, name):
     rows = exact.lm_head(exact.get_decoder()(ids[None]).last_hidden_state)[0].log_softmax(1)
     scores = loaded.score(Span.of(ids.tolist(), 1)).scores
     oracle.assert_close(scores.logprobs, rows[range(19), ids[1:]].numpy(), 1e-4)
-    assert len(loaded.sample(Sample(1, 1, 3, (), ()))[0]) == 3
+    assert len(loaded.sample(Sampling(1, 1, 3, (), ()))[0]) == 3
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from scorer.dataset import dispatch, reading, writing
 from scorer.dataset.options import Options
 from scorer.reader import spreadsheets
 from scorer.reader.chats import Conversation
-from scorer.reader.files import Layout
+from scorer.reader.files import FileLayout
 from scorer.text import words
 from support.datasets import load, save, score
 
@@ -191,7 +191,7 @@ def test_words_that_share_a_token_are_one_and_a_line_break_gets_no_correction():
 
 def rewritten(source, output):
     """Writes the input's rows with no scores."""
-    inputs = reading.find([source], Layout())
+    inputs = reading.find([source], FileLayout())
     names = reading.survey(inputs).names
     found = dispatch.assignment_for(names, Options(prefix="new_"))
     rows = ((row, dict.fromkeys(found.added)) for row in reading.rows(inputs))
@@ -209,7 +209,7 @@ def test_text_in_a_csv_stays_text_in_a_spreadsheet_and_reads_back_the_same(tmp_p
     assert [row["text"] for row in cells] == [f"'{text}" for text in formulas] + plain
     assert {row["'=name"] for row in cells} == {"-1"}
     assert (tmp_path / "out.csv").read_bytes().startswith(b'\xef\xbb\xbf"text"')
-    again = reading.rows(reading.find([tmp_path / "out.csv"], Layout()))
+    again = reading.rows(reading.find([tmp_path / "out.csv"], FileLayout()))
     assert [row.columns["text"] for row in again] == formulas + plain
 
 

@@ -17,7 +17,7 @@ from pyarrow import parquet
 
 from scorer import InputError
 from scorer.reader import containers, files, json_rows, tables
-from scorer.reader.files import Layout
+from scorer.reader.files import FileLayout
 
 pytestmark = pytest.mark.quick
 
@@ -27,7 +27,7 @@ def rows_of(path, **layout):
     found = []
     for file in files.find([path]):
         if not file.is_metadata:
-            with containers.opened(file._replace(layout=Layout(**layout))) as container:
+            with containers.opened(file._replace(layout=FileLayout(**layout))) as container:
                 found += [row.columns or str(row.value) for row in container.rows()]
     return found
 

@@ -30,7 +30,9 @@ def saved(tmp_path):
     def save(content, name="input", skips=False, **layout):
         (path := tmp_path / name).parent.mkdir(exist_ok=True)
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return Remarks(files.find([path])[0]._replace(layout=files.Layout(**layout)), "rows", skips)
+        return Remarks(
+            files.find([path])[0]._replace(layout=files.FileLayout(**layout)), "rows", skips
+        )
 
     return save
 

@@ -11,7 +11,7 @@ from scorer.errors import InputError
 from scorer.llama.tokenizer import LlamaTokenizer
 from scorer.options import ScorerOptions, ScorerSettings
 from scorer.text import fields
-from scorer.text.fields import Reply
+from scorer.text.fields import JsonAnswer
 from scorer.text.json_schemas import Schema
 from scorer.text.prompts import Framing, encode_following
 from support import models
@@ -57,7 +57,7 @@ def tokenizer(request):
 def plan(tokenizer, schema, content, before="", ids=None, ends=True):
     ids = ids or encode_following(tokenizer, before + content, False)
     ids += [tokenizer.vocabulary.eos] * ends
-    found = fields.plan(tokenizer, Framing(4096, None), schema, Reply([5], ids, content), 256)
+    found = fields.plan(tokenizer, Framing(4096, None), schema, JsonAnswer([5], ids, content), 256)
     return ids, {field.value.path: field for field in found}
 
 

@@ -45,7 +45,7 @@ def plan(name, prompt, *names):
 
 
 def rerank(own, framing, template, answers, query, documents, **more):
-    request = reranking.Request(query, documents, **more)
+    request = reranking.RerankQuery(query, documents, **more)
     return reranking.plan(own, framing, template, answers, request)[0]
 
 

@@ -15,7 +15,7 @@ from proxy.routes.labels import answering
 from proxy.upstream.contents import Content
 from scorer.errors import InputError
 from scorer.text import fields
-from scorer.text.fields import Field, Reply
+from scorer.text.fields import Field, JsonAnswer
 from scorer.text.json_schemas import Schema, spelled
 from scorer.text.labels import Answer
 
@@ -56,7 +56,7 @@ async def scored(chat: Conversation, text: str | None, contents: Sequence[Conten
     ids, prompt = [content["id"] for content in contents[: count_known(contents) or 0]], None
     with suppress(*FAILURES):  # as with any gap, a finished reply must not be lost
         prompt = (await chat.checked_prompt()).ids
-    given = schema_of(chat.fields), Reply(prompt, ids, text or ""), bounds.logprobs
+    given = schema_of(chat.fields), JsonAnswer(prompt, ids, text or ""), bounds.logprobs
     found = await binding.model.apply(fields.plan, binding.framing, *given)
     answers: list[Answer] = []
     if plans := [field.plan for field in found if field.plan]:

@@ -17,12 +17,12 @@ from proxy.upstream.contents import Content, unscored
 from scorer.tasks import together
 
 
-class ChatReply(NamedTuple):
+class ServerReply(NamedTuple):
     reply: Json
     untouched: web.Response | None  # llama-server's own bytes, if they needed no change
 
 
-async def ask(chat: Conversation) -> ChatReply:
+async def ask(chat: Conversation) -> ServerReply:
     request = chat.request
     if not (request.logprobs or request.return_token_ids or request.field_logprobs):
         return await _post(chat, chat.fields)
@@ -32,10 +32,10 @@ async def ask(chat: Conversation) -> ChatReply:
         first.reply["choices"].append(other["choices"][0] | {"index": index})
         for name in ("completion_tokens", "total_tokens"):
             first.reply["usage"][name] += other["usage"]["completion_tokens"]
-    return ChatReply(first.reply, None) if others else first
+    return ServerReply(first.reply, None) if others else first
 
 
-async def _post(chat: Conversation, body: Json) -> ChatReply:
+async def _post(chat: Conversation, body: Json) -> ServerReply:
     upstream, caller = chat.exchange.upstream, await chat.exchange.model_caller(chat.request)
     async with upstream.call("/v1/chat/completions", caller, body) as response:
         raw, headers = await response.read(), end_to_end(response.headers)
@@ -46,10 +46,10 @@ async def _post(chat: Conversation, body: Json) -> ChatReply:
         # Cut from the bytes, since encoding the reply again would respell llama-server's numbers.
         before, _, rest = raw.decode().partition(f',"{VERBOSE}":')
         raw = (before + rest[json.JSONDecoder().raw_decode(rest)[1] :]).encode()
-    return ChatReply(reply, web.Response(body=raw, headers=headers))
+    return ServerReply(reply, web.Response(body=raw, headers=headers))
 
 
-async def _ask_for_sample(chat: Conversation, sample: int) -> ChatReply:
+async def _ask_for_sample(chat: Conversation, sample: int) -> ServerReply:
     request, ((reply, untouched), contents) = chat.request, await draw(chat, sample)
     (choice,), usage = reply["choices"], reply["usage"]
     given = (choice.get("logprobs") or {}).get("content", [])
@@ -61,12 +61,12 @@ async def _ask_for_sample(chat: Conversation, sample: int) -> ChatReply:
     if request.field_logprobs:
         choice[fields.NAME] = await fields.scored(chat, choice["message"]["content"], contents)
     adds = request.return_token_ids or request.field_logprobs
-    return ChatReply(reply, None if adds or choice["logprobs"]["content"] != given else untouched)
+    return ServerReply(reply, None if adds or choice["logprobs"]["content"] != given else untouched)
 
 
 async def draw(
     chat: Conversation, sample: int, **changes: object
-) -> tuple[ChatReply, list[Content]]:
+) -> tuple[ServerReply, list[Content]]:
     """One sample as llama-server gave it, and an entry for each of its tokens."""
     seed = await chat.seed_of(sample)
     one = {"n": 1, "n_cmpl": 1, "seed": seed, "return_tokens": True, **changes}

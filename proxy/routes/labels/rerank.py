@@ -38,7 +38,7 @@ async def rerank(exchange: Exchange) -> web.StreamResponse:
     answering.check_size(exchange, field, len(documents), len(settings.labels))
     binding = await exchange.bind(request)
     with answering.naming(exchange, field, cure=" max_tokens_per_doc would cut a document to fit."):
-        asked = reranking.Request(request.query, documents, request.variables, request.cuts)
+        asked = reranking.RerankQuery(request.query, documents, request.variables, request.cuts)
         given = binding.framing, settings.source, settings.labels, asked
         plans, truncated = await binding.model.apply(reranking.plan, *given)
     answers = await answering.answer(binding, plans)

@@ -14,13 +14,13 @@ from scorer.compare.inputs.questions import Task
 from scorer.errors import InputError
 from scorer.library.scorer import Scorer
 from scorer.reader import examples
-from scorer.reader.files import InputFile, Layout
+from scorer.reader.files import FileLayout, InputFile
 from scorer.reader.remarks import Remarks
 from scorer.reader.shapes import Meaning
 from scorer.scores import Ids
 from scorer.text import omissions, prompts, templates, turns
 from scorer.text.windows import longest_window, start_token
-from scorer.work import Sample
+from scorer.work import Sampling
 
 TEXT_CONTEXT = 512
 SAMPLED_CONTEXT, _SAMPLED_WINDOWS = 256, 20
@@ -44,7 +44,7 @@ class Inputs(NamedTuple):
     variables: Mapping[str, Any] = {}  # for the chat template
     text_field: str | None = None
     separator: str | None = None
-    layout: Layout = Layout()  # `plain` is for the texts alone
+    layout: FileLayout = FileLayout()  # `plain` is for the texts alone
     skips_bad_rows: bool = False
 
     def files(self, noun: str) -> list[InputFile]:
@@ -139,7 +139,7 @@ class Builder:
         length = context - 1
         with progress_bar(f"{label}, sampling", "token", count * length) as progress:
             start = start_token(scorer.vocabulary)
-            sample = Sample(start, count, length, tuple(sorted(banned)), scorer.adapters)
+            sample = Sampling(start, count, length, tuple(sorted(banned)), scorer.adapters)
             drawn = scorer.loop.run(scorer.model.sample(sample, progress.update))
         texts = (scorer.detokenize(ids).replace("\0", "") for ids in drawn)
         windows = [window for text in texts for window in self._cut(SAMPLED, text, context, 1)]
