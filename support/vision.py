@@ -125,7 +125,7 @@ def user(*parts):
 
 
 def smolvlm():
-    """SmolVLM-256M's folder, and in F32 its GGUF and its projector. A picture is one tile."""
+    """SmolVLM-256M's folder, and in F32 its GGUF and its projector. It splits no picture."""
     folder = models.FOLDER / "smolvlm"
     model, projector = folder / "smolvlm.gguf", folder / "mmproj-smolvlm.gguf"
     if not projector.exists():
