@@ -120,3 +120,16 @@ def test_what_an_import_really_loads(module, absent):
     code = f"import sys, {module}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert module in loaded and not absent & set(loaded)
+
+
+def test_the_proxy_the_check_and_the_library_import_no_extra():
+    """The commands that need an extra must get far enough to name it."""
+    extras = "pyarrow python_calamine xopen matplotlib rich scipy lm_eval tenacity torch requests"
+    modules = [
+        *("proxy.cli", "proxy.application.app", "proxy.check.cli", "proxy.check.run"),
+        *("scorer.library.scorer", "scorer.worker.scoring", "scorer.worker.tokenizing"),
+        *("scorer.llama.loading", "scorer.server.model", "scorer.images.decoding"),
+        *("proxy.harness.cli", "scorer.compare.cli", "scorer.dataset.cli"),
+    ]
+    code = f"import sys; sys.modules.update(dict.fromkeys({extras.split()}))"
+    subprocess.run([sys.executable, "-c", f"{code}; import {', '.join(modules)}"], check=True)

@@ -18,7 +18,7 @@ def main() -> None:
 
 def _run() -> int:
     options = parse()
-    runner.require("compare", "matplotlib", "pyarrow", "python_calamine", "rich", "scipy")
+    runner.require("compare", "matplotlib", "pyarrow", "python_calamine", "rich", "scipy", "xopen")
     runner.require("eval", *["lm_eval"] * bool(options.tasks))
     from scorer.compare import command
 

@@ -45,7 +45,7 @@ def from_version_1(saved: Journal, inputs: Sequence[InputFile], assignment: Like
 
 def _may_be_split_otherwise(file: InputFile) -> bool:
     """A JSON table was one row, and indented JSON under another name one text."""
-    with files.opened(file.path) as stream:
+    with containers.unpacked(file.path) as stream:
         head = files.decoded(stream).read(2**20).strip()
     if file.suffix in (".jsonl", ".ndjson") or not json_rows.starts_with_object(head):
         return False
@@ -65,7 +65,7 @@ def _rows_in_version_1(file: InputFile) -> Iterator[object]:
     if file.suffix not in (".csv", ".tsv"):
         yield None  # it was one text
         return
-    with files.opened(file.path) as stream:
+    with containers.unpacked(file.path) as stream:
         lines = io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")
         header = next(line for line in lines if line.strip())
         delimiter = max(("\t" if file.suffix == ".tsv" else ",") + ",;\t", key=header.count)

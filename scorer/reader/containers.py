@@ -3,8 +3,11 @@
 import io
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import IO
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from xopen import xopen
 
 from scorer.errors import InputError
 from scorer.reader import files, json_rows, tables
@@ -78,6 +81,14 @@ class Container:
 
 
 @contextmanager
+def unpacked(path: Path) -> Iterator[io.BufferedReader]:
+    """The bytes that a file unpacks to. It is opened only once, so it may be a pipe."""
+    with files.reading(path), ExitStack() as stack:
+        stream: Any = xopen(stack.enter_context(path.open("rb")), "rb", threads=0)
+        yield stack.enter_context(io.BufferedReader(stream))
+
+
+@contextmanager
 def opened(file: InputFile) -> Iterator[Container]:
-    with files.opened(file.path) as stream:
+    with unpacked(file.path) as stream:
         yield Container(file, stream)

@@ -1,15 +1,13 @@
-"""Finds the input files, and opens them whether they are compressed or not."""
+"""Finds the input files, and turns their bytes into text."""
 
 import io
 import json
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, NamedTuple
-
-from xopen import xopen
+from typing import IO, NamedTuple
 
 from scorer.errors import InputError, ScorerError
 
@@ -114,14 +112,6 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(f"cannot read {path}: {cause}") from None
 
 
-@contextmanager
-def opened(path: Path) -> Iterator[io.BufferedReader]:
-    """The bytes that a file unpacks to. It is opened only once, so it may be a pipe."""
-    with reading(path), ExitStack() as stack:
-        unpacked: Any = xopen(stack.enter_context(path.open("rb")), "rb", threads=0)
-        yield stack.enter_context(io.BufferedReader(unpacked))
-
-
 def decoded(stream: IO[bytes]) -> IO[str]:
     """A byte that is not UTF-8 is kept for `require_text`, so that only its own row is bad.
 
@@ -152,7 +142,7 @@ def require_text(text: str, path: Path | None = None) -> str:
 
 def read(path: Path) -> str:
     """The whole of a small text file."""
-    with opened(path) as stream:
+    with reading(path), path.open("rb") as stream:
         text = require_text(io.StringIO(decoded(stream).read(), newline=None).read(), path)
     if not text.strip():
         raise InputError(f"{path} is empty")
