@@ -119,10 +119,14 @@ def _quiet(level: int, text: bytes, data: object) -> None:
 
 
 def quantise(source: Path, path: Path, kind: str) -> None:
+    callback, data = llama_cpp.llama_log_callback(), ctypes.c_void_p()
+    llama_cpp.llama_log_get(ctypes.byref(callback), ctypes.byref(data))
     llama_cpp.llama_log_set(_quiet, None)
     params = llama_cpp.llama_model_quantize_default_params()
     params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
-    if llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(params)):
+    code = llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(params))
+    llama_cpp.llama_log_set(callback, data)
+    if code:
         raise RuntimeError(f"could not quantise {source} to {kind}")
 
 

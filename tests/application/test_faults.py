@@ -60,7 +60,7 @@ def decode(context, batch, real=llama.llama_decode):
     if 666 not in batch.token[: batch.n_tokens]:
         return real(context, batch)
     broken.add(context)
-    log._log_callback(4, b"command buffer 0 failed with status 5", None)
+    log.CALLBACK(4, b"command buffer 0 failed with status 5", None)
     return 0
 def free(context, real=llama.llama_free):
     broken.discard(context)

@@ -137,6 +137,7 @@ def test_an_image_of_another_length_than_llama_servers_is_noticed(running):
 
 
 def test_a_full_device_makes_room_for_the_projector(files, caplog):
+    caplog.set_level("WARNING", "scorer")
     (model, projector), pair = files["gemma"], (ASKED, " a dot")
     # A CPU's RPC server reports all of the machine's memory as free.
     margin = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") - 2**28

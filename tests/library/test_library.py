@@ -95,9 +95,9 @@ def test_a_chat_is_scored_as_its_text(scorer):
         [(text, "Air"), ("a", " b")]
     )
     assert scorer.score_tokens(QUESTION) == scorer.score_tokens(text)
-    with opened(chat_template="{{ mood }}", lazy=True) as other:
+    with opened(chat_template="{{ mood }} {{ messages[0].content }}", lazy=True) as other:
         tokens = other.score_tokens(QUESTION, chat_template_args={"mood": "glad"})
-        assert [token.id for token in tokens] == oracle.encode("glad")
+        assert [token.id for token in tokens] == oracle.encode("glad Which gas?")
 
 
 @pytest.mark.parametrize(("window", "stride"), [(None, None), (40, None), (40, 7)])

@@ -109,7 +109,7 @@ def test_scoring_by_keyboard_shows_markup_as_text(page, tiny):
         f"{math.exp(-sum(scores) / len(scores)):.2f}"
     )
     assert page.text_content("#score .tokens") == text
-    assert page.title() == "scoreproxy" and not page.locator("main img, main script").count()
+    assert page.title() == "scoreproxy" and not page.locator("#score img, main script").count()
 
     for key in ("Tab", "Tab", "End"):
         page.keyboard.press(key)

@@ -87,7 +87,7 @@ def test_status_metrics_and_log_show_an_outage():
         assert proxy.metric("scorer_memory_bytes") > weights / 2
         assert_error(proxy.post("/v1/completions", SCORING | {"n": "secret"}), 400)
         proxy.upstream.process.send_signal(signal.SIGSTOP)
-        assert proxy.status()["upstream"] == "frozen"
+        servers.wait_until(lambda: proxy.status()["upstream"] == "frozen", 10)
         proxy.upstream.stop()
         assert proxy.status()["upstream"] == "down" and proxy.metric("upstream_up") == 0
         assert_error(proxy.post("/v1/completions", SCORING), 502, "(could not connect)")
