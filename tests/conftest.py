@@ -9,7 +9,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 # The workers share the cores, and a team of threads stalls while one of them waits for its core.
-os.environ["SCOREPROXY_SCORER_THREADS"] = "1"
+os.environ |= dict.fromkeys(("SCOREPROXY_SCORER_THREADS", "OMP_NUM_THREADS"), "1")
 
 
 def _shared(name, *flags):

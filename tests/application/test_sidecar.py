@@ -156,7 +156,7 @@ def test_systemd_accepts_the_units(tmp_path):
     assert not [line for line in done.stderr.splitlines() if any(u.name in line for u in units)]
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.peers)])
 def test_installed_outside_the_checkout(tiny, tmp_path, monkeypatch, source):
     monkeypatch.delenv("PYTHONPATH", raising=False)
 

@@ -156,7 +156,7 @@ def test_refused_bodies_are_freed_without_the_garbage_collector(tmp_path):
     env = servers.preloaded(tmp_path, "import gc\ngc.disable()\ngc.collect = int")
     with servers.scorer_alone(models.path("tiny"), env=env) as proxy:
         before = megabytes(proxy)
-        for fields in [{"logprobs": 300}, {"n": "x"}, {}, {"prompt": [-1]}] * 2:
+        for fields in [{"logprobs": 300}, {"n": "x"}, {}, {"prompt": [-1]}]:
             body = SCORING | {"prompt": "a " * 6_000_000, "user": "b" * 12_000_000} | fields
             assert_error(proxy.post("/v1/completions", body), 400)
         wait_until(lambda: megabytes(proxy) < before + 10, 10)

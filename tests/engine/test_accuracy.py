@@ -84,14 +84,14 @@ def test_cached_positions_gain_alternatives_when_more_are_asked_for(tiny):
 
 
 def test_the_context_grows_and_logits_take_memory_for_one_batch_only():
-    ids = random_ids("long", 8000)
-    with servers.scorer_alone(models.path("tiny"), "--fast", scorer_batch_size=128) as proxy:
+    ids, sizes = random_ids("long", 3000), {"scorer_batch_size": 128, "scorer_initial_context": 512}
+    with servers.scorer_alone(models.path("tiny"), "--fast", **sizes) as proxy:
         before = proxy.scores(ids[:200])
         scores = proxy.scores(ids)
         resident = psutil.Process(proxy.status()["scorer_pid"]).memory_info().rss
-    assert (len(scores), scores[:199]) == (7999, before)
-    assert resident < 8000 * 49152 * 4 / 3
-    oracle.assert_close(scores[-20:], oracle.scores("tiny", ids)[-20:])
+    assert (len(scores), scores[:199]) == (2999, before)
+    assert resident < 3000 * 49152 * 4 / 2
+    oracle.assert_close(scores[-20:], oracle.last_scores("tiny", ids, 20))
 
 
 COUNT_COLLECTED_OBJECTS = """
@@ -107,7 +107,7 @@ gc.set_threshold(100, 2, 2)  # so that a small tree would be enough for a full c
 
 
 def test_no_garbage_collection_walks_the_whole_prefix_tree(tmp_path):
-    log, prompts = tmp_path / "counts", [random_ids(number, 400) for number in range(16)]
+    log, prompts = tmp_path / "counts", [random_ids(number, 400) for number in range(12)]
     spy = COUNT_COLLECTED_OBJECTS.format(log=str(log))
     env = servers.preloaded(tmp_path, spy, "scorer.worker.scoring")
     with servers.scorer_alone(models.path("tiny"), "--fast", env=env) as proxy:

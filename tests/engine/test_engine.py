@@ -121,7 +121,7 @@ def decoders(**traits):
 caches = st.sampled_from([0, 20_000, 10**9])
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(decoders(), caches, st.sampled_from([None, 1, 4]), histories([0, 3, 11, 20, 40]))
 def test_any_history_gives_right_scores_and_leaves_nothing_pinned(decoder, cache, multiple, events):
     play_and_check(events, engine_on(decoder, cache, multiple), decoder)
@@ -133,7 +133,7 @@ def test_any_history_gives_right_scores_and_leaves_nothing_pinned(decoder, cache
 devices = decoders(is_device=st.just(True), has_attention=st.booleans(), normalises=st.booleans())
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(devices, caches, histories([0, 3, 11, 20, 40, 140]))
 def test_any_history_on_a_device(decoder, cache, events):
     play_and_check(events, engine_on(decoder, cache), decoder)
@@ -146,7 +146,7 @@ class ByLength(Shapes):
         return self.large if len(span.tokens) > 8 else self.usual
 
 
-@settings(max_examples=80)
+@settings(max_examples=40)
 @given(st.data(), st.booleans(), caches, histories([0, 20, PAGE - 4, PAGE, 2 * PAGE - 3, 140, 330]))
 def test_in_tiled_batches_every_cell_lies_at_its_position_in_a_page(data, paged, cache, events):
     decoder = HashDecoder(

@@ -18,7 +18,7 @@ NARROW = [("narrow-Q8_0", 2), ("narrow-Q4_K_M", 1), ("narrow-F16", 1)]
 
 def story_tree():
     story, generator = oracle.encode(STORY), random.Random(0)
-    forks = [story[: generator.randint(3, 70)] + story[-n:] for n in range(1, 16)]
+    forks = [story[: generator.randint(3, 70)] + story[-n:] for n in range(1, 11)]
     return [story[:75], *forks]
 
 

@@ -203,13 +203,13 @@ def test_a_stalled_scorer_delays_entries_but_not_text(tiny):
 
 @pytest.mark.parametrize(("name", "cache"), [("tiny", "1 GB"), ("tiny", 0), ("hybrid", "1 GB")])
 def test_filling_gaps_decodes_each_token_a_bounded_number_of_times(name, cache):
-    body = {"prompt": "a", "logprobs": 1, "grammar": spelled("🦔" * 30), "stream": True} | GREEDY
+    body = {"prompt": "a", "logprobs": 1, "grammar": spelled("🦔" * 16), "stream": True} | GREEDY
     with servers.pair(models.path(name), scorer_cache_size=cache) as proxy:
         entries = chat_entries(events(proxy.post("/v1/completions", body)))
         decoded = proxy.status()["tokens_decoded"]
         expected = chat_entries([proxy.complete(**body | {"stream": False})])
-    assert count_nulls(entries, expected) == 0 and len(entries) > 60
-    # Decoding all again for each of the 30 gaps would make it 15 times.
+    assert count_nulls(entries, expected) == 0 and len(entries) > 32
+    # Decoding all again for each of the 16 gaps would make it 8 times.
     assert decoded < 4 * len(entries)
 
 

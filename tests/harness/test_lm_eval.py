@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import subprocess
 
 import pytest
@@ -15,6 +16,12 @@ from support import models, oracle, servers
 from support.harness import TASKS, evaluate, responses
 
 WINDOW = 16
+# Indexing them would take most of a command's time.
+WITHOUT_LM_EVALS_TASKS = """
+from functools import partialmethod
+from lm_eval.tasks import TaskManager
+TaskManager.__init__ = partialmethod(TaskManager.__init__, include_defaults=False)
+"""
 
 
 @functools.cache
@@ -168,7 +175,8 @@ def test_the_command_records_what_it_really_scored_and_no_key(tiny, tmp_path):
         "--output_path",
         tmp_path,
     ]
-    done = subprocess.run(command, capture_output=True, text=True)
+    env = os.environ | servers.preloaded(tmp_path, WITHOUT_LM_EVALS_TASKS)
+    done = subprocess.run(command, capture_output=True, text=True, env=env)
     assert done.returncode == 0, done.stderr[-2000:]
     assert "Scoring: 100%" in done.stderr
     (file,) = tmp_path.rglob("results*.json")

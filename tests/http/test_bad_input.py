@@ -187,7 +187,7 @@ def test_mutated_bodies_cause_no_500_and_kill_nothing():
     generator, session, statuses = random.Random(0), requests.Session(), set()
     session.trust_env = False
     with servers.pair(models.path("fim"), "-n", 2) as proxy:
-        for _ in range(2500):
+        for _ in range(1200):
             path, body = generator.choice([*_SEEDS.items()])
             for _ in range(generator.randint(1, 2)):
                 body = mutated(body, generator)

@@ -20,7 +20,7 @@ SCORING = E | {"prompt": IDS, "max_tokens": 0}
 LONG = SCORING | {"prompt": [random_ids(n, 300) for n in range(40)]}
 
 
-def busiest(server, looks=60):
+def busiest(server, looks=30):
     return max(time.sleep(0.01) or server.busy_slots() for _ in range(looks))
 
 

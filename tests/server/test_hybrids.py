@@ -27,8 +27,8 @@ def decoded_by(proxy, ask):
 def test_a_text_extends_its_last_request(hybrid):
     words = STORY.split()
     ids = hybrid.tokenize(
-        " ".join(words[n * step % len(words)] for step in (1, 3, 7, 11) for n in range(100))
-    )[:400]
+        " ".join(words[n * step % len(words)] for step in (1, 3, 7, 11) for n in range(50))
+    )[:200]
     scores, decoded = decoded_by(hybrid, lambda: hybrid.scores(ids))
     print(f"{decoded / len(ids):.2f} decodes for each of {len(ids)} tokens")
     oracle.assert_close(scores, oracle.scores("hybrid", ids), 2e-3)

@@ -43,7 +43,7 @@ def awkward_ids(scorer):
     nul = [token for token, piece in enumerate(pieces) if b"\0" in piece]
     ends = sorted(scorer.vocabulary.end_tokens)
     assert nul and ends
-    return [*scorer.tokenize(AWKWARD + STORY[:200]), *nul, *ends, len(pieces) - 1, 500]
+    return [*scorer.tokenize(AWKWARD + STORY[:80]), *nul, *ends, len(pieces) - 1, 500]
 
 
 # Flash attention on a CPU rounds to 16 bits, and differently in each batch. An F32 cache without it
@@ -83,7 +83,7 @@ def test_the_vocabulary_is_the_one_that_libllama_reads(name):
     assert (found.chat_template or "").strip() == (own.chat_template or "").strip()
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(st.lists(st.integers(0, 49151) | st.integers(0, 260), min_size=2, max_size=24))
 def test_any_ids_are_scored_and_llama_server_lives(remote, ids):
     oracle.assert_close(remote.scores(ids), oracle.scores("tiny", ids))

@@ -36,7 +36,7 @@ def test_a_second_start_skips_the_slow_steps_unless_something_changed(tmp_path):
     fingerprint, *steps = start(file, cache)
     assert steps == [True, True]
     assert start(file, cache) == (fingerprint, False, False)
-    assert start(file, cache, SCOREPROXY_SCORER_THREADS="3") == (fingerprint, False, True)
+    assert start(file, cache, SCOREPROXY_SCORER_THREADS="2") == (fingerprint, False, True)
 
     for kept in (cache / "scoreproxy").glob("*/*"):
         kept.write_text("f" + kept.read_text())
