@@ -81,7 +81,9 @@ def test_a_file_without_the_binding_is_refused_with_the_cure(variables):
 @pytest.mark.parametrize("engine", ["server", "local"])
 def test_the_proxy(tiny, variables, engine):
     flags = ("--upstream", tiny.upstream.url, "--model", on_windows(models.path("tiny")))
-    with proxy(variables(engine == "local"), *flags) as running:
+    # llama-server is a Linux process, which a program under wine cannot see.
+    told = {"SCOREPROXY_UPSTREAM_FLAGS": "-c 2048"}
+    with proxy(variables(engine == "local") | told, *flags) as running:
         assert running.status()["engine"] == engine
         oracle.assert_close(running.scores(IDS), oracle.scores("tiny", IDS))
         assert (
