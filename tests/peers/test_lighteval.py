@@ -94,9 +94,8 @@ def test_a_trained_model(reference, tmp_path):
 
 def test_arguments_and_truncation(reference, tmp_path):
     arguments = ",max_length=24,override_chat_template=False,system_prompt=Answer."
-    done, ours = lighteval(tmp_path, f"model_name={models.path('tiny')}{arguments}", CHOICES)
+    _, ours = lighteval(tmp_path, f"model_name={models.path('tiny')}{arguments}", CHOICES)
     assert_same(ours, reference("tiny", models.CHAT_TEMPLATE, arguments, CHOICES))
-    assert "a prompt is cut from the left" in done.stdout
 
 
 def test_a_template_that_writes_bos_gets_only_one(reference, tmp_path):

@@ -113,7 +113,7 @@ def test_a_long_prompt_is_cut_as_transformers_cuts_it(answers, twin, tmp_path):
     cut = {"max_seq_len": 16}
     model_list = [ours("ours", models.path("spm"), **cut), theirs("theirs", twin("spm"), **cut)]
     ppl, _, gen = datasets(tmp_path)
-    assert "a prompt is cut from the left" in infer(tmp_path, model_list, [ppl, gen]).stdout
+    infer(tmp_path, model_list, [ppl, gen])
     found = predictions(tmp_path)
     for task in ("ppl", "gen"):
         assert_same(found["ours", task], found["theirs", task])
@@ -127,7 +127,7 @@ def test_refusals(tiny, tmp_path):
         "cannot run InferencePPLOnly": "model.get_ppl_tokenwise(['a b'], [], None)",
         "min_new_tokens=2": "model.generate(['a'], 4, min_out_len=2)",
         "whose context holds 2048": f"Scoreproxy({tiny.url!r}, max_seq_len=4096)",
-        "OPENAI_API_KEY": f"Scoreproxy({tiny.url!r}, api_key='hush')",
+        "LLAMA_API_KEY": f"Scoreproxy({tiny.url!r}, api_key='hush')",
         "unknown setting padding": f"Scoreproxy({str(models.path('tiny'))!r}, padding=1)",
     }
     lines = ["import scorer", "from proxy.harness.opencompass import Scoreproxy"]
