@@ -1,9 +1,19 @@
-# Real stand-ins for machines that we lack: a Vulkan GPU, and Windows. Sourced after setup.sh.
-# Both need Debian or Ubuntu on x86-64, and micromamba.
+# Real stand-ins for machines that we lack: a Vulkan GPU, a build with BLAS as on a Mac, and Windows.
+# Sourced after setup.sh. They need Debian or Ubuntu on x86-64, and micromamba.
 
 binding_folder() { python -c 'import llama_cpp; print(llama_cpp.__path__[0])'; }
 
-# Builds ggml for Vulkan into $cache/vulkan/lib, beside a copy of the binding's libllama.
+# Builds the backend that $cache/NAME/build is configured for, and adds it to a copy of the binding's.
+install_backend() {
+    local home=$cache/$1
+    with_progress cmake --build "$home/build" -j "$cores" --target ggml
+    rm -rf "$home/lib"
+    cp -R "$(binding_folder)/lib" "$home/lib"
+    cp "$home"/build/bin/libggml.so* "$home"/build/bin/libggml-"$1".so* "$home/lib/"
+    echo "$binding" >"$home/built"
+}
+
+# Builds ggml for Vulkan into $cache/vulkan/lib.
 use_vulkan() {
     local home=$cache/vulkan
     [ "$(cat "$home/built" 2>/dev/null)" != "$binding" ] || return 0
@@ -27,11 +37,19 @@ SCRIPT
     with_progress cmake -S "$llama_source" -B "$home/build" -DCMAKE_BUILD_TYPE=Release \
         -DCMAKE_CXX_FLAGS_RELEASE=-DNDEBUG -DGGML_VULKAN=ON -DGGML_RPC=ON -DLLAMA_BUILD_COMMON=OFF \
         -DCMAKE_PREFIX_PATH="$home/mesa" -DVulkan_GLSLC_EXECUTABLE="$home/glslc" -DCMAKE_BUILD_RPATH_USE_ORIGIN=ON
-    with_progress cmake --build "$home/build" -j "$cores" --target ggml
-    rm -rf "$home/lib"
-    cp -R "$(binding_folder)/lib" "$home/lib"
-    cp "$home"/build/bin/libggml.so* "$home"/build/bin/libggml-vulkan.so* "$home/lib/"
-    echo "$binding" >"$home/built"
+    install_backend vulkan
+}
+
+# Builds ggml with OpenBLAS into $cache/blas/lib.
+use_blas() {
+    local home=$cache/blas
+    pkg-config --exists openblas 2>/dev/null || apt_install pkg-config libopenblas-openmp-dev
+    [ "$(cat "$home/built" 2>/dev/null)" != "$binding" ] || return 0
+    command -v cmake >/dev/null || with_progress pip install cmake
+    say "Compiling ggml's BLAS backend (once; some minutes)"
+    with_progress cmake -S "$llama_source" -B "$home/build" -DCMAKE_BUILD_TYPE=Release -DGGML_BLAS=ON \
+        -DGGML_BLAS_VENDOR=OpenBLAS -DGGML_RPC=ON -DLLAMA_BUILD_COMMON=OFF -DCMAKE_BUILD_RPATH_USE_ORIGIN=ON
+    install_backend blas
 }
 
 # Makes $cache/windows: wine, a Windows Python with the server engine's packages, and in `binding`

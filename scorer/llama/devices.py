@@ -70,6 +70,12 @@ def unused_gpu() -> str:
     )
 
 
+def drop_blas() -> None:
+    """BLAS takes only batches of 32 tokens or more, and rounds otherwise, so no score repeats."""
+    if backend := ggml.registry_by_name(b"BLAS"):
+        ggml.unregister(backend)
+
+
 def _registered() -> list[Device]:
     handles = map(ggml.device, range(ggml.device_count()))
     gpus = (handle for handle in handles if ggml.device_type(handle) in (_GPU, _INTEGRATED_GPU))

@@ -64,6 +64,7 @@ device_registry = _bind("ggml_backend_dev_backend_reg", c_void_p, c_void_p)
 registry_by_name = _bind("ggml_backend_reg_by_name", c_void_p, c_char_p)
 registry_function = _bind("ggml_backend_reg_get_proc_address", c_void_p, c_void_p, c_char_p)
 register = _bind("ggml_backend_register", None, c_void_p)
+unregister = _bind("ggml_backend_unload", None, c_void_p)
 
 gguf_open = _bind("gguf_init_from_file", c_void_p, c_char_p, GgufParams)
 gguf_free = _bind("gguf_free", None, c_void_p)

@@ -102,6 +102,8 @@ class LoadedScorer:
     def _load(self, header: GgufHeader, layout: Layout) -> Shapes:
         options, names = self._options, ", ".join(device.name for device in layout.devices)
         self._announce(f"loading {layout.layers} layers on {names}" if names else "loading")
+        if not (layout.layers or options.settings.fast):
+            devices.drop_blas()
         try:
             self._model = LlamaModel(options, header, layout)
         except NewerModel:
