@@ -12,18 +12,20 @@ import llama_cpp
 from bench import workloads
 from bench.common import arguments, gpu_busy, print_table, timed
 from scorer.engine.tree import stop_full_collections
+from scorer.llama import ggml
 from scorer.llama.loading import LoadedScorer
 from scorer.options import ScorerOptions, ScorerSettings
 from scorer.work import Work
 from support import servers
 
-_DECODING = ("llama_decode", "llama_synchronize")
+_WAITING = ("llama_synchronize", "read_tensor")
 _COPYING = ("llama_state_seq_get_data_ext", "llama_state_seq_set_data_ext")
 calls, seconds = Counter(), Counter()
 
 
 def count(name):
-    function = getattr(llama_cpp, name)
+    module = llama_cpp if name.startswith("llama_") else ggml
+    function = getattr(module, name)
 
     def counted(*values):
         started = time.perf_counter()
@@ -32,7 +34,7 @@ def count(name):
         seconds[name] += time.perf_counter() - started
         return result
 
-    setattr(llama_cpp, name, counted)
+    setattr(module, name, counted)
 
 
 def measure(engine, workload):
@@ -42,7 +44,8 @@ def measure(engine, workload):
     with gpu_busy() as busy:
         total, results = timed(engine.run, Work(workload.spans, bulk=True, ranks=False))
     questions = len({request.doc_id for request in workload.requests})
-    outside = total - sum(seconds[name] for name in _DECODING)
+    waiting = sum(seconds[name] for name in _WAITING)
+    outside = total - seconds["llama_decode"] - waiting
     return {
         "Seconds": total,
         "Distinct tokens a second": round(distinct / total),
@@ -51,7 +54,7 @@ def measure(engine, workload):
         / distinct,
         "Copies to or from the host, a question": sum(calls[name] for name in _COPYING) / questions,
         "Share of the time in llama_decode's call": seconds["llama_decode"] / total,
-        "Share of the time in waiting for the device": seconds["llama_synchronize"] / total,
+        "Share of the time in waiting for the device": waiting / total,
         "All else, µs a scored token": 1e6 * outside / sum(len(r.scores) for r in results),
         "GPU busy, %": busy[0] if busy else "",
         "Sum of the scores": f"{sum(result.scores.logprob for result in results):.5f}",
@@ -67,7 +70,7 @@ def main():
     options = parser.parse_args()
     limits = {name: options.scale * workloads.LIMITS[name] for name in options.only}
     tasks = list(workloads.load(options.tasks, options.model, limits))
-    for name in (*_DECODING, *_COPYING):
+    for name in ("llama_decode", *_WAITING, *_COPYING):
         count(name)
     stop_full_collections()
     with ExitStack() as stack:
