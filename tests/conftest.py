@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -10,6 +11,10 @@ settings.load_profile("seeded")
 
 # The workers share the cores, and a team of threads stalls while one of them waits for its core.
 os.environ |= dict.fromkeys(("SCOREPROXY_SCORER_THREADS", "OMP_NUM_THREADS"), "1")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each full collection would walk all that PyTorch and lm-eval have imported
 
 
 def _shared(name, *flags):

@@ -61,7 +61,7 @@ def test_long_texts_hold_up_no_short_one_and_end_with_their_clients(tiny):
     with ExitStack() as clients:
         for _ in range(4):
             clients.enter_context(wire.start_post(tiny, "/tokenize", {"prompt": MARKERS}))
-        wait_until(lambda: sum(w.cpu_times().user > 2.5 for w in busy_workers(tiny)) == 2)
+        wait_until(lambda: sum(w.cpu_times().user > 1.8 for w in busy_workers(tiny)) == 2)
         stuck = busy_workers(tiny)
         assert tiny.scores("a b") and len(tiny.tokenize(STORY * 300)) > 30_000
         assert len(stuck) == 2 and all(is_running(worker.pid) for worker in stuck)

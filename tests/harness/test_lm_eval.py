@@ -68,9 +68,9 @@ def test_local_completions_generation(smol):
     )
 
 
-def test_the_gguf_backend(smol):
-    actual = responses("gguf", f"base_url={smol.url}", "own_choice")
-    assert_same_choices(actual, hf("smol", "own_choice"))
+def test_the_gguf_backend(tiny):
+    actual = responses("gguf", f"base_url={tiny.url}", "own_choice")
+    assert_same_choices(actual, hf("tiny", "own_choice"))
 
 
 def test_ids_text_and_our_backend_agree_on_a_sentencepiece_model(spm):

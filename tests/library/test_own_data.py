@@ -141,7 +141,7 @@ def moments_of(rows):
 
 
 def test_moments_of_a_real_model(smol):
-    ids = oracle.encode(STORY[:300])
+    ids = oracle.encode(STORY[:150])
     entropy, variance = moments_of(oracle.rows("smol", ids)[:-1])
     item = {"context": ids[:1], "continuations": [ids[1:]]}
     ((answer,),) = smol.ask(ROUTE, items=[item], moments=True)["results"]

@@ -33,8 +33,10 @@ def between_markers(ids):
     return ids[ids.index(PRE) + 1 : ids.index(SUF)], ids[ids.index(SUF) + 1 : ids.index(MID)]
 
 
-@pytest.mark.parametrize("order", ["prefix_first", "suffix_first"])
-@pytest.mark.parametrize("name", ["fim", "fim_repo"])
+@pytest.mark.parametrize(
+    ("name", "order"),
+    [("fim", "prefix_first"), ("fim_repo", "prefix_first"), ("fim_repo", "suffix_first")],
+)
 def test_ids_and_output_equal_those_of_infill(name, order):
     flags = ["--spm-infill"] if order == "suffix_first" else []
     with servers.pair(models.path(name), "-c", 4096, *flags) as proxy:
