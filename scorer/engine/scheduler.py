@@ -9,15 +9,13 @@ request ends up decoding that token.
 
 from collections.abc import Callable
 
-import numpy as np
-
 from scorer.engine.decoder import Decoder
 from scorer.engine.jobs import Job, Request
 from scorer.engine.planner import Branch
 from scorer.engine.shapes import Shapes
 from scorer.engine.tree import Node, PrefixTree
 from scorer.errors import ScorerError
-from scorer.scores import Ids
+from scorer.scores import shared_length
 from scorer.work import Reply, Work
 
 # A request has only about this many jobs and undecoded tokens at a time, which bounds the tree.
@@ -123,7 +121,7 @@ class Scheduler:
         last = request.jobs[-1] if request.jobs and work.use_cache else None
         path, key = [], (work.adapters, shape) if work.use_cache else None
         if last and last.shape == shape:
-            path = last.path[: _common_length(last.span.tokens, span.tokens)]
+            path = last.path[: shared_length(last.span.tokens, span.tokens)]
         shared, root = len(path), path[-1] if path else self._tree.root(key)
         path += self._tree.extend(root, span.tokens[shared:].tolist())
         job = Job(request, index, path, self._decoder)
@@ -165,9 +163,3 @@ class Scheduler:
             results = [request.results.get(index) for index in range(len(request.work.spans))]
             self.replies.append(Reply(request.id, results))
             del self.requests[request.id]
-
-
-def _common_length(first: Ids, second: Ids) -> int:
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if differences.size else length
