@@ -51,7 +51,6 @@ class ServedModel:
 
     def _adopt(self, options: ScorerOptions, model: Hosted) -> None:
         self.options, self.model = options, model
-        self.local = model if isinstance(model, LocalModel) else None
         upstream, path = self._upstream, model.describe().path if self.local else None
         self.adapters = AdapterMirror(upstream, self.props, path)
         self._verifier = None
@@ -68,6 +67,10 @@ class ServedModel:
         process = self.mirror.process
         is_same = props == self.props and (process is None or process.is_running())
         return is_same and not (isinstance(self.model, ServerModel) and self.model.is_outdated)
+
+    @property
+    def local(self) -> LocalModel | None:
+        return self.model if isinstance(self.model, LocalModel) else None
 
     @property
     def settings_source(self) -> str:
