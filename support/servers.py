@@ -18,6 +18,9 @@ import requests
 from scorer.library.loop import BackgroundLoop
 
 SCOREPROXY = str(Path(sys.executable).with_name("scoreproxy"))
+# Flash attention on a CPU rounds to 16 bits, and differently in each batch. An F32 cache without it
+# leaves only our own part to test.
+EXACT = ("-fa", "off", "-ctk", "f32", "-ctv", "f32")
 
 
 def llama_server_program():

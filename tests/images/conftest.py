@@ -4,8 +4,6 @@ import pytest
 
 from support import servers, vision
 
-EXACT = ("-fa", "off", "-ctk", "f32", "-ctv", "f32")
-
 
 @pytest.fixture(scope="session")
 def files(tmp_path_factory):
@@ -30,7 +28,7 @@ def running(files):
                 }
                 new = servers.proxy(server(family), **settings)
             else:
-                new = servers.llama_server(model, "--mmproj", projector, *EXACT)
+                new = servers.llama_server(model, "--mmproj", projector, *servers.EXACT)
             started[family, engine] = stack.enter_context(new)
         return started[family, engine]
 

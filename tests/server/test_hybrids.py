@@ -9,12 +9,10 @@ from support import models, oracle, servers
 from support.replies import in_parallel
 from support.texts import STORY, distinct_prefixes, few_shot_questions, random_ids
 
-EXACT = ("-fa", "off", "-ctk", "f32", "-ctv", "f32")
-
 
 @pytest.fixture(scope="module")
 def hybrid():
-    with servers.remote_pair(models.path("hybrid"), *EXACT) as proxy:
+    with servers.remote_pair(models.path("hybrid"), *servers.EXACT) as proxy:
         yield proxy
         assert proxy.upstream.get("/health").ok
 

@@ -46,15 +46,10 @@ def awkward_ids(scorer):
     return [*scorer.tokenize(AWKWARD + STORY[:80]), *nul, *ends, len(pieces) - 1, 500]
 
 
-# Flash attention on a CPU rounds to 16 bits, and differently in each batch. An F32 cache without it
-# leaves only our own part to test.
-EXACT = ("-fa", "off", "-ctk", "f32", "-ctv", "f32")
-
-
 @pytest.mark.parametrize("name", ["tiny", "spm", "sliding", "hybrid", "recurrent", "moe", "smol"])
 def test_every_kind_of_token_matches_transformers(name):
     with (
-        servers.remote_server(models.path(name), *EXACT) as server,
+        servers.remote_server(models.path(name), *servers.EXACT) as server,
         Scorer(server.remote_url) as scorer,
     ):
         ids = [1, *awkward_ids(scorer)]  # 1 is the BOS that `spm` asks for
